@@ -1,0 +1,51 @@
+"""The `stoker` command. Results go to standard output, and all else to standard error."""
+
+import warnings
+from typing import Any
+
+import click
+
+from stoker import __version__
+from stoker.cli.group import LazyGroup
+from stoker.errors import StokerError, StokerWarning
+
+
+class _Main(LazyGroup):
+    """Shows stoker's own errors and warnings as plain messages."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from stoker.terminal import printable, say
+
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+            if issubclass(category, StokerWarning):
+                say(f"Warning: {message}")
+            else:
+                show_others(message, category, *where, **more)
+
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            try:
+                return super().invoke(ctx)
+            except StokerError as error:
+                raise click.ClickException(printable(str(error))) from error
+
+
+@click.group(
+    cls=_Main,
+    package=__name__,
+    summaries={
+        "train": "Train from a config, or carry on where the run stopped.",
+        "config": "Print a config resolved, ready to edit.",
+        "report": "Compare runs: a table and loss curves.",
+        "weights": "List the tensors of a checkpoint.",
+        "doctor": "Find what is wrong with this environment.",
+        "nnue": "Chess data and networks.",
+        "esm": "Protein embeddings and predictions.",
+    },
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="stoker")
+def main() -> None:
+    """A small training runtime for PyTorch. To see it work: stoker train nnue-demo"""

@@ -1,0 +1,16 @@
+import click
+
+from stoker.cli.group import LazyGroup
+
+
+@click.group(
+    "esm",
+    cls=LazyGroup,
+    package=__name__,
+    summaries={
+        "embed": "Embed the proteins of a FASTA file.",
+        "predict": "Predict labels with a fine-tuned run.",
+    },
+)
+def command() -> None:
+    """Protein embeddings and predictions."""

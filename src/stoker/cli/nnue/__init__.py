@@ -1,0 +1,20 @@
+import click
+
+from stoker.cli.group import LazyGroup
+
+
+@click.group(
+    "nnue",
+    cls=LazyGroup,
+    package=__name__,
+    summaries={
+        "info": "Describe data files: format, counts, scores and faults.",
+        "convert": "Convert data or PGN to another format.",
+        "shuffle": "Shuffle data of any size into one file.",
+        "generate": "Play games with a UCI engine to make data.",
+        "export": "Write a run's network for an engine.",
+        "eval": "Evaluate positions as an engine would.",
+    },
+)
+def command() -> None:
+    """Chess data and networks."""

@@ -1,0 +1,29 @@
+"""What stoker raises. A message says where, what was expected, what was found and what to do."""
+
+
+class StokerError(Exception):
+    """A problem that the user can mend. The command line prints it without a traceback."""
+
+
+class ConfigError(StokerError, ValueError):
+    """A setting or an argument is unknown, out of range or at odds with another."""
+
+
+class DataError(StokerError):
+    """Input data is missing, damaged or not of the expected kind."""
+
+
+class WeightsError(StokerError):
+    """Weights are missing or damaged, or don't fit the model."""
+
+
+class CheckpointError(StokerError):
+    """Saved state is damaged, or doesn't belong to this run."""
+
+
+class SetupError(StokerError):
+    """The machine or the installation lacks something: a library, a device, disk space."""
+
+
+class StokerWarning(UserWarning):
+    """Work goes on, but perhaps not as the user meant."""

@@ -1,0 +1,9 @@
+"""The largest input that stoker accepts. Anything larger is refused before it is read."""
+
+CONFIG_BYTES = 1 << 20
+CONFIG_DEPTH = 32
+CONFIG_NODES = 100_000
+HEADER_BYTES = 100_000_000  # of a safetensors file or its index
+LINE_BYTES = 1 << 20
+BATCH_SIZE = 1 << 22  # chess positions
+HIDDEN_SIZE = 4096

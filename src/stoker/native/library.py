@@ -1,0 +1,92 @@
+"""Choose, check and load the build of the C library that suits this machine."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from typing import Any
+
+from cffi import FFI
+
+from stoker.errors import SetupError
+
+INTERFACE_VERSION = 1
+
+_X86_ISAS = ("baseline", "avx2", "avx512")  # each includes those before it
+_REINSTALL = "Install stoker again, with `pip install --force-reinstall --no-deps .` in its folder."
+
+
+@dataclass(frozen=True)
+class Library:
+    """One build. `c` holds the functions and constants of the `csrc/**/*_api.h` headers."""
+
+    isa: str
+    ffi: FFI
+    c: Any
+
+    def pointer(self, ctype: str, address: int) -> Any:
+        """A `ctype *` to memory that the caller keeps alive, such as a tensor's `data_ptr()`."""
+        return self.ffi.cast(f"{ctype} *", address)
+
+
+def load() -> Library:
+    """The best build that this machine can run, or the one that STOKER_ISA names."""
+    supported = supported_isas()
+    isa = os.environ.get("STOKER_ISA", "").strip().lower() or supported[-1]
+    if isa not in supported:
+        raise SetupError(
+            f"STOKER_ISA is {isa!r}, but this machine runs only {', '.join(supported)}. "
+            "Name one of those, or unset it to get the best."
+        )
+    return _open(isa)
+
+
+@cache
+def supported_isas() -> tuple[str, ...]:
+    """The builds that this machine can run, the fastest last."""
+    if _library_path("neon"):
+        return ("neon",)
+    baseline = _open("baseline")
+    best = baseline.ffi.string(baseline.c.stoker_best_isa())
+    return _X86_ISAS[: [isa.encode() for isa in _X86_ISAS].index(best) + 1]
+
+
+@cache
+def _open(isa: str) -> Library:
+    path = _library_path(isa)
+    if path is None:
+        raise SetupError(f"stoker's C library for {isa} is not installed. {_REINSTALL}")
+    ffi = _interface()
+    try:
+        c: Any = ffi.dlopen(path)
+        version = c.stoker_interface_version()
+    except (OSError, AttributeError) as error:
+        raise SetupError(f"Could not load {path}: {error}. {_REINSTALL}") from error
+    if version != INTERFACE_VERSION:
+        raise SetupError(
+            f"{path} has interface version {version}, but this stoker needs "
+            f"{INTERFACE_VERSION}. {_REINSTALL}"
+        )
+    return Library(isa, ffi, c)
+
+
+def _library_path(isa: str) -> str | None:
+    found = (file for file in _installed() if file.name.startswith(f"stoker_{isa}."))
+    return next(map(str, found), None)
+
+
+@cache
+def _interface() -> FFI:
+    """Declare to cffi what the headers declare to C, less what only a preprocessor understands."""
+    ffi = FFI()
+    for header in _installed():
+        if header.name.endswith("_api.h"):
+            ffi.cdef(re.sub(r"(?m)^#(?!define).*|\bSTOKER_API\b", "", header.read_text("utf-8")))
+    return ffi
+
+
+def _installed() -> list[Traversable]:
+    folder = files("stoker.native") / "lib"
+    return sorted(folder.iterdir(), key=lambda file: file.name) if folder.is_dir() else []

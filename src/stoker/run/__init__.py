@@ -1,0 +1,1 @@
+"""The run context: config, devices, seeds, logs, checkpoints and launching."""

@@ -1,0 +1,68 @@
+"""The one way that stoker writes a file: beside its target, synced, then renamed."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stoker.errors import ConfigError, SetupError
+
+_PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic_path(target: Path) -> Iterator[Path]:
+    """Yield a path at which to make a file or a folder, which then becomes `target` in one step.
+
+    If the block fails, what it made is removed and `target` stays as it was.
+    """
+    destination = target.resolve()  # through a link, rather than over it
+    partial = destination.with_name(f".{destination.name[:64]}.{secrets.token_hex(4)}{_PARTIAL}")
+    try:
+        if destination.exists() and not (destination.is_file() or destination.is_dir()):
+            raise ConfigError(f"{target} is a device or a pipe. Name an ordinary file.")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        for made in [*partial.rglob("*"), partial]:
+            _sync(made)
+        partial.replace(destination)
+        _sync(destination.parent)
+    except OSError as error:
+        raise SetupError(f"Could not write {target}: {error.strerror or error}.") from error
+    finally:
+        _remove(partial)
+
+
+def write_atomically(target: Path, content: bytes | str) -> None:
+    with atomic_path(target) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def remove_partials(folder: Path) -> None:
+    """Remove what killed writers left in `folder`. Nothing else may be writing there."""
+    for partial in folder.glob(f".*{_PARTIAL}"):
+        _remove(partial)
+
+
+def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
+    """Raise if `output` is one of `inputs`, under any name."""
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise ConfigError(f"{output} is also an input. Choose another name for the output.")
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return  # Windows can't open a folder, and syncs only what is open for writing
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from stoker import native
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("a long form: pass --slow")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device, and torch sees none")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real public files, with chess/ and protein/ in it."""
+    folder = os.environ.get("STOKER_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs real files: set STOKER_TEST_DATA to their folder")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(params=native.supported_isas())
+def isa(request, monkeypatch):
+    """Run the test once with each build of the C library that this machine supports."""
+    monkeypatch.setenv("STOKER_ISA", request.param)
+    return request.param
