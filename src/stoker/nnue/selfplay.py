@@ -1,0 +1,155 @@
+"""Games that a UCI engine plays against itself, as viriformat records."""
+
+import asyncio
+import random
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import chess
+import chess.engine
+
+from stoker.errors import SetupError
+
+BLACK_WON, DRAWN, WHITE_WON = range(3)
+MATE = 32_000  # the score of a mate, less the moves to it; the usual filter drops these
+
+_LARGEST_SCORE = 30_000
+_PLIES_TO_RESIGN = 4
+_PLIES_TO_DRAW, _DRAWN_SCORE, _EARLIEST_DRAW = 10, 10, 60
+_WINNING_SCORE = 200  # decides a game that is cut short
+_CASTLING_ROOK = 6
+_EN_PASSANT, _CASTLING, _PROMOTION = 1, 2, 3
+
+
+@dataclass(frozen=True)
+class Match:
+    """How games are played. Each depends on these settings and its number alone."""
+
+    engine: str
+    options: dict[str, str] = field(default_factory=dict)
+    depth: int | None = None
+    nodes: int | None = None
+    random_plies: int = 8
+    max_plies: int = 400
+    resign: int = 1000
+    timeout: float = 60.0
+    seed: int = 0
+
+
+def play_games(match: Match, numbers: range) -> list[bytes]:
+    """Start the engine, play the games with these numbers, and stop it."""
+    try:
+        return asyncio.run(_play_games(match, numbers))
+    except TimeoutError as error:
+        raise SetupError(
+            f"{match.engine} gave no answer in {match.timeout:g} seconds. "
+            "Check that it is a UCI engine, or raise --timeout."
+        ) from error
+    except OSError as error:
+        raise SetupError(
+            f"Could not start the engine {match.engine}: {error.strerror or error}. "
+            "Give the path of a UCI engine's program."
+        ) from error
+    except chess.engine.EngineError as error:
+        raise SetupError(f"The engine {match.engine} failed: {error}.") from error
+
+
+async def _play_games(match: Match, numbers: range) -> list[bytes]:
+    process, engine = await chess.engine.UciProtocol.popen(match.engine)
+    try:
+        await asyncio.wait_for(engine.initialize(), match.timeout)
+        await asyncio.wait_for(engine.configure(match.options), match.timeout)
+        return [await _play_game(engine, match, number) for number in numbers]
+    finally:
+        process.close()
+        await engine.returncode
+
+
+async def _play_game(engine: chess.engine.UciProtocol, match: Match, number: int) -> bytes:
+    start = _random_opening(random.Random(f"{match.seed}/{number}"), match.random_plies)
+    board, entries, scores = start.copy(), [], list[int]()
+    while (result := judge(board, scores, match)) is None:
+        move, score = await _search(engine, board, match, number)
+        entries.append(struct.pack("<Hh", _pack_move(board, move), score))
+        scores.append(score)
+        board.push(move)
+    return b"".join([_pack_board(start, result), *entries, bytes(4)])
+
+
+async def _search(
+    engine: chess.engine.UciProtocol, board: chess.Board, match: Match, game: int
+) -> tuple[chess.Move, int]:
+    """The engine's move, and its score for White."""
+    limit = chess.engine.Limit(depth=match.depth, nodes=match.nodes)
+    # Only moves since the last capture or pawn move can repeat, and fewer are quicker to send.
+    recent = board.copy(stack=board.halfmove_clock)
+    async with asyncio.timeout(match.timeout):
+        answer = await engine.play(recent, limit, game=game, info=chess.engine.INFO_SCORE)
+    if not answer.move or "score" not in answer.info:
+        missing = "score" if answer.move else "move"
+        raise chess.engine.EngineError(f"it gave no {missing} for {board.fen()}")
+    score = answer.info["score"].white()
+    largest = MATE if score.is_mate() else _LARGEST_SCORE
+    return answer.move, max(-largest, min(score.score(mate_score=MATE), largest))
+
+
+def _random_opening(generator: random.Random, plies: int) -> chess.Board:
+    """The position after `plies` random moves or one more, so that either side may start."""
+    length = plies + generator.randrange(2)
+    board = chess.Board()
+    while board.ply() < length:
+        board.push(generator.choice(sorted(board.legal_moves, key=chess.Move.uci)))
+        if board.is_game_over():
+            board.reset()
+    return board.copy(stack=False)
+
+
+def judge(board: chess.Board, scores: Sequence[int], match: Match) -> int | None:
+    """The result by the rules, or by White's scores so far. None if the game goes on."""
+    if outcome := board.outcome():
+        return {chess.WHITE: WHITE_WON, chess.BLACK: BLACK_WON, None: DRAWN}[outcome.winner]
+    if board.halfmove_clock >= 100 or board.is_repetition():
+        return DRAWN
+    if len(scores) >= _PLIES_TO_RESIGN:
+        if min(scores[-_PLIES_TO_RESIGN:]) >= match.resign:
+            return WHITE_WON
+        if max(scores[-_PLIES_TO_RESIGN:]) <= -match.resign:
+            return BLACK_WON
+    if len(scores) >= _EARLIEST_DRAW and max(map(abs, scores[-_PLIES_TO_DRAW:])) <= _DRAWN_SCORE:
+        return DRAWN
+    if len(scores) >= match.max_plies:
+        return DRAWN + (scores[-1] >= _WINNING_SCORE) - (scores[-1] <= -_WINNING_SCORE)
+    return None
+
+
+def _pack_board(board: chess.Board, result: int) -> bytes:
+    """A marlinformat record, with which a game starts."""
+    codes = 0
+    for index, (square, piece) in enumerate(sorted(board.piece_map().items())):
+        may_castle = board.castling_rights & chess.BB_SQUARES[square]
+        kind = _CASTLING_ROOK if may_castle else piece.piece_type - chess.PAWN
+        codes |= (kind | 8 * (piece.color == chess.BLACK)) << 4 * index
+    target = board.ep_square if board.ep_square and board.has_legal_en_passant() else 64
+    return struct.pack(
+        "<Q16sBBHhBx",
+        board.occupied,
+        codes.to_bytes(16, "little"),
+        target | 128 * (board.turn == chess.BLACK),
+        board.halfmove_clock,
+        board.fullmove_number,
+        0,
+        result,
+    )
+
+
+def _pack_move(board: chess.Board, move: chess.Move) -> int:
+    destination, piece, kind = move.to_square, 0, 0
+    if move.promotion:
+        piece, kind = move.promotion - chess.KNIGHT, _PROMOTION
+    elif board.is_en_passant(move):
+        kind = _EN_PASSANT
+    elif board.is_castling(move):  # stored as the king taking its own rook
+        rook_file = 7 if board.is_kingside_castling(move) else 0
+        destination, kind = chess.square(rook_file, chess.square_rank(destination)), _CASTLING
+    return move.from_square | destination << 6 | piece << 12 | kind << 14
