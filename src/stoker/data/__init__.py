@@ -1,0 +1,5 @@
+"""Shard and resume any DataLoader."""
+
+from stoker.data.sharding import ShardedLoader, shard
+
+__all__ = ["ShardedLoader", "shard"]
