@@ -7,3 +7,4 @@ HEADER_BYTES = 100_000_000  # of a safetensors file or its index
 LINE_BYTES = 1 << 20
 BATCH_SIZE = 1 << 22  # chess positions
 HIDDEN_SIZE = 4096
+PROTEIN_RESIDUES = 100_000  # the longest known protein has 45,212
