@@ -2,6 +2,7 @@
 
 CONFIG_BYTES = 1 << 20
 CONFIG_DEPTH = 32
+CONFIG_FILES = 256  # that one config brings in through `defaults`
 CONFIG_NODES = 100_000
 HEADER_BYTES = 100_000_000  # of a safetensors file or its index
 LINE_BYTES = 1 << 20

@@ -1,0 +1,18 @@
+import click
+
+from stoker.run.recipes import load_recipe
+
+
+@click.command("config")
+@click.argument("config")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def command(config: str, overrides: tuple[str, ...]) -> None:
+    """Print a config resolved, ready to edit.
+
+    CONFIG is a file, a run's folder, or a bundled name such as nnue-demo. Every setting is
+    shown, with defaults filled in and paths made absolute.
+
+    \b
+    stoker config nnue-demo model.hidden=512 > mine.yaml
+    """
+    click.echo(load_recipe(config, *overrides).to_yaml().encode(), nl=False)

@@ -1,0 +1,188 @@
+"""Choosing a GPU on a machine that is shared."""
+
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from stoker.errors import ConfigError, SetupError, StokerWarning
+from stoker.run.nvml import Card, all_cards, find_card
+from stoker.terminal import format_bytes, say
+
+_SECONDS_BETWEEN_LOOKS = 2.0
+
+# A run takes seconds to fill the memory of the card that it picked, so it also holds a lock,
+# which the system releases however the process ends. By UUID.
+_claims: dict[str, BaseFileLock] = {}
+
+
+def free_gpus(
+    *, memory: int | str = 0, idle: bool = False, prefer: Iterable[int] = ()
+) -> list[int]:
+    """The free GPUs, as N in this process's `cuda:N`, with the most free memory first.
+
+    A GPU is free if no other run has picked it and it has `memory` to spare: bytes, or text
+    such as "10GB". With `idle`, no other process may be computing on it either. Those in
+    `prefer` come first, in that order.
+    """
+    need = _Need(_to_bytes(memory), idle, tuple(prefer))
+    cards = _visible_cards()
+    return [index for index in need.ranked(cards) if not _is_taken(cards[index])]
+
+
+def pick_device(
+    *,
+    memory: int | str = 0,
+    idle: bool = False,
+    prefer: Iterable[int] = (),
+    otherwise: Literal["cpu", "wait", "fail"] = "cpu",
+    timeout: float | None = None,
+) -> torch.device:
+    """Take the first of `free_gpus`, and keep other runs off it until this process ends.
+
+    If none is free, fall back to the CPU, wait or fail, as `otherwise` says. With a `timeout`,
+    wait up to that many seconds first; after that, "wait" fails.
+    """
+    if otherwise not in ("cpu", "wait", "fail"):
+        raise ConfigError(f"otherwise: expected 'cpu', 'wait' or 'fail', found {otherwise!r}.")
+    need = _Need(_to_bytes(memory), idle, tuple(prefer))
+    if torch.cuda.is_available():
+        patience = float("inf") if timeout is None and otherwise == "wait" else timeout or 0.0
+        index = _wait_and_claim(need, patience)
+        if index is not None:
+            return torch.device("cuda", index)
+        problem = f"No GPU is free: {need.shortfalls(_visible_cards())}."
+    elif _visible_cards():
+        problem = "torch can't use this machine's GPU. `stoker doctor` tells why."
+    elif otherwise == "cpu":
+        return torch.device("cpu")
+    else:
+        problem = "No GPU is visible. `stoker doctor` tells why."
+    if otherwise != "cpu":
+        raise SetupError(problem)
+    warnings.warn(f"{problem} Using the CPU.", StokerWarning, stacklevel=2)
+    return torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Need:
+    memory: int
+    idle: bool
+    prefer: Sequence[int]
+
+    def ranked(self, cards: dict[int, Card]) -> list[int]:
+        def rank(index: int) -> tuple[int, int]:
+            place = self.prefer.index(index) if index in self.prefer else len(self.prefer)
+            return place, -(cards[index].free_bytes or 0)
+
+        return sorted((index for index in cards if not self._shortfall(cards[index])), key=rank)
+
+    def shortfalls(self, cards: dict[int, Card]) -> str:
+        return "; ".join(
+            f"cuda:{index} {self._shortfall(card) or 'was picked by another run'}"
+            for index, card in cards.items()
+        )
+
+    def _shortfall(self, card: Card) -> str | None:
+        if self.memory and card.free_bytes is None:
+            return "doesn't report its memory"
+        if (free := card.free_bytes or 0) < self.memory:
+            return f"has {format_bytes(free)} free, not {format_bytes(self.memory)}"
+        if self.idle and card.other_processes is None:
+            return "doesn't report its processes"
+        if self.idle and card.other_processes:
+            return "is used by another process"
+        return None
+
+
+def _to_bytes(memory: int | str) -> int:
+    try:
+        return TypeAdapter(ByteSize).validate_python(memory)
+    except ValidationError:
+        raise ConfigError(
+            f"memory: expected bytes, or text such as '10GB', found {memory!r}."
+        ) from None
+
+
+def _wait_and_claim(need: _Need, seconds: float) -> int | None:
+    deadline = time.monotonic() + seconds
+    announced = False
+    while True:
+        cards = _visible_cards()
+        for index in need.ranked(cards):
+            if _claim(cards[index]):
+                return index
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return None
+        if not announced:
+            say(f"Waiting for a GPU: {need.shortfalls(cards)}.")
+            announced = True
+        time.sleep(min(left, _SECONDS_BETWEEN_LOOKS))
+
+
+def _visible_cards() -> dict[int, Card]:
+    if not torch.cuda.is_available():
+        return _cards_in_driver_order()
+    return {index: _cuda_card(index) for index in range(torch.cuda.device_count())}
+
+
+def _cuda_card(index: int) -> Card:
+    """CUDA has applied CUDA_VISIBLE_DEVICES and its own order, so only the UUID finds the card."""
+    uuid = torch.cuda.get_device_properties(index).uuid
+    card = find_card(f"GPU-{uuid}") or find_card(f"MIG-{uuid}") or Card(f"GPU-{uuid}")
+    if card.free_bytes is None:
+        with suppress(RuntimeError):  # a last resort, as it leaves a context on the card
+            return replace(card, free_bytes=torch.cuda.mem_get_info(index)[0])
+    return card
+
+
+def _cards_in_driver_order() -> dict[int, Card]:
+    """CUDA_VISIBLE_DEVICES as CUDA reads it: numbers or starts of UUIDs, until a bad one."""
+    cards = all_cards()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cards)))))
+    chosen: list[Card | None] = []
+    for entry in map(str.strip, listed.split(",")):
+        matches = [
+            card
+            for index, card in enumerate(cards)
+            if entry == str(index) or (entry and card and card.uuid.startswith(entry))
+        ]
+        if len(matches) != 1:
+            break
+        chosen += matches
+    return {index: card for index, card in enumerate(chosen) if card}
+
+
+def _claim(card: Card, *, keep: bool = True) -> bool:
+    if card.uuid in _claims:
+        return True
+    folder = Path(tempfile.gettempdir(), "stoker-gpus")
+    try:
+        with suppress(FileExistsError):
+            folder.mkdir()
+            folder.chmod(0o777)  # other users' runs take turns too
+        lock = FileLock(folder / f"{card.uuid}.lock", mode=0o666, thread_local=False)
+        lock.acquire(timeout=0.1)  # long enough to outlast another process's mere look
+    except Timeout:
+        return False
+    except OSError:
+        return True  # with nowhere to keep locks, free memory alone decides
+    if keep:
+        _claims[card.uuid] = lock
+    else:
+        lock.release()
+    return True
+
+
+def _is_taken(card: Card) -> bool:
+    return not _claim(card, keep=False)
