@@ -67,7 +67,7 @@ def load_recipe(path: str | os.PathLike[str], *overrides: str) -> Recipe:
     """`path` is a config file, a run's folder, or a bundled name such as nnue-demo."""
     root = read_layers(path, overrides)
     named = root.children.get("recipe", Setting(None, root.source))
-    schema = _schema_of(named)
+    schema = _schema_of(named, root.source.folder)
     declared = schema.model_fields if schema else {}
     own = root.without(*(key for key in LaunchSettings.model_fields if key not in declared))
     if schema is None:
@@ -107,14 +107,14 @@ def _is_marked(section: type[BaseModel], name: str) -> bool:
     return any(name in each and Adjustable in each[name].metadata for each in fields)
 
 
-def _schema_of(named: Setting) -> type[BaseModel] | None:
+def _schema_of(named: Setting, folder: Path) -> type[BaseModel] | None:
     if named.text in _BUILT_IN:
         built_in: type[BaseModel] = resolve_name(_BUILT_IN[named.text][1])
         return built_in
     if not _FUNCTION.fullmatch(named.text):
         expected = f"{', '.join(_BUILT_IN)} or package.module:function"
         raise named.error(f"recipe: expected {expected}, found {named.show()}.")
-    function = _import_function(named)
+    function = _import_function(named, folder)
     try:
         signature = inspect.signature(function)
         signature.bind("run", "config")
@@ -128,11 +128,11 @@ def _schema_of(named: Setting) -> type[BaseModel] | None:
     return hint if isinstance(hint, type) and issubclass(hint, BaseModel) else None
 
 
-def _import_function(named: Setting) -> Callable[..., object]:
+def _import_function(named: Setting, folder: Path) -> Callable[..., object]:
     """The module may be installed, beside the config, or in the working folder."""
     module_name, _, name = named.text.partition(":")
-    folders = dict.fromkeys([str(named.source.folder), str(Path.cwd())])
-    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+    folders = dict.fromkeys(map(str, [named.source.folder, folder, Path.cwd()]))
+    sys.path[:0] = [each for each in folders if each not in sys.path]
     try:
         module = import_module(module_name)
     except ModuleNotFoundError as error:
