@@ -9,3 +9,6 @@ LINE_BYTES = 1 << 20
 BATCH_SIZE = 1 << 22  # chess positions
 HIDDEN_SIZE = 4096
 PROTEIN_RESIDUES = 100_000  # the longest known protein has 45,212
+TENSOR_DIMENSIONS = 64
+PICKLE_DEPTH = 32  # of the dictionaries in a torch.save file
+PICKLE_ENTRIES = 500_000
