@@ -1,0 +1,215 @@
+// A block is read, stepped and written while it is in the first-level cache, so a step crosses
+// main memory once.
+#include "optim/adamw_api.h"
+
+#include <stdbool.h>
+
+#include "optim/halves.h"
+#include "optim/lanes.h"
+
+// optim/moments.py and optim/twin.py give the reasons for these.
+enum { BLOCK = 256, M_TOP = 127, R_TOP = 255 };
+#define LEAST_M_SCALE 0x1p-80f
+#define GRADIENT_LIMIT 0x1p63f
+#define INDEX_STRIDE 0xc13fa9a9u
+#define CODE_STRIDE 0x9e3779b9u
+#define WEIGHT_STRIDE 0x6a09e667u
+
+enum { VECTORS = BLOCK / LANES, BLOCKS_AHEAD = 2 };
+
+typedef union {
+    float at[BLOCK];
+    Floats vectors[VECTORS];
+} Block;
+
+typedef union {
+    int32_t at[BLOCK];
+    Ints vectors[VECTORS];
+} Codes;
+
+// Where a block lies in its record. Only a record's last block can be short.
+typedef struct {
+    int64_t first;
+    int size;
+} Span;
+
+INLINE uint32_t first_noise(const StokerAdamwUpdate *update, Span span, uint32_t step_stride) {
+    const uint32_t index = (uint32_t)(update->start + span.first);
+    return index * INDEX_STRIDE + update->coefficients.step * step_stride;
+}
+
+INLINE int64_t width_of(int32_t type) { return type == STOKER_FLOAT32 ? 4 : 2; }
+
+INLINE uint16_t half_at(const char *halves, int index) {
+    uint16_t half;
+    memcpy(&half, halves + 2 * index, sizeof half);
+    return half;
+}
+
+// A whole block of floats: the tensor's own if it has them, or else a copy, padded with zeros.
+INLINE float *read_floats(const void *tensor, int32_t type, Span span, Block *copy) {
+    const char *from = (const char *)tensor + span.first * width_of(type);
+    if (type == STOKER_FLOAT32 && span.size == BLOCK && (uintptr_t)from % sizeof(float) == 0)
+        return (float *)from;
+    if (type == STOKER_FLOAT32)
+        memcpy(copy->at, from, span.size * sizeof(float));
+    else if (type == STOKER_BFLOAT16)
+        for (int i = 0; i < span.size; i++)
+            copy->at[i] = from_bfloat16(half_at(from, i));
+    else
+        for (int i = 0; i < span.size; i++)
+            copy->at[i] = from_float16(half_at(from, i));
+    memset(copy->at + span.size, 0, (BLOCK - span.size) * sizeof(float));
+    return copy->at;
+}
+
+INLINE void write_floats(void *tensor, int32_t type, Span span, const float *from, uint32_t noise) {
+    char *to = (char *)tensor + span.first * width_of(type);
+    if (type == STOKER_FLOAT32) {
+        if (to != (const char *)from)
+            memcpy(to, from, span.size * sizeof(float));
+        return;
+    }
+    uint16_t halves[BLOCK];
+    if (type == STOKER_BFLOAT16)
+        for (int i = 0; i < span.size; i++, noise += INDEX_STRIDE)
+            halves[i] = to_bfloat16(from[i], noise);
+    else
+        for (int i = 0; i < span.size; i++, noise += INDEX_STRIDE)
+            halves[i] = to_float16(from[i], noise);
+    memcpy(to, halves, span.size * sizeof *halves);
+}
+
+typedef struct {
+    Floats m, v, r;
+} Moments;
+
+// Step one vector of weights, and return its new moments.
+INLINE Moments advance(StokerAdamwCoefficients c, float *weights, Floats g, Floats m, Floats v) {
+    g = (Floats)((Ints)g & (absolute(g) < GRADIENT_LIMIT));
+    m = multiply_add(broadcast(c.beta1), m, c.m_gain * g);
+    v = multiply_add(broadcast(c.beta2), v, c.v_gain * g * g);
+    const Floats r = square_root(v);
+    store(weights, multiply_add(broadcast(-c.step_size), m / (r + c.eps), c.decay * load(weights)));
+    return (Moments){m, v, r};
+}
+
+INLINE void step_float32(const StokerAdamwUpdate *update, Span span, float *weights,
+                         const float *gradient) {
+    const StokerAdamwCoefficients c = update->coefficients;
+    Block m_copy, v_copy;
+    float *m = read_floats(update->m, STOKER_FLOAT32, span, &m_copy);
+    float *v = read_floats(update->v, STOKER_FLOAT32, span, &v_copy);
+    for (int i = 0; i < span.size; i += LANES) {
+        const Moments new = advance(c, weights + i, load(gradient + i), load(m + i), load(v + i));
+        store(m + i, new.m);
+        store(v + i, new.v);
+    }
+    write_floats(update->m, STOKER_FLOAT32, span, m, 0);
+    write_floats(update->v, STOKER_FLOAT32, span, v, 0);
+}
+
+// Bytes are widened and narrowed in loops of their own, which compilers vectorise well.
+INLINE void read_codes(const StokerAdamwUpdate *update, Span span, Codes *m, Codes *r) {
+    const int8_t *m_bytes = (const int8_t *)update->m + span.first;
+    const uint8_t *r_bytes = (const uint8_t *)update->v + span.first;
+    for (int i = 0; i < span.size; i++)
+        m->at[i] = m_bytes[i];
+    for (int i = 0; i < span.size; i++)
+        r->at[i] = r_bytes[i];
+    for (int i = span.size; i < BLOCK; i++)
+        m->at[i] = r->at[i] = 0;
+}
+
+INLINE void write_codes(void *codes, Span span, const Codes *from) {
+    uint8_t *bytes = (uint8_t *)codes + span.first;
+    for (int i = 0; i < span.size; i++)
+        bytes[i] = (uint8_t)from->at[i];
+}
+
+// The magnitude of the code for `x`, which is not negative. `factor` is top^2 over the scale.
+INLINE Floats code_of(Floats x, float factor, Floats dither, float top) {
+    return minimum(quick_square_root(x * factor) + dither, broadcast(top));
+}
+
+INLINE void encode(const StokerAdamwUpdate *update, Span span, const Block *m, const Block *r) {
+    const float m_scale = update->m_scales[span.first / BLOCK];
+    const float r_scale = update->r_scales[span.first / BLOCK];
+    const float m_factor = m_scale > 0 ? M_TOP * M_TOP / m_scale : 0;
+    const float r_factor = r_scale > 0 ? R_TOP * R_TOP / r_scale : 0;
+    const char *next_weights = (const char *)update->weights +
+                               (span.first + BLOCKS_AHEAD * BLOCK) * width_of(update->weight_type);
+    const char *next_gradient =
+        (const char *)update->gradient +
+        (span.first + BLOCKS_AHEAD * BLOCK) * width_of(update->gradient_type);
+    Bits noise = lane_numbers() * INDEX_STRIDE + first_noise(update, span, CODE_STRIDE);
+    Codes m_codes, r_codes;
+    for (int i = 0; i < VECTORS; i++, noise += LANES * INDEX_STRIDE) {
+#ifndef NOPF
+        __builtin_prefetch(next_weights + i * sizeof(Floats));
+        __builtin_prefetch(next_gradient + i * sizeof(Floats));
+#endif
+        const Floats dither = to_floats((Ints)(noise >> 8)) * 0x1p-24f;
+        const Floats m_code = code_of(absolute(m->vectors[i]), m_factor, dither, M_TOP);
+        const Floats r_code = code_of(r->vectors[i], r_factor, dither, R_TOP);
+        const Floats least_r_code = (Floats)((r->vectors[i] > 0) & (Ints)broadcast(1));
+        m_codes.vectors[i] = truncated(with_sign_of(m->vectors[i], m_code));
+        r_codes.vectors[i] = truncated(maximum(r_code, least_r_code));
+    }
+    write_codes(update->m, span, &m_codes);
+    write_codes(update->v, span, &r_codes);
+}
+
+INLINE void step_8bit(const StokerAdamwUpdate *update, Span span, float *weights,
+                      const float *gradient) {
+    const StokerAdamwCoefficients c = update->coefficients;
+    float *m_scale = update->m_scales + span.first / BLOCK;
+    float *r_scale = update->r_scales + span.first / BLOCK;
+    const float m_unit = *m_scale * (1.0f / (M_TOP * M_TOP));
+    const float r_unit = *r_scale * (1.0f / (R_TOP * R_TOP));
+    Codes m_codes, r_codes;
+    read_codes(update, span, &m_codes, &r_codes);
+    Block m, r;
+    Floats largest_m = {0}, largest_r = {0};
+    for (int i = 0; i < VECTORS; i++) {
+        const Floats m_code = to_floats(m_codes.vectors[i]), r_code = to_floats(r_codes.vectors[i]);
+        const Floats old_m = m_code * absolute(m_code) * m_unit, old_r = r_code * r_code * r_unit;
+        const Moments new =
+            advance(c, weights + i * LANES, load(gradient + i * LANES), old_m, old_r * old_r);
+        m.vectors[i] = new.m;
+        r.vectors[i] = new.r;
+        largest_m = maximum(largest_m, absolute(new.m));
+        largest_r = maximum(largest_r, new.r);
+    }
+    const float new_m_scale = largest_lane(largest_m);
+    *m_scale = new_m_scale < LEAST_M_SCALE ? 0 : new_m_scale;
+    *r_scale = largest_lane(largest_r);
+    encode(update, span, &m, &r);
+}
+
+INLINE void step_block(const StokerAdamwUpdate *update, Span span) {
+    Block weights_copy, gradient_copy;
+    float *weights = read_floats(update->weights, update->weight_type, span, &weights_copy);
+    const float *gradient =
+        read_floats(update->gradient, update->gradient_type, span, &gradient_copy);
+    if (update->m_scales)
+        step_8bit(update, span, weights, gradient);
+    else
+        step_float32(update, span, weights, gradient);
+    const uint32_t noise = first_noise(update, span, WEIGHT_STRIDE);
+    write_floats(update->weights, update->weight_type, span, weights, noise);
+}
+
+void stoker_adamw_step(const StokerAdamwUpdate *updates, int64_t count, int64_t begin,
+                       int64_t end) {
+    for (const StokerAdamwUpdate *update = updates; update < updates + count; update++) {
+        int64_t first = begin > update->first_block ? (begin - update->first_block) * BLOCK : 0;
+        const int64_t limit = (end - update->first_block) * BLOCK;
+        const int64_t stop = limit < update->size ? limit : update->size;
+        // Two calls, so that whole blocks get code in which the size is a constant.
+        for (; first + BLOCK <= stop; first += BLOCK)
+            step_block(update, (Span){first, BLOCK});
+        if (first < stop)
+            step_block(update, (Span){first, (int)(stop - first)});
+    }
+}

@@ -1,0 +1,133 @@
+"""The optimizer that users see."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT, StateDict
+
+from stoker.optim import conversion, moments, paths
+from stoker.optim.moments import Moments, State
+from stoker.optim.options import Group, check_options, check_tensors
+from stoker.optim.update import Coefficients, Update
+
+
+class AdamW8bit(Optimizer):
+    """`torch.optim.AdamW` with about two bytes of state for each element, not eight.
+
+    Tensors of fewer than 4,096 elements keep float32 state, as do groups with `state_bits=32`.
+    `foreach` and `fused` are accepted and change nothing, since the step is always fused.
+    `amsgrad`, `capturable` and `differentiable` are refused.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state_bits: int = 8,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "state_bits": state_bits,
+            # In the groups, because tools that rebuild a state_dict drop any other top-level key.
+            "state_version": moments.FORMAT_VERSION,
+        }
+        check_options(defaults)
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):  # torch refuses anything else
+            check_options(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update each parameter that has a gradient. A step that is refused changes none."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        # The kernels work on addresses, which torch.compile cannot trace.
+        torch.compiler.disable(self._step)()
+        return loss
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        due = [each for group in self.param_groups for each in self._updates(group)]
+        paths.step([update for _, update in due])
+        for state, _ in due:
+            state["step"] += 1
+        # Autograd did not see the kernels write, and must still notice a graph that is now stale.
+        torch.autograd.graph.increment_version([update.weights for _, update in due])
+
+    def _updates(self, group: Group) -> Iterator[tuple[State, Update]]:
+        coefficients_at = cache(partial(Coefficients.of, group))
+        # A parameter that is listed twice must not be given to two threads.
+        for parameter in {id(each): each for each in group["params"]}.values():
+            if (gradient := parameter.grad) is not None:
+                check_tensors(group, parameter, gradient)
+                state = self.state[parameter]
+                stored = _moments_for(group, parameter, state)
+                yield state, Update(parameter, gradient, stored, coefficients_at(state["step"] + 1))
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load the state of this class, of `torch.optim.AdamW` or of bitsandbytes' AdamW.
+
+        A state that does not fit raises CheckpointError and changes nothing.
+        """
+        states: dict[Tensor, State] = {}
+
+        # torch would cast codes and scales to the parameter's dtype, so the states go round it:
+        # out after the user's own pre-hooks, and in before their post-hooks.
+        def take_out(_: Optimizer, saved: StateDict) -> StateDict:
+            groups, converted = conversion.convert_state_dict(saved, self.param_groups)
+            states.update(converted)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(states), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+
+    def float32_state_dict(self) -> StateDict:
+        """A copy of the state that `torch.optim.AdamW.load_state_dict` takes."""
+        return conversion.to_torch(self.state_dict(), self.param_groups)
+
+
+def _moments_for(group: Group, parameter: Tensor, state: State) -> Moments:
+    """The state's tensors, as the kernels need them. Users can edit state, and C trusts it."""
+    layout, device = moments.layout_of(parameter, group["state_bits"]), parameter.device
+    if not state:
+        state.update(step=0, **moments.zeros(layout, device))
+    elif not moments.fits(state, layout, device):
+        converted = conversion.convert_state(state, group, parameter)
+        state.clear()
+        state.update(converted)
+    return [state[key] for key in layout]
