@@ -4,7 +4,7 @@ import asyncio
 import random
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import chess
 import chess.engine
@@ -14,6 +14,7 @@ from stoker.errors import SetupError
 BLACK_WON, DRAWN, WHITE_WON = range(3)
 MATE = 32_000  # the score of a mate, less the moves to it; the usual filter drops these
 
+_SECONDS_TO_GREET = 10
 _LARGEST_SCORE = 30_000
 _PLIES_TO_RESIGN = 4
 _PLIES_TO_DRAW, _DRAWN_SCORE, _EARLIEST_DRAW = 10, 10, 60
@@ -27,14 +28,14 @@ class Match:
     """How games are played. Each depends on these settings and its number alone."""
 
     engine: str
-    options: dict[str, str] = field(default_factory=dict)
-    depth: int | None = None
-    nodes: int | None = None
-    random_plies: int = 8
-    max_plies: int = 400
-    resign: int = 1000
-    timeout: float = 60.0
-    seed: int = 0
+    options: dict[str, str]
+    depth: int | None
+    nodes: int | None
+    random_plies: int
+    max_plies: int
+    resign: int
+    timeout: int  # seconds
+    seed: int
 
 
 def play_games(match: Match, numbers: range) -> list[bytes]:
@@ -43,8 +44,8 @@ def play_games(match: Match, numbers: range) -> list[bytes]:
         return asyncio.run(_play_games(match, numbers))
     except TimeoutError as error:
         raise SetupError(
-            f"{match.engine} gave no answer in {match.timeout:g} seconds. "
-            "Check that it is a UCI engine, or raise --timeout."
+            f"The engine {match.engine} gave no move within the timeout of {match.timeout} s. "
+            "Shorten its search, or raise --timeout."
         ) from error
     except OSError as error:
         raise SetupError(
@@ -52,18 +53,28 @@ def play_games(match: Match, numbers: range) -> list[bytes]:
             "Give the path of a UCI engine's program."
         ) from error
     except chess.engine.EngineError as error:
-        raise SetupError(f"The engine {match.engine} failed: {error}.") from error
+        raise SetupError(
+            f"The engine {match.engine} failed: {error}. "
+            "Check that it is a UCI engine that runs on this machine with these options."
+        ) from error
 
 
 async def _play_games(match: Match, numbers: range) -> list[bytes]:
     process, engine = await chess.engine.UciProtocol.popen(match.engine)
     try:
-        await asyncio.wait_for(engine.initialize(), match.timeout)
-        await asyncio.wait_for(engine.configure(match.options), match.timeout)
+        await _greet(engine, min(match.timeout, _SECONDS_TO_GREET))
+        await engine.configure(match.options)
         return [await _play_game(engine, match, number) for number in numbers]
     finally:
         process.close()
         await engine.returncode
+
+
+async def _greet(engine: chess.engine.UciProtocol, seconds: int) -> None:
+    try:
+        await asyncio.wait_for(engine.initialize(), seconds)
+    except TimeoutError:
+        raise chess.engine.EngineError(f"it didn't answer `uci` within {seconds} s") from None
 
 
 async def _play_game(engine: chess.engine.UciProtocol, match: Match, number: int) -> bytes:

@@ -47,14 +47,9 @@ _DEFAULT_NODES = 5000
 @click.option("--option", "options", multiple=True, metavar="NAME=VALUE", help="Set a UCI option.")
 @click.option("--jobs", type=_POSITIVE, help="Engines to run at once: one a core by default.")
 @click.option("--seed", default=0, help="Another seed gives other openings.")
-@click.option(
-    "--timeout",
-    default=60.0,
-    type=click.FloatRange(min=0, min_open=True),
-    help="Seconds to wait for each answer of the engine.",
-)
+@click.option("--timeout", default=60, type=_POSITIVE, help="Seconds to wait for each move.")
 def command(
-    output: Path, games: int, jobs: int | None, options: tuple[str, ...], **rules: Any
+    engine: str, output: Path, games: int, jobs: int | None, options: tuple[str, ...], **rules: Any
 ) -> None:
     """Play games with a UCI engine from random openings, and write them as viriformat."""
     require_extra("chess", "stoker nnue generate")
@@ -65,8 +60,10 @@ def command(
 
     if not rules["depth"] and not rules["nodes"]:
         rules["nodes"] = _DEFAULT_NODES
-    match = Match(options=dict(map(_split_option, options)), **rules)
-    refuse_overwriting(output, [Path(match.engine)])
+    if Path(engine).is_file():  # rather than a name to find on the PATH
+        engine = str(Path(engine).absolute())
+    refuse_overwriting(output, [Path(engine)])
+    match = Match(engine, dict(map(_split_option, options)), **rules)
     tally = generate(match, output, games, jobs or joblib.cpu_count())
     say(
         f"Wrote {games:,} games with {tally.positions:,} positions to {output}. "

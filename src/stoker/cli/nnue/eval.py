@@ -1,0 +1,86 @@
+import io
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import click
+
+from stoker.errors import DataError
+from stoker.nnue.architecture import Activation, Architecture
+from stoker.nnue.fen import inputs_of
+from stoker.nnue.quantised.evaluation import evaluate
+from stoker.nnue.quantised.file import NET_NAME, Description, read_description, read_net
+from stoker.nnue.quantised.net import Constants
+from stoker.reading import lines_of
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    """Whole numbers, as typed or as pasted from a table in an engine's source."""
+    words = re.findall(r"[^\s,;{}\[\]()]+", text)
+    if not words or not all(map(str.isdecimal, words)):
+        raise ValueError(f"expected numbers with commas or spaces between them, found {text!r}")
+    return tuple(map(int, words))
+
+
+@click.command("eval")
+@click.argument("net", type=click.Path(path_type=Path))
+@click.argument("fens", nargs=-1, metavar="[FEN]...")
+@click.option(
+    "--activation",
+    type=click.Choice(get_args(Activation), case_sensitive=False),
+    help="[default: screlu]",
+)
+@click.option("--output-buckets", type=int, help="Heads, chosen by piece count.  [default: 1]")
+@click.option(
+    "--king-buckets",
+    type=_numbers,
+    metavar="TABLE",
+    help="A bucket for each king square from a1: 64 numbers, or 32 (files a to d) to mirror.",
+)
+@click.option("--mirror", is_flag=True, default=None, help="Mirror when the king is on e to h.")
+@click.option("--pairwise", is_flag=True, default=None, help="Multiply each accumulator's halves.")
+@click.option("--layers", type=_numbers, metavar="WIDTHS", help="Further layers, such as 16,32.")
+@click.option("--qa", type=int, help=f"1.0 in the accumulators.  [default: {Constants.qa}]")
+@click.option("--qb", type=int, help=f"1.0 in the output layer.  [default: {Constants.qb}]")
+@click.option("--qc", type=int, help=f"1.0 in further layers.  [default: {Constants.qc}]")
+@click.option("--scale", type=int, help=f"Centipawns for 1.0.  [default: {Constants.scale}]")
+def command(net: Path, fens: tuple[str, ...], **options: Any) -> None:
+    """Evaluate each FEN, or each line of standard input, in an engine's integer arithmetic.
+
+    Prints centipawns for the side to move, one a line. NET is a quantised net or a run's folder.
+    Its layout comes from the options, then from NET.json, and its hidden size from its length.
+    """
+    path = net / NET_NAME if net.is_dir() else net
+    quantised = read_net(path, _describe(path, options))
+    for place, fen in _positions(fens):
+        try:
+            stm, nstm = inputs_of(fen)
+        except DataError as error:
+            remedy = "Put each FEN in quotes" if fens else "Give one FEN a line"
+            raise DataError(f"{place}: {error}. {remedy}.") from error
+        click.echo(evaluate(quantised, stm, nstm))
+
+
+def _describe(path: Path, options: dict[str, Any]) -> Description:
+    given = {name: value for name, value in options.items() if value is not None}
+    if "king_buckets" in given:
+        given.setdefault("mirror", len(given["king_buckets"]) == 32)
+    stored = read_description(path) or Description(Architecture(), Constants())
+    constants = {name: given.pop(name, value) for name, value in asdict(stored.constants).items()}
+    return Description(replace(stored.architecture, **given), Constants(**constants), stored.sha256)
+
+
+def _positions(fens: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Each FEN, after the name by which a message points to it."""
+    if fens:
+        yield from ((f"FEN {number}", fen) for number, fen in enumerate(fens, 1))
+        return
+    stdin = sys.stdin.buffer
+    if not isinstance(stdin, io.BufferedReader):  # a second buffer would hold typed lines back
+        stdin = io.BufferedReader(cast(io.RawIOBase, stdin))
+    for number, line in lines_of(stdin, "Standard input"):
+        if line.strip() and not line.lstrip().startswith("#"):
+            yield f"Standard input, line {number}", line

@@ -1,0 +1,1 @@
+"""A network in integers, as engines hold it. Nothing here needs torch."""
