@@ -1,0 +1,42 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from stoker.nnue.fen import inputs_of
+from stoker.nnue.quantised.evaluation import evaluate
+from stoker.nnue.quantised.file import write_net
+from tests.nnue.quantised.nets import ARCHITECTURES, random_fens, random_net
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "evaluate_net.c"
+
+
+def compile_example(architecture, program):
+    compiler = shutil.which("cc") or pytest.skip("needs a C compiler")
+    constants = {
+        "HIDDEN": architecture.hidden,
+        "ACTIVATION": architecture.activation.upper(),
+        "MIRROR": int(architecture.mirror),
+        "KING_BUCKETS": architecture.input_buckets,
+        "KING_TABLE": ",".join(map(str, architecture.king_buckets or [0])),
+        "OUTPUT_BUCKETS": architecture.output_buckets,
+        "PAIRWISE": int(architecture.pairwise),
+        "WIDTHS": ",".join(map(str, architecture.widths[1:])),
+    }
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror"]
+    flags += [f"-D{name}={value}" for name, value in constants.items()]
+    subprocess.run([compiler, *flags, EXAMPLE, "-o", program], check=True)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_c_example_gives_the_same_integers(name, tmp_path):
+    net = random_net(ARCHITECTURES[name])
+    write_net(net, tmp_path / "net.bin")
+    compile_example(net.architecture, tmp_path / "engine")
+    printed = subprocess.check_output(
+        [tmp_path / "engine", tmp_path / "net.bin"], input="\n".join(random_fens()), text=True
+    )
+    expected = [evaluate(net, *inputs_of(fen)) for fen in random_fens()]
+    assert list(map(int, printed.split())) == expected
+    assert len(set(expected)) > 30
