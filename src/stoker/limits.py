@@ -12,3 +12,4 @@ PROTEIN_RESIDUES = 100_000  # the longest known protein has 45,212
 TENSOR_DIMENSIONS = 64
 PICKLE_DEPTH = 32  # of the dictionaries in a torch.save file
 PICKLE_ENTRIES = 500_000
+PROTEIN_ID_LENGTH = 1024
