@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 from stoker.errors import ConfigError, SetupError, WeightsError
+from stoker.weights.checkpoint import Checkpoint
 from stoker.weights.fresh import Fresh, Zeros
 from stoker.weights.hints import Constant, Init
 from stoker.weights.locating import Location, locate
 from stoker.weights.mapped import SafetensorsBuffer
 from stoker.weights.names import Rename, join, renamer, shape_mismatch, suggest
-from stoker.weights.opening import open_files
 from stoker.weights.sources import Backend, Request, Source, Tensors
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class VarBuilder:
         revision: str | None = None,
     ) -> VarBuilder:
         """A file, a list of files, an index, a folder, or a Hub id at a `revision`."""
-        return cls((View(open_files(locate(source, revision))),)).to(device, dtype)
+        return cls((View(Checkpoint(locate(source, revision))),)).to(device, dtype)
 
     @classmethod
     def from_bytes(

@@ -84,7 +84,7 @@ def parse_header(text: bytes, size: int, where: str) -> Header:
     entries, offsets = {}, {}
     for name, field in fields.items():
         try:
-            entries[name], offset = _parse_entry(field)
+            entries[name], offset = parse_entry(field)
         except ValueError as error:
             raise WeightsError(f"{where}: tensor {name!r} {error}. {GET_AGAIN}") from None
         offsets[name] = data_start + offset
@@ -118,7 +118,7 @@ def string_map(value: object, what: str) -> dict[str, str]:
     raise WeightsError(f"{what} should map strings to strings, but is {reprlib.repr(value)}.")
 
 
-def _parse_entry(field: object) -> tuple[Entry, int]:
+def parse_entry(field: object) -> tuple[Entry, int]:
     match field:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
             pass

@@ -1,10 +1,11 @@
 """Files from the Hugging Face Hub, through its client and its cache."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker.errors import WeightsError
+from stoker.weights.header import Entry, parse_entry
 
 
 class Repository:
@@ -40,6 +41,21 @@ class Repository:
         with self._explaining_failures():
             names = list_repo_files(self._model, revision=self._revision)
         return [name for name in names if "/" not in name]
+
+    def read_headers(self) -> tuple[dict[str, Entry], int] | None:
+        """The tensors and the number of files, without a download, where that is possible."""
+        from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
+
+        # Whatever goes wrong here, a download either gets round it or says what it is.
+        with suppress(Exception):
+            cached = try_to_load_from_cache(self._model, "model.safetensors", None, self._revision)
+            if not isinstance(cached, str):
+                files = get_safetensors_metadata(
+                    self._model, revision=self._revision
+                ).files_metadata
+                tensors = (item for file in files.values() for item in file.tensors.items())
+                return {name: parse_entry(vars(info))[0] for name, info in tensors}, len(files)
+        return None
 
     def _download(self, name: str, *, cache_only: bool = False) -> Path:
         from huggingface_hub import hf_hub_download

@@ -24,6 +24,7 @@ _USUAL_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_CONFIG = "config.json"
 _SHARD_NUMBER = re.compile(r"-([0-9]{5})-of-([0-9]{5})\b")
 
 
@@ -32,6 +33,17 @@ class Files:
     label: str
     paths: list[Path]
     index: dict[str, Path] | None = None
+    repository: hub.Repository | None = None
+
+    def declares_untied(self) -> bool:
+        """Whether a config.json beside the weights says that the head has a tensor of its own."""
+        try:
+            found = self.repository and self.repository.download_first([_CONFIG])
+            with (found or self.paths[0].with_name(_CONFIG)).open("rb") as file:
+                config = parse_object(file.read(limits.HEADER_BYTES), _CONFIG)
+        except (OSError, WeightsError):
+            return False
+        return config.get("tie_word_embeddings") is False
 
     def route(self, names: Mapping[Path, Collection[str]]) -> dict[str, Path]:
         """The file to read each tensor from, given the names in each file."""
@@ -62,9 +74,18 @@ def locate(location: Location, revision: str | None = None) -> Files:
             return _locate_in_folder(path)
         if path.exists():
             return _read_index(path) if path.suffix.lower() == ".json" else Files(str(path), [path])
-    if isinstance(location, str) and _could_be_hub_id(location):
+    if isinstance(location, str) and is_hub_id(location):
         return _locate_on_hub(location, revision)
     raise WeightsError(f"{path}: there is no such file or folder.")
+
+
+def is_hub_id(text: str) -> bool:
+    """Whether it is spelled like one, and names nothing here."""
+    return (
+        re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII) is not None
+        and not text.lower().endswith((".safetensors", ".json", *OTHER_SUFFIXES))
+        and not os.path.lexists(text)
+    )
 
 
 def read_weight_map(index: Path) -> dict[str, str]:
@@ -151,18 +172,12 @@ def _choose(names: Collection[str], where: str) -> list[str]:
     )
 
 
-def _could_be_hub_id(text: str) -> bool:
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)) and not (
-        text.lower().endswith((".safetensors", ".json", *OTHER_SUFFIXES))
-    )
-
-
 def _locate_on_hub(model: str, revision: str | None) -> Files:
     repository = hub.Repository(model, revision)
     first = repository.download_first(_USUAL_NAMES)
     paths = [first] if first else repository.download(_choose(repository.list_files(), model))
     if not paths[0].name.endswith(INDEX_SUFFIX):
-        return Files(model, paths)
+        return Files(model, paths, None, repository)
     repository.download(sorted(set(read_weight_map(paths[0]).values())))
     shards = _read_index(paths[0])
-    return Files(model, shards.paths, shards.index)
+    return Files(model, shards.paths, shards.index, repository)

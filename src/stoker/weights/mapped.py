@@ -26,7 +26,9 @@ class _Safetensors(Source):
     def __init__(self, label: str, header: Header) -> None:
         super().__init__(label, header.entries)
         self.metadata = header.metadata
-        self.ties = {alias: name for alias, name in header.ties.items() if name in self.names}
+        self.ties = {
+            a: n for a, n in header.ties.items() if n in self.names and a not in self.names
+        }
         self._header = header
 
     def entry(self, name: str) -> Entry:

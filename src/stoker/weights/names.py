@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 Rename: TypeAlias = Callable[[str], str] | Mapping[str, str]
 
-_SHORTLIST = 20  # difflib is slow, so it ranks only this many names
+_LONGEST_NUMBER = 20  # digits; int() refuses thousands
+_SHORTLIST = 30  # difflib is slow, so it ranks only this many names
 
 
 def join(*parts: object) -> str:
@@ -29,15 +30,30 @@ def renamer(rename: Rename) -> Callable[[str], str]:
 
 def natural_order(name: str) -> list[str | tuple[int, str]]:
     """A sort key that puts layers.2 before layers.10."""
-    pieces = re.split(r"([0-9]+)", name)
+    pieces = re.split(r"(\d+)", name)
     return [(len(piece), piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+
+
+def fold_numbers(numbers: Sequence[str]) -> str:
+    """Numbered parts of names in short: {0-3,7}. One alone stays as it is."""
+    if len(numbers) == 1:
+        return numbers[0]
+    runs: list[list[str]] = []
+    for number in sorted(numbers, key=natural_order):
+        if runs and len(number) < _LONGEST_NUMBER and int(number) == int(runs[-1][-1]) + 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    return "{" + ",".join("-".join(run) for run in runs) + "}"
 
 
 def suggest(name: str, names: Collection[str]) -> str:
     """A sentence with the names that are most like `name`, or nothing."""
     pairs = _letter_pairs(name)
     shortlist = heapq.nsmallest(_SHORTLIST, names, key=lambda n: len(pairs ^ _letter_pairs(n)))
-    nearest = difflib.get_close_matches(name, shortlist, n=3, cutoff=0.4)
+    nearest = difflib.get_close_matches(name, shortlist, n=_SHORTLIST, cutoff=0.4)
+    numbers = re.findall(r"\d+", name)
+    nearest = sorted(nearest, key=lambda other: re.findall(r"\d+", other) != numbers)[:3]
     return f" Nearest: {', '.join(nearest)}." if nearest else ""
 
 

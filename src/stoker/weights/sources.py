@@ -70,6 +70,10 @@ class Source(ABC):
         self.ties: Mapping[str, str] = {}  # further names, each for one of `names`
         self.asked: set[str] = set()
 
+    def declares_untied(self) -> bool:
+        """Whether it says that it comes from a model whose head is not tied to its embedding."""
+        return False
+
     @abstractmethod
     def entry(self, name: str) -> Entry: ...
 
@@ -106,20 +110,6 @@ class Tensors(Source):
             kind = "on the meta device, without values" if value.is_meta else "quantized"
             raise WeightsError(f"{self.label}: {name} is {kind}. Expected an ordinary tensor.")
         return value.to_dense()
-
-
-class Shards(Source):
-    """Several files as one."""
-
-    def __init__(self, label: str, homes: Mapping[str, Source]) -> None:
-        super().__init__(label, homes)
-        self._homes = homes
-
-    def entry(self, name: str) -> Entry:
-        return self._homes[name].entry(name)
-
-    def read(self, name: str, request: Request) -> torch.Tensor:
-        return self._homes[name].read(name, request)
 
 
 def from_array(array: np.ndarray) -> torch.Tensor:
