@@ -1,0 +1,146 @@
+"""From the text of a label column to classes or numbers."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat
+
+from stoker.errors import DataError
+from stoker.esm.findings import Findings, shortened
+
+# "Na", "none" and "-" are not here: each is a class in somebody's table.
+MISSING = frozenset(["", "?", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"])
+
+_MOST_NUMBERED_CLASSES = 10
+_GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?((\d+|[1-9]\d{{0,2}}([{other}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?",
+        re.IGNORECASE,
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+class Label(NamedTuple):
+    text: str
+    line: int
+    findings: Findings
+    separator: str  # of its table
+
+
+class Task(BaseModel):
+    """Classification if it has classes. Otherwise the model learns (label - mean) / deviation."""
+
+    model_config = ConfigDict(frozen=True)
+
+    classes: tuple[str, ...] = ()
+    mean: float = 0.0
+    deviation: PositiveFloat = 1.0
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or 1
+
+    def __str__(self) -> str:
+        return f"{len(self.classes)} classes" if self.classes else "regression"
+
+
+def read_labels(labels: Sequence[Label], kind: str) -> tuple[tuple[str, ...], list[float]]:
+    """The classes, if any, and for each label the index of its class, or else its value."""
+    readings = [_readings(label.text) for label in labels]
+    distinct = dict(zip((label.text for label in labels), readings, strict=True))
+    numeric = sum(map(bool, distinct.values()))
+    if kind == "auto" and numeric < len(distinct):
+        # Many numbers and a few words, such as ">100", are measurements with a fault.
+        is_measured = numeric > max(_MOST_NUMBERED_CLASSES, len(distinct) / 2)
+        kind = "regression" if is_measured else "classification"
+    if kind == "classification" and not all(map(_is_whole, distinct.values())):
+        return _classes(labels)
+    values = _numbers(labels, readings)
+    levels = sorted(set(values))
+    is_coded = len(levels) <= _MOST_NUMBERED_CLASSES and all(map(float.is_integer, levels))
+    if kind == "classification" or (kind == "auto" and is_coded):
+        indices = {level: index for index, level in enumerate(levels)}
+        return tuple(f"{level:.0f}" for level in levels), [indices[value] for value in values]
+    return (), values
+
+
+def make_task(classes: tuple[str, ...], training_targets: Sequence[float]) -> Task:
+    if len(set(training_targets)) < 2:
+        raise DataError("Every training row has the same label, so there is nothing to learn.")
+    if classes:
+        return Task(classes=classes)
+    mean, deviation = statistics.fmean(training_targets), statistics.pstdev(training_targets)
+    return Task(mean=mean, deviation=deviation)
+
+
+def _classes(labels: Sequence[Label]) -> tuple[tuple[str, ...], list[float]]:
+    """Spellings that differ only in case or spacing are one class, named by the commonest."""
+
+    def key(text: str) -> str:
+        return " ".join(text.casefold().split())
+
+    names: dict[str, str] = {}
+    for text, _ in Counter(label.text for label in labels).most_common():
+        names.setdefault(key(text), text)
+    for text, line, findings, _ in labels:
+        if text != (name := names[key(text)]):
+            finding = "labels that differ only in case or spacing were taken for one class."
+            findings.note(line, finding, f"{text} as {name}")
+    indices = {name: index for index, name in enumerate(sorted(names))}
+    return tuple(names[name] for name in indices), [indices[key(label.text)] for label in labels]
+
+
+def _readings(text: str) -> dict[str, float]:
+    """The text's value under each decimal mark with which it is a number. 1,234 has two."""
+    plain = _GROUPING.sub("", text.replace("\u2212", "-"))
+    values = {
+        mark: float(plain.replace(other, "").replace(mark, "."))
+        for mark, other in (".,", ",.")
+        if _NUMBERS[mark].fullmatch(plain)
+    }
+    return {mark: value for mark, value in values.items() if abs(value) < 1e100}
+
+
+def _is_whole(readings: dict[str, float]) -> bool:
+    return bool(readings) and all(map(float.is_integer, readings.values()))
+
+
+def _numbers(labels: Sequence[Label], readings: Sequence[dict[str, float]]) -> list[float]:
+    marks: dict[Findings, set[str]] = {label.findings: set() for label in labels}
+    for label, values in zip(labels, readings, strict=True):
+        if len(values) == 1:
+            marks[label.findings].update(values)
+    return [
+        _number(label, values, marks[label.findings])
+        for label, values in zip(labels, readings, strict=True)
+    ]
+
+
+def _number(label: Label, values: dict[str, float], marks: set[str]) -> float:
+    """`marks` are the decimal marks that the file's other labels are sure to use."""
+    text = shortened(label.text)
+    if not values:
+        raise label.findings.error(
+            label.line,
+            f"expected a number as the label, found {text!r}. Correct or remove it, or set "
+            "data.task to classification.",
+        )
+    if len(set(values.values())) == 1:
+        return next(iter(values.values()))
+    if len(marks) == 1:
+        return values[next(iter(marks))]
+    if not marks and "." in text:
+        return values["."]
+    if not marks and label.separator == ";":  # which is used because the comma is taken
+        return values[","]
+    low, high = sorted(values.values(), key=abs)
+    raise label.findings.error(
+        label.line,
+        f"the label {text!r} could be {low:g} or {high:g}. Write the labels with a decimal point "
+        "and no thousands separator.",
+    )
