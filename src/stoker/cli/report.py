@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import click
+
+from stoker.run.curves import loss_panels, save_panels
+from stoker.run.report import History, compare
+from stoker.terminal import say
+
+
+@click.command("report")
+@click.argument("runs", nargs=-1, required=True, type=Path, metavar="RUN...")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the loss curves in this .png, .svg or .pdf.",
+)
+def command(runs: tuple[Path, ...], output: Path | None) -> None:
+    """Compare runs: a table, the settings in which they differ, and loss curves.
+
+    Each RUN is a run's folder. It may still be training.
+    """
+    histories = [History.read(run) for run in runs]
+    click.echo(compare(histories))
+    if output:
+        save_panels(loss_panels(histories), output)
+        say(f"Wrote {output}.")
