@@ -1,0 +1,191 @@
+"""Telling one fault of a bitsandbytes install from another."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.doctor.bnb import patch
+from stoker.doctor.bnb.install import FIRST_WITH_CPU_OPTIMIZERS, Install
+from stoker.doctor.findings import Finding, shell_line
+
+_CHECK = "bitsandbytes"
+_FIRST_FOR_WINDOWS = (0, 43)  # also the first whose wheels say which platform they are for
+_FIRST_TO_REFUSE_EMPTY_OVERRIDE = (0, 50)
+_OWN_OPTIMIZER = "use stoker.AdamW8bit instead"
+
+
+@dataclass(frozen=True)
+class Fault:
+    code: str
+    cause: str
+    fix: str | None = None  # if installing another release won't cure it
+
+
+# What stops the import outright. Old releases first print guesses that mislead, so these are
+# sought in the exception alone. A cause may quote the groups of its pattern.
+_EXCEPTIONS = [
+    (
+        r"No module named '?triton\.ops",
+        Fault("triton-ops", "it imports triton.ops, which Triton 3.2 removed"),
+    ),
+    (
+        r"No module named '(?!bitsandbytes)([\w.]+)'",
+        Fault("missing-dependency", "it imports {0}, which is not installed"),
+    ),
+    (
+        r"'NoneType' object has no attribute 'cu[A-Z]\w+'",
+        Fault("no-driver", "it found a CUDA runtime but no driver (libcuda.so), and went on"),
+    ),
+    (
+        r"WindowsPath' is not (?:iterable|a container)",
+        Fault("linux-wheel-on-windows", "this release has libraries for Linux only"),
+    ),
+]
+# What it may only log, before it fails in some other way. Causes come before their effects.
+_MESSAGES = [
+    (
+        r"(GLIBC(?:XX)?_[\d.]+)'? not found",
+        Fault("glibc", "its library needs {0}, which this system's libraries are too old for"),
+    ),
+    (
+        r"(lib(?:cu|nv)\w+\.so\.\d[\d.]*): cannot open",
+        Fault("cuda-runtime-missing", "the library that it chose needs {0}, which is not found"),
+    ),
+    (
+        r"no kernel image is available",
+        Fault("no-kernel-image", "its library has no code for this generation of GPU"),
+    ),
+    (
+        r"libbitsandbytes_cpu\.\w+: cannot open",
+        Fault("unbuilt", "even its CPU library is missing, as in a checkout that was never built"),
+    ),
+    (
+        r"binary not found|No compatible \w+ binary|not find the bitsandbytes \w+ binary"
+        r"|Required library version not found|compile library for specific version",
+        Fault("no-cuda-binary", "it has no library for the version of CUDA in use"),
+    ),
+    (
+        r"libbitsandbytes_cpu\.\w+: undefined symbol|not available in CPU-only version",
+        Fault("cpu-library-loaded", "it found no GPU, and its CPU library has no optimizers"),
+    ),
+]
+
+
+def check_bitsandbytes(install: Install) -> Iterator[Finding]:
+    fault = find_fault(install)
+    if fault is None:
+        detail = f"{install.name}; an 8-bit step on {install.step.facts['device']} works"
+        yield Finding(_CHECK, "ok", detail + (", with stoker's patch" * _is_patched(install)))
+    else:
+        detail = f"{install.name}: {fault.cause}\n{install.step.error}"
+        yield Finding(_CHECK, "fail", detail, fault.code, fault.fix or _replacement(install))
+    yield from _warnings(install, fault)
+
+
+def find_fault(install: Install) -> Fault | None:
+    """Why the optimizer didn't step, or None if it did."""
+    step = install.step
+    if step.error is None:
+        return None
+    if "torch" not in step.facts:
+        return Fault("needs-torch", "it can't be tried, as torch won't start", "mend torch first")
+    return (
+        _misplaced(install)
+        or _match(_EXCEPTIONS, step.error)
+        or (_overridden(install) if install.has_gpu else None)
+        or _match(_MESSAGES, f"{step.error}\n{step.output}")
+        or _unexplained(install)
+    )
+
+
+def _misplaced(install: Install) -> Fault | None:
+    """Faults that the files show, whatever the error says."""
+    system, libraries = install.environment.system, install.files.get("libraries", [])
+    if install.shadow and install.release:
+        cause = f"Python imports {install.shadow}, which pip didn't install"
+        return Fault("shadowed", cause, f"move {install.shadow} away, or take it off PYTHONPATH")
+    if install.release and install.release < _FIRST_FOR_WINDOWS:
+        if system == "Windows" and not any(name.endswith(".dll") for name in libraries):
+            return Fault("linux-wheel-on-windows", "this release has libraries for Linux only")
+        if system != "Windows" and (system, install.environment.machine) != ("Linux", "x86_64"):
+            cause = "its libraries are for x86-64 Linux; pip takes it where no newer wheel fits"
+            return Fault("no-wheel-for-platform", cause)
+    if install.files.get("changed") and re.match(
+        r"(Syntax|Indentation|Tab)Error", install.step.error or ""
+    ):
+        return Fault("broken-patch", "an edit of its source left it invalid")
+    return None
+
+
+def _overridden(install: Install) -> Fault | None:
+    value, cuda = os.environ.get("BNB_CUDA_VERSION"), install.step.facts.get("cuda") or ""
+    if value is None or (not value and (install.release or ()) < _FIRST_TO_REFUSE_EMPTY_OVERRIDE):
+        return None
+    shipped = any(f"_cuda{value}." in name for name in install.files.get("libraries", []))
+    if shipped and (not cuda or value[:2] == cuda[:2]):
+        return None
+    cause = f"BNB_CUDA_VERSION={value!r} names none of its libraries that suit this torch"
+    return Fault("stale-override", cause, "unset BNB_CUDA_VERSION")
+
+
+def _match(symptoms: list[tuple[str, Fault]], text: str) -> Fault | None:
+    for pattern, fault in symptoms:
+        if found := re.search(pattern, text):
+            return Fault(fault.code, fault.cause.format(*found.groups()))
+    return None
+
+
+def _unexplained(install: Install) -> Fault:
+    if not install.files.get("libraries"):
+        return Fault("unbuilt", "it has no native library, as in a checkout that was never built")
+    if install.files.get("changed") and not _is_patched(install):
+        return Fault("broken-patch", "its files were changed after it was installed")
+    if install.step.facts.get("imported") and "error" in install.step.facts:
+        if not install.has_gpu and (install.release or ()) < FIRST_WITH_CPU_OPTIMIZERS:
+            return Fault("needs-gpu", "torch sees no GPU, and this release's optimizers need one")
+        if "without GPU support" in install.step.output:
+            return Fault("cpu-library-loaded", "it missed the GPU, and loaded its CPU library")
+    doing = "an optimizer step" if install.step.facts.get("imported") else "its import"
+    return Fault("step-failed", f"{doing} failed")
+
+
+def _replacement(install: Install) -> str:
+    environment = install.environment
+    ways = []
+    if release := install.working_release:
+        by_hand = shell_line(*install.install_command(release))
+        ways.append(f"{environment.doctor_line('--fix')}\nor: {by_hand}")
+    if patch.suits(install):
+        ways.append(
+            f"to stay on {patch.RELEASE}: {environment.doctor_line('--fix', '--dll', 'FILE')}"
+        )
+    if not install.has_wheels:
+        platform = f"{environment.system} {environment.machine}"
+        ways.append(f"there is no wheel for {platform}: build it from source, or {_OWN_OPTIMIZER}")
+    return "\n".join(ways) or "move to Python 3.10 and torch 2.4 or later, which 0.50 needs"
+
+
+def _warnings(install: Install, fault: Fault | None) -> Iterator[Finding]:
+    changed = install.files.get("changed")
+    if changed and not _is_patched(install):
+        names = ", ".join(name.removeprefix("bitsandbytes/") for name in changed[:5])
+        detail = f"{len(changed)} file(s) differ from what pip installed (RECORD): {names}"
+        fix = shell_line(*install.install_command(install.name))
+        yield Finding(_CHECK, "warn", detail, "patched-by-hand", None if fault else fix)
+    if (override := _overridden(install)) and override != fault:
+        yield Finding(_CHECK, "warn", override.cause, override.code, override.fix)
+    # Probes don't import from the working folder, but the user's scripts there will.
+    shadows = [] if fault and fault.code == "shadowed" else [install.shadow]
+    for here in (Path("bitsandbytes/__init__.py"), Path("bitsandbytes.py")):
+        if here.is_file() and str(here.absolute().parent) != install.files.get("folder"):
+            shadows.append(Path(here.parts[0]).absolute())
+    for shadow in filter(None, shadows):
+        detail = f"scripts may import {shadow} instead of what pip installed"
+        yield Finding(_CHECK, "warn", detail, "shadowed", f"move {shadow} away")
+
+
+def _is_patched(install: Install) -> bool:
+    changed = set(install.files.get("changed", ()))
+    return changed == patch.CHANGED_FILES and patch.is_applied(Path(install.files["site"]))

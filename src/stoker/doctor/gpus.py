@@ -1,0 +1,96 @@
+"""The NVIDIA driver, its cards, and whether this torch can use them."""
+
+import os
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from stoker.doctor.environment import Environment
+from stoker.doctor.findings import Finding, shell_line
+from stoker.doctor.interpreter import Facts, Outcome
+from stoker.terminal import format_bytes
+
+_OLDEST_TORCH = (2, 11)
+_TORCH_BUILDS = {11: "cu118", 12: "cu126", 13: "cu130"}  # by the driver's major version of CUDA
+_NEARLY_FULL = 0.1
+
+
+def check_gpus(driver: Outcome) -> Iterator[Finding]:
+    if driver.error:
+        fix = "run nvidia-smi; if that fails too, restart the machine or install the driver again"
+        yield Finding("gpu", "fail", f"asking the driver {driver.error}", "driver-broken", fix)
+    elif not driver.facts["cards"]:
+        yield Finding("gpu", "ok", "no NVIDIA driver answers, so there is no CUDA device")
+    else:
+        yield from (_check_card(*numbered) for numbered in enumerate(driver.facts["cards"]))
+
+
+def _check_card(index: int, card: Facts | None) -> Finding:
+    check = f"gpu {index}"
+    if card is None:
+        fix = "run nvidia-smi; a card that fell off the bus needs a restart of the machine"
+        return Finding(check, "warn", "the driver counts it, but can't reach it", "gpu-lost", fix)
+    name, free, total = card["name"] or card["uuid"], card["free_bytes"], card["total_bytes"]
+    if free is None:
+        return Finding(check, "ok", f"{name}, which doesn't report its memory")
+    detail = f"{name}, {format_bytes(free)} free of {format_bytes(total)}"
+    if free < _NEARLY_FULL * total:
+        return Finding(check, "warn", detail, "gpu-full", "see in nvidia-smi what is using it")
+    return Finding(check, "ok", detail)
+
+
+def check_torch(environment: Environment, torch: Outcome, driver: Outcome) -> Finding:
+    reinstall = _reinstall_line(environment, driver)
+    if "torch" not in environment.modules:
+        return Finding("torch", "fail", "not installed", "torch-missing", reinstall)
+    if "gpus" not in torch.facts:
+        return Finding("torch", "fail", f"won't start: {torch.error}", "torch-broken", reinstall)
+    version, cuda = torch.facts["version"], torch.facts["cuda"]
+    detail = f"{version}, " + (f"built for CUDA {cuda}" if cuda else "built without CUDA")
+    if torch.error:
+        return _failed_product(detail, torch, reinstall)
+    if "stoker" in environment.modules and Version(version).release < _OLDEST_TORCH:
+        return Finding("torch", "fail", f"{detail}\nstoker needs 2.11", "torch-old", reinstall)
+    if torch.facts["gpus"]:
+        return Finding("torch", "ok", f"{detail}; computes on {torch.facts['gpus']} GPU(s)")
+    if driver.facts.get("cards"):
+        return _unused_gpu(detail, torch, driver, reinstall)
+    return Finding("torch", "ok", f"{detail}; computes on the CPU")
+
+
+def _failed_product(detail: str, torch: Outcome, reinstall: str) -> Finding:
+    detail += f"\na matrix product on {torch.facts['device']}: {torch.error}"
+    if "out of memory" in torch.output:
+        return Finding("torch", "warn", detail, "gpu-full", "see in nvidia-smi what is using it")
+    if "no kernel image" in torch.output:
+        fix = "install a build for this card's generation: https://pytorch.org/get-started/locally"
+        return Finding("torch", "fail", detail, "torch-lacks-card", fix)
+    return Finding("torch", "fail", detail, "torch-broken", reinstall)
+
+
+def _unused_gpu(detail: str, torch: Outcome, driver: Outcome, reinstall: str) -> Finding:
+    """The machine has a card, and torch sees none."""
+    cuda, newest = torch.facts["cuda"], driver.facts["cuda"]
+    if cuda is None:
+        return Finding(
+            "torch", "warn", f"{detail}, so the GPU is idle", "torch-cpu-only", reinstall
+        )
+    # A driver runs any build of its own major version, even one with a newer minor.
+    if newest and Version(cuda).major > newest[0]:
+        detail += f"\nthe driver supports CUDA {newest[0]}.{newest[1]} at most"
+        return Finding("torch", "fail", detail, "driver-old", f"update the driver, or {reinstall}")
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        detail += f"\nCUDA_VISIBLE_DEVICES={listed!r} leaves it no GPU"
+        return Finding("torch", "warn", detail, "gpus-hidden", "unset CUDA_VISIBLE_DEVICES")
+    reasons = [line for line in torch.output.splitlines() if "CUDA initialization" in line]
+    detail += f"\nCUDA won't start{reasons[0].partition('initialization')[2] if reasons else ''}"
+    fix = "restart the machine; in a container, start it with --gpus all"
+    return Finding("torch", "fail", detail, "cuda-broken", fix)
+
+
+def _reinstall_line(environment: Environment, driver: Outcome) -> str:
+    arguments = ["--upgrade", "--force-reinstall", "torch"]
+    major, _ = driver.facts.get("cuda") or (0, 0)
+    if build := _TORCH_BUILDS.get(min(major, max(_TORCH_BUILDS))):
+        arguments += ["--index-url", f"https://download.pytorch.org/whl/{build}"]
+    return shell_line(*environment.pip("install", *arguments))
