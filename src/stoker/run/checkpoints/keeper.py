@@ -1,0 +1,173 @@
+"""Saving a run, and leading a script that starts from the top back to where it was."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker.errors import CheckpointError
+from stoker.run.checkpoints.packing import Packer, unpack
+from stoker.run.checkpoints.store import Checkpoint, CheckpointStore
+from stoker.run.checkpoints.tracking import Tracked
+from stoker.run.group import Meeting
+from stoker.run.logs import Journal
+from stoker.run.loops import Loop
+from stoker.run.meter import Diverged
+from stoker.run.steps import Stage
+
+
+class Keeper:
+    """A script may have several loops. On resume, those that were over take no step."""
+
+    def __init__(
+        self, folder: Path, keep: int, stage: Stage, tracked: Tracked, journal: Journal
+    ) -> None:
+        self.newest: Path | None = None
+        self.saved_at = time.monotonic()
+        self._store, self._keep = CheckpointStore(folder), keep
+        self._stage, self._tracked, self._journal = stage, tracked, journal
+        self._loops: list[Loop[Any]] = []
+        self._checkpoint = self._read()  # held until the run has gone past it
+        if self._checkpoint:
+            self._resume(self._checkpoint)
+
+    @property
+    def loops_begun(self) -> int:
+        return len(self._loops)
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether the script has yet to reach the loop that the checkpoint was taken in."""
+        return bool(self._checkpoint and len(self._loops) < len(self._checkpoint.state["loops"]))
+
+    def track(self, name: str, thing: object) -> None:
+        self._tracked.add(name, thing, len(self._loops))
+        saved = self._checkpoint.state["tracked"].get(name) if self._checkpoint else None
+        # A name may pass to a new object between loops. The state is then the later one's.
+        if self._checkpoint and saved and saved["loops_before"] <= len(self._loops):
+            for change in self._tracked.restore(name, self._checkpoint):
+                self._journal.say(f"Changed {change}")
+
+    def begin(self, loop: Loop[Any]) -> bool:
+        """Put a loop where it was. Returns False if a later one had already begun."""
+        if self._loops:
+            self._loops[-1].seal()
+        index = len(self._loops)
+        self._loops.append(loop)
+        if not self._checkpoint:
+            return True
+        records = self._checkpoint.state["loops"]
+        if index == len(records) - 1:
+            self._compare_names(self._checkpoint, index)
+        if index == len(records) - self._checkpoint.state["in_loop"] or index == len(records) - 1:
+            self._undo_repeated_work(self._checkpoint, index)
+        if index < len(records):
+            loop.load_state_dict(records[index])
+            self._load_position(loop, records[index]["positions"], self._checkpoint)
+        return index >= len(records) - 1
+
+    def move_on(self) -> None:
+        """Let go of the checkpoint, now that a step has gone past it."""
+        self._checkpoint = None
+
+    def save(self, *, in_loop: bool, ahead: int = 0) -> Path:
+        """`ahead` is 1 when the step under way is to count as finished."""
+        stage = self._stage
+        stage.meter.collect(Meeting.SAVE)
+        positions = stage.group.collect(Meeting.SAVE, [loop.position() for loop in self._loops])
+        self.newest = stage.group.on_first(lambda: self._write(positions, in_loop, ahead))
+        self.saved_at = time.monotonic()
+        return self.newest
+
+    def _write(self, positions: list[list[Mapping[str, Any]]], in_loop: bool, ahead: int) -> Path:
+        progress = self._stage.meter.state_dict()
+        step = progress["step"] = self._stage.meter.step + ahead
+        if weight := self._tracked.diverged():
+            raise Diverged(f"After step {step:,}, {weight} is not finite.")
+        packer = Packer()
+        loops = [
+            loop.state_dict() | {"positions": packer.pack(_distinct(by_rank), f"data {index}")}
+            for index, (loop, *by_rank) in enumerate(zip(self._loops, *positions, strict=True))
+        ]
+        if ahead:
+            loops[-1]["steps"] += ahead
+        state = {
+            "seed": self._stage.seed,
+            "progress": progress,
+            "in_loop": in_loop,
+            "loops": loops,
+            "tracked": self._tracked.pack(packer),
+        }
+        path = self._store.write(step, state, packer.tensors)
+        self._store.prune(self._keep)
+        self._journal.record(f"Saved {path.name}.")
+        return path
+
+    def _read(self) -> Checkpoint | None:
+        tensors: dict[str, torch.Tensor] = {}
+
+        def read() -> Checkpoint | None:
+            checkpoint = self._store.read_newest(self._journal.warn)
+            tensors.update(checkpoint.tensors if checkpoint else {})
+            return checkpoint and checkpoint._replace(tensors={})
+
+        checkpoint = self._stage.group.on_first(read)
+        return checkpoint and checkpoint._replace(tensors=self._stage.group.share(tensors))
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.state["seed"] != self._stage.seed:
+            raise CheckpointError(
+                f"{checkpoint.path} was trained with seed {checkpoint.state['seed']}, not "
+                f"{self._stage.seed}. Change it back, or use another folder."
+            )
+        self._stage.meter.load_state_dict(checkpoint.state["progress"])
+        self.newest = checkpoint.path
+
+    def _compare_names(self, checkpoint: Checkpoint, index: int) -> None:
+        saved = checkpoint.state["tracked"]
+        new = sorted(self._tracked.entries.keys() - saved.keys())
+        due = [name for name in saved if saved[name]["loops_before"] <= index]
+        if dropped := [name for name in due if name not in self._tracked.entries]:
+            raise CheckpointError(
+                f"{checkpoint.path} holds {', '.join(dropped)}, which would be lost. Call "
+                "run.track with the same names before run.steps, or use another folder."
+            )
+        if new:
+            self._journal.warn(
+                f"{checkpoint.path} has no state for {', '.join(new)}: starting anew."
+            )
+
+    def _undo_repeated_work(self, checkpoint: Checkpoint, index: int) -> None:
+        """The code between loops has run again, on state that already held its effects."""
+        for name, entry in self._tracked.entries.items():
+            saved = checkpoint.state["tracked"].get(name)
+            if saved and saved["loops_before"] <= entry.loops_before and index:
+                self._tracked.restore(name, checkpoint)
+
+    def _load_position(self, loop: Loop[Any], packed: list[Any], checkpoint: Checkpoint) -> None:
+        group = self._stage.group
+        if len(packed) not in (1, group.world_size):
+            raise CheckpointError(
+                f"{checkpoint.path}: each of {len(packed)} ranks had its own place in the data, "
+                f"which can't be shared among {group.world_size}. Resume on {len(packed)}."
+            )
+        own = packed[group.rank % len(packed)]
+        try:
+            loop.source.load_state_dict(unpack(own, checkpoint.tensors, self._stage.device))
+        except CheckpointError as error:
+            raise CheckpointError(f"{checkpoint.path}: {error}") from error
+
+
+def _distinct(by_rank: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """One position if the ranks agree, which frees it of their number. Else each rank's."""
+
+    def content(position: Mapping[str, Any]) -> object:
+        packer = Packer()
+        tree = json.dumps(packer.pack(position, "data"))
+        return tree, [tensor.tolist() for tensor in packer.tensors.values()]
+
+    alike = all(content(other) == content(by_rank[0]) for other in by_rank[1:])
+    return by_rank[:1] if alike else by_rank

@@ -1,0 +1,144 @@
+"""Any usual `state_dict` as JSON and named tensors, so that loading one runs no code.
+
+What JSON can say is left as it is. Anything else is an object whose "$" names its kind.
+"""
+
+import base64
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.errors import CheckpointError
+
+_MAPPINGS: dict[str, Callable[[Any], object]] = {
+    "Counter": Counter,
+    "OrderedDict": OrderedDict,
+    "dict": dict,
+}
+_COLLECTIONS: dict[str, type] = {
+    "Size": torch.Size,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+}
+_FROM_TEXT: dict[str, Callable[[str], object]] = {
+    "float": float,
+    "complex": complex,
+    "bytes": base64.b64decode,
+    "path": Path,
+    "device": torch.device,
+    "dtype": lambda name: {str(t): t for t in vars(torch).values() if type(t) is torch.dtype}[name],
+}
+
+
+class Packer:
+    """Packs values, and keeps their tensors in `tensors`, each once and still on its device."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[object, str] = {}
+
+    def pack(self, value: object, path: str) -> Any:
+        """`path` says where the value is, for the names of tensors and for messages."""
+        if isinstance(value, torch.Tensor):
+            return self._pack_tensor(value.detach(), path)
+        if isinstance(value, np.ndarray | np.generic):
+            return self._pack_numpy(value, path)
+        if isinstance(value, Mapping):
+            return self._pack_mapping(value, path)
+        if isinstance(value, (list, deque, *_COLLECTIONS.values())):
+            items = [self.pack(item, f"{path}/{index}") for index, item in enumerate(value)]
+            if isinstance(value, deque):
+                return {"$": "deque", "items": items, "maxlen": value.maxlen}
+            kinds = [name for name, kind in _COLLECTIONS.items() if isinstance(value, kind)]
+            return {"$": kinds[0], "items": items} if kinds else items
+        return _pack_scalar(value, path)
+
+    def _pack_mapping(self, mapping: Mapping[Any, Any], path: str) -> object:
+        kind = type(mapping).__name__ if type(mapping) in _MAPPINGS.values() else "dict"
+        pairs = [[self.pack(k, path), self.pack(v, f"{path}/{k}")] for k, v in mapping.items()]
+        if kind == "dict" and all(type(key) is str and key != "$" for key in mapping):
+            return dict(pairs)
+        return {"$": kind, "pairs": pairs}
+
+    def _pack_tensor(self, tensor: torch.Tensor, path: str) -> object:
+        if tensor.is_sparse:
+            parts = self.pack([tensor._indices(), tensor._values(), tensor.shape], path)
+            return {"$": "sparse", "items": parts}
+        if tensor.is_complex():
+            parts = torch.view_as_real(tensor.resolve_conj())
+            return {"$": "complex tensor", "items": self.pack([parts], path)}
+        plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if not plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+            raise CheckpointError(
+                f"{path}: can't save a tensor that isn't plain numbers in memory."
+            )
+        identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if identity not in self._names:  # tied weights are stored once
+            name = path.encode(errors="replace").decode()
+            self._names[identity] = name + f"#{len(self.tensors)}" * (name in self.tensors)
+            self.tensors[self._names[identity]] = tensor
+        return {"$": "tensor", "name": self._names[identity], "on_cpu": tensor.is_cpu}
+
+    def _pack_numpy(self, value: np.ndarray | np.generic, path: str) -> object:
+        if value.dtype.hasobject or value.dtype.names:
+            raise CheckpointError(f"{path}: can't save a NumPy array of objects or records.")
+        raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {"$": "numpy", "items": [self.pack(raw, path), value.dtype.str, shape]}
+
+
+def _pack_scalar(value: object, path: str) -> object:
+    match value:
+        case float() if not math.isfinite(value):
+            return {"$": "float", "text": str(value)}
+        case None | int() | float() | str():
+            return value
+        case bytes():
+            return {"$": "bytes", "text": base64.b64encode(value).decode()}
+        case PurePath():
+            return {"$": "path", "text": str(value)}
+        case complex() | torch.dtype() | torch.device():
+            return {"$": type(value).__name__, "text": str(value)}
+    raise CheckpointError(
+        f"{path}: can't save a {type(value).__name__}. A state may hold tensors, arrays, numbers, "
+        "text, and lists, tuples, sets and dicts of those."
+    )
+
+
+def unpack(tree: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:
+    """A new copy of a packed value. Tensors that were on a GPU go to `device`."""
+    if isinstance(tree, list):
+        return [unpack(item, tensors, device) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    kind = tree.get("$")
+    if kind is None:
+        return {key: unpack(item, tensors, device) for key, item in tree.items()}
+    if kind == "tensor":
+        return tensors[tree["name"]].to("cpu" if tree["on_cpu"] else device, copy=True)
+    if kind in _FROM_TEXT:
+        return _FROM_TEXT[kind](tree["text"])
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(unpack(tree["pairs"], tensors, device)))
+    return _assemble(tree, unpack(tree["items"], tensors, device))
+
+
+def _assemble(tree: Mapping[str, Any], items: list[Any]) -> object:
+    match tree["$"]:
+        case "deque":
+            return deque(items, tree["maxlen"])
+        case "sparse":
+            return torch.sparse_coo_tensor(*items, check_invariants=True)
+        case "complex tensor":
+            return torch.view_as_complex(items[0])
+        case "numpy":
+            raw, dtype, shape = items
+            flat = np.frombuffer(bytearray(raw.numpy()), dtype)
+            return flat[0] if shape is None else flat.reshape(shape)
+    return _COLLECTIONS[tree["$"]](items)

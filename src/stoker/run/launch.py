@@ -1,0 +1,97 @@
+"""Starting the processes of a run, and what a launcher tells each of them."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple, Self
+
+from stoker.errors import SetupError, StokerError
+from stoker.terminal import say
+
+_LAUNCHER_PID = "STOKER_LAUNCHER_PID"
+
+
+class PeerError(StokerError):
+    """Another rank failed, and this one can't go on without it."""
+
+
+class Seat(NamedTuple):
+    """This process's place among all of them, and among those of its machine."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+
+    @classmethod
+    def find(cls) -> Self:
+        """Read torchrun's variables. Without RANK there is one process."""
+        if "RANK" not in os.environ:
+            return cls()
+        found = {name: os.environ.get(name.upper()) for name in cls._fields}
+        numbers = {name: int(text) for name, text in found.items() if text and text.isdecimal()}
+        if not numbers.get("rank", sys.maxsize) < numbers.get("world_size", 0):
+            raise SetupError(
+                f"Expected 0 <= RANK < WORLD_SIZE, found RANK={found['rank']} and "
+                f"WORLD_SIZE={found['world_size']}. Use torchrun, or unset RANK to run one process."
+            )
+        return cls(**numbers)
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def was_restarted() -> bool:
+    """Whether torchrun started this process again after a failure."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+
+def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
+    """Run `stoker ARGUMENTS` under torchrun's agent on this machine. Returns an exit status."""
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    os.environ[_LAUNCHER_PID] = str(os.getpid())
+    for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)  # the host's name may not resolve
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=processes,
+        max_restarts=max_restarts,
+        run_id="stoker",
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+    )
+    try:
+        elastic_launch(config, sys.executable)("-m", "stoker", *arguments)
+    except SignalException as stop:
+        return 128 + stop.sigval
+    except ChildFailedError as error:
+        killed = {rank: end for rank, end in error.failures.items() if end.exitcode < 0}
+        if killed:
+            rank = min(killed, key=lambda rank: killed[rank].timestamp)
+            say(f"Error: rank {rank} was killed by {killed[rank].signal_name()}.")
+        return 1
+    return 0
+
+
+@cache  # one watcher is enough
+def end_with_launcher() -> None:
+    """torchrun's workers outlive a killed agent, and would hold the run's folder for good."""
+    launcher = int(os.environ.get(_LAUNCHER_PID, os.getppid()))
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.25)
+        os._exit(1)
+
+    if under_torchrun() and os.name == "posix":
+        threading.Thread(target=watch, name="stoker launcher watch", daemon=True).start()

@@ -1,0 +1,168 @@
+"""The one training loop: hand out a step, then log, save or stop as all ranks agree."""
+
+import signal
+import time
+import warnings
+from collections.abc import Generator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from stoker.errors import StokerError, StokerWarning
+from stoker.run.checkpoints.keeper import Keeper
+from stoker.run.checkpoints.tracking import Tracked
+from stoker.run.group import Meeting
+from stoker.run.logs import Journal, MetricsLog
+from stoker.run.loops import Loop
+from stoker.run.schema import RunSettings
+from stoker.run.signals import STOP_SIGNALS, StopRequest
+from stoker.run.steps import Stage, Step, StepWork
+from stoker.terminal import Progress
+
+T = TypeVar("T")
+
+
+class Stepper:
+    def __init__(
+        self, stage: Stage, tracked: Tracked, keeper: Keeper, journal: Journal, metrics: MetricsLog
+    ) -> None:
+        self.first_step = stage.meter.step  # of this process
+        self._stage, self._meter = stage, stage.meter
+        self._tracked, self._keeper = tracked, keeper
+        self._journal, self._metrics = journal, metrics
+        self._work: StepWork[Any] | None = None
+        self._rate: float | torch.Tensor | None = None  # that the last step was taken with
+        self._saved_step = self.first_step
+        self._setup_checked = False
+
+    def run(
+        self, loop: Loop[T], settings: RunSettings, unit: str
+    ) -> Generator[Step[T], None, None]:
+        asked = loop.batches_per_step
+        if self._keeper.begin(loop):
+            if loop.batches_per_step != asked and loop.size_was_given:
+                self._journal.warn(
+                    f"Keeping batches_per_step={loop.batches_per_step} from the checkpoint, rather "
+                    f"than {asked}. To change it, use another folder."
+                )
+            yield from self._steps(loop, settings, unit)
+        self._stage.reseed("after loop", self._keeper.loops_begun)
+        loop.seal()
+
+    def backward(self, loss: torch.Tensor, count: float, scaled: torch.Tensor) -> None:
+        if self._work is None:
+            raise StokerError("Call run.backward inside `for step in run.steps(...)`.")
+        if not self._setup_checked:
+            self._check_setup()
+        if self._tracked.optimizers:
+            self._rate = self._tracked.optimizers[0].param_groups[0].get("lr")
+        self._work.backward(loss, count, scaled)
+
+    def log(self, metrics: Mapping[str, object], *, replace: bool = True) -> None:
+        if not (self._keeper.is_catching_up and self._keeper.loops_begun):
+            step = self._work.number if self._work else self._meter.step
+            self._metrics.write(self._meter.position(step), metrics, replace=replace)
+
+    def save(self) -> Path | None:
+        if self._keeper.is_catching_up:
+            return self._keeper.newest
+        if self._work:
+            # The rest of the step may change the state again, so its end saves in any case.
+            self._work.wants_save = True
+            if not self._work.is_handed_out:
+                return None
+        self._metrics.sync()
+        return self._keeper.save(in_loop=bool(self._work), ahead=bool(self._work))
+
+    def _steps(
+        self, loop: Loop[T], settings: RunSettings, unit: str
+    ) -> Generator[Step[T], None, None]:
+        is_first, start = self._stage.group.rank == 0, self._meter.step
+        progress = Progress(
+            "Training", loop.total_steps(), unit, completed=loop.steps, show=is_first
+        )
+        with StopRequest(announce=is_first) as stop, progress:
+            for draws in loop:
+                if self._meter.step == self.first_step > 0:
+                    self._journal.say(f"Resuming from step {self.first_step:,}.")
+                work = self._work = StepWork(self._stage, loop, draws)
+                try:
+                    yield Step(work, loop.epochs)
+                except GeneratorExit:
+                    # A break, or an error. Neither says if the step is whole, so nothing is saved.
+                    if work.is_handed_out:
+                        self._count_step(loop)
+                    raise
+                finally:
+                    self._work = None
+                work.finish()
+                self._count_step(loop)
+                self._end_step(work, settings, stop)
+                progress.note = self._metrics.note
+                progress.advance(units=round(work.samples))
+            if self._meter.step > start:
+                self._log_loss()
+                self._end_loop(stop)
+
+    def _count_step(self, loop: Loop[Any]) -> None:
+        loop.steps += 1
+        self._meter.step += 1
+        self._keeper.move_on()
+
+    def _end_step(self, work: StepWork[Any], settings: RunSettings, stop: StopRequest) -> None:
+        step, minutes = self._meter.step, settings.checkpoint_minutes
+        overdue = minutes is not None and time.monotonic() - self._keeper.saved_at >= 60 * minutes
+        wanted, stop_signal = self._agree(Meeting.STEP_END, work.wants_save or overdue, stop)
+        self._stage.replicas.share_buffers()
+        if step % settings.log_every == 0:
+            self._log_loss()
+        every = settings.checkpoint_every
+        if wanted or stop_signal or (every and step % every == 0):
+            self._save()
+        self._exit_if(stop_signal)
+
+    def _end_loop(self, stop: StopRequest) -> None:
+        if self._saved_step < self._meter.step:
+            self._save()
+        self._exit_if(self._agree(Meeting.LOG, False, stop)[1])  # one that came during that save
+
+    def _agree(self, meeting: Meeting, save: bool, stop: StopRequest) -> tuple[bool, int | None]:
+        """Clocks and signals differ between ranks. What one of them wants, all do."""
+        own = [stop.signal == number for number in STOP_SIGNALS]
+        saves, *votes = self._stage.group.add_up(meeting, save, *own)
+        return saves > 0, next(
+            (n for n, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), None
+        )
+
+    def _exit_if(self, stop_signal: int | None) -> None:
+        if stop_signal:
+            self._journal.say(
+                f"Stopped by {signal.Signals(stop_signal).name} and saved at step "
+                f"{self._meter.step:,}. The same command carries on from there."
+            )
+            raise SystemExit(128 + stop_signal)
+
+    def _save(self) -> None:
+        self._metrics.sync()
+        self._keeper.save(in_loop=True)
+        self._saved_step = self._meter.step
+
+    def _log_loss(self) -> None:
+        if (loss := self._meter.take_loss()) is not None:
+            rate = {} if self._rate is None else {"lr": self._rate}
+            self.log({"loss": loss} | rate, replace=False)
+
+    def _check_setup(self) -> None:
+        self._setup_checked = True
+        if not self._tracked.entries:
+            message = "Nothing was passed to run.track, so checkpoints will hold no weights."
+            warnings.warn(message, StokerWarning, stacklevel=4)
+        if self._stage.group.world_size > 1:
+            trained = {each for each in self._stage.parameters() if each.requires_grad}
+            loose = trained.intersection(self._tracked.optimized())
+            if loose := loose - self._stage.replicas.synced_parameters():
+                self._journal.warn(
+                    f"{len(loose)} of the optimizer's parameters are in no model that run.wrap was "
+                    "given, so each rank will train its own copy of them."
+                )
