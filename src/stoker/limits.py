@@ -13,3 +13,4 @@ TENSOR_DIMENSIONS = 64
 PICKLE_DEPTH = 32  # of the dictionaries in a torch.save file
 PICKLE_ENTRIES = 500_000
 PROTEIN_ID_LENGTH = 1024
+BINPACK_CHUNK_BYTES = 100 << 20  # as in Stockfish's own reader
