@@ -2,8 +2,6 @@
 // main memory once.
 #include "optim/adamw_api.h"
 
-#include <stdbool.h>
-
 #include "optim/halves.h"
 #include "optim/lanes.h"
 
@@ -15,7 +13,7 @@ enum { BLOCK = 256, M_TOP = 127, R_TOP = 255 };
 #define CODE_STRIDE 0x9e3779b9u
 #define WEIGHT_STRIDE 0x6a09e667u
 
-enum { VECTORS = BLOCK / LANES, BLOCKS_AHEAD = 2 };
+enum { VECTORS = BLOCK / LANES, PREFETCH_DISTANCE = 2 * BLOCK };
 
 typedef union {
     float at[BLOCK];
@@ -127,9 +125,19 @@ INLINE void write_codes(void *codes, Span span, const Codes *from) {
         bytes[i] = (uint8_t)from->at[i];
 }
 
+// Encoding reads no new memory, so the blocks ahead are fetched meanwhile. Those may lie past the
+// tensor's end, where an address is harmless but a pointer would be undefined.
+INLINE void prefetch(const StokerAdamwUpdate *update, int64_t index) {
+    const uintptr_t weights = (uintptr_t)update->weights, gradient = (uintptr_t)update->gradient;
+    __builtin_prefetch((const void *)(weights + index * width_of(update->weight_type)));
+    __builtin_prefetch((const void *)(gradient + index * width_of(update->gradient_type)));
+    __builtin_prefetch((const void *)((uintptr_t)update->m + index));
+    __builtin_prefetch((const void *)((uintptr_t)update->v + index));
+}
+
 // The magnitude of the code for `x`, which is not negative. `factor` is top^2 over the scale.
 INLINE Floats code_of(Floats x, float factor, Floats dither, float top) {
-    return minimum(quick_square_root(x * factor) + dither, broadcast(top));
+    return minimum(square_root(x * factor) + dither, broadcast(top));
 }
 
 INLINE void encode(const StokerAdamwUpdate *update, Span span, const Block *m, const Block *r) {
@@ -137,18 +145,10 @@ INLINE void encode(const StokerAdamwUpdate *update, Span span, const Block *m, c
     const float r_scale = update->r_scales[span.first / BLOCK];
     const float m_factor = m_scale > 0 ? M_TOP * M_TOP / m_scale : 0;
     const float r_factor = r_scale > 0 ? R_TOP * R_TOP / r_scale : 0;
-    const char *next_weights = (const char *)update->weights +
-                               (span.first + BLOCKS_AHEAD * BLOCK) * width_of(update->weight_type);
-    const char *next_gradient =
-        (const char *)update->gradient +
-        (span.first + BLOCKS_AHEAD * BLOCK) * width_of(update->gradient_type);
     Bits noise = lane_numbers() * INDEX_STRIDE + first_noise(update, span, CODE_STRIDE);
     Codes m_codes, r_codes;
     for (int i = 0; i < VECTORS; i++, noise += LANES * INDEX_STRIDE) {
-#ifndef NOPF
-        __builtin_prefetch(next_weights + i * sizeof(Floats));
-        __builtin_prefetch(next_gradient + i * sizeof(Floats));
-#endif
+        prefetch(update, span.first + PREFETCH_DISTANCE + i * LANES);
         const Floats dither = to_floats((Ints)(noise >> 8)) * 0x1p-24f;
         const Floats m_code = code_of(absolute(m->vectors[i]), m_factor, dither, M_TOP);
         const Floats r_code = code_of(r->vectors[i], r_factor, dither, R_TOP);

@@ -20,8 +20,8 @@ typedef struct {
 
 // A contiguous run of one parameter's elements. optim/update.py packs these records.
 typedef struct {
-    void *weights;              // at any address, as is the gradient
-    const void *gradient;       //
+    void *weights;              // need not be aligned
+    const void *gradient;       // need not be aligned
     void *m, *v;                // float32 moments, or the codes of m and of r = sqrt(v)
     float *m_scales, *r_scales; // one for each block; NULL where the moments are float32
     int64_t size;               // in elements

@@ -1,7 +1,6 @@
 // The vector operations that the optimizer needs beyond those of simd.h.
 #pragma once
 
-#include <float.h>
 #include <math.h>
 
 #include "simd.h"
@@ -46,17 +45,5 @@ INLINE Floats square_root(Floats x) {
     for (int lane = 0; lane < LANES; lane++)
         x[lane] = sqrtf(x[lane]);
     return x;
-#endif
-}
-
-// Right to about the last bit. With AVX-512 the divider is the bottleneck, so this goes round it,
-// by an estimate and a Newton step. The estimate alone would bias the slow decay of v.
-INLINE Floats quick_square_root(Floats x) {
-#if defined(__AVX512F__)
-    const Floats inverse = _mm512_rsqrt14_ps(maximum(x, broadcast(FLT_MIN)));
-    const Floats root = x * inverse;
-    return multiply_add(multiply_add(-root, root, x), 0.5f * inverse, root);
-#else
-    return square_root(x);
 #endif
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from stoker.optim import cpu, twin
+from stoker.optim import cpu, gpu, twin
 from stoker.optim.update import Update, pieces
 
 
@@ -28,7 +28,7 @@ def step(updates: Sequence[Update]) -> None:
 def _path_for(device: torch.device) -> Callable[[Sequence[Update]], None]:
     if device.type == "cpu":
         return cpu.step
-    return twin.step
+    return gpu.step if gpu.KERNEL.runs_on(device) else twin.step
 
 
 def _has_memory(tensor: Tensor) -> bool:

@@ -3,7 +3,9 @@
 import math
 import struct
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,10 +13,11 @@ from torch import Tensor
 from stoker.optim.moments import Moments, block_count, chunks, is_coded, part_of
 
 TYPE_NUMBERS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in adamw_api.h
-RECORD = struct.Struct("=6Q3q2i7fI")  # StokerAdamwUpdate
+_RECORD = struct.Struct("6P3q2i32s")  # StokerAdamwUpdate, which ends in the coefficients
 
 
-class Coefficients(NamedTuple):
+@dataclass(frozen=True)
+class Coefficients:
     """A group's settings at one step, with the bias corrections and `maximize` folded in."""
 
     beta1: float
@@ -42,8 +45,14 @@ class Coefficients(NamedTuple):
             step=step % 2**32,
         )
 
+    @cached_property
+    def packed(self) -> bytes:
+        floats = (self.beta1, self.m_gain, self.beta2, self.v_gain, self.decay, self.step_size)
+        return struct.pack("7fI", *floats, self.eps, self.step)
 
-class Update(NamedTuple):
+
+@dataclass(slots=True)
+class Update:
     weights: Tensor
     gradient: Tensor
     moments: Moments
@@ -103,21 +112,22 @@ def pack(updates: Iterable[Update], align: int = 1) -> tuple[bytearray, int]:
     Each record's first block is numbered with a multiple of `align`.
     """
     records, blocks = bytearray(), 0
-    for weights, gradient, moments, coefficients, start in updates:
-        size = weights.numel()
-        scales = (moments[2].data_ptr(), moments[3].data_ptr()) if is_coded(moments) else (0, 0)
-        records += RECORD.pack(
+    for update in updates:
+        weights, gradient, moments = update.weights, update.gradient, update.moments
+        size, coded = weights.numel(), is_coded(moments)
+        records += _RECORD.pack(
             weights.data_ptr(),
             gradient.data_ptr(),
             moments[0].data_ptr(),
             moments[1].data_ptr(),
-            *scales,
+            moments[2].data_ptr() if coded else 0,
+            moments[3].data_ptr() if coded else 0,
             size,
-            start,
+            update.start,
             blocks,
             TYPE_NUMBERS[weights.dtype],
             TYPE_NUMBERS[gradient.dtype],
-            *coefficients,
+            update.coefficients.packed,
         )
         blocks += block_count(size)
         blocks += -blocks % align

@@ -1,0 +1,168 @@
+import warnings
+
+import pytest
+import torch
+
+from stoker import AdamW8bit, StokerWarning
+from stoker.native.gpu import choices
+from stoker.optim import cpu, gpu, moments, paths, twin
+from tests.native.kernels import compile_for, device_for_triton
+from tests.optim.training import (
+    DTYPES,
+    assert_agree,
+    assert_identical,
+    drift,
+    parameters,
+    parameters_of,
+    set_gradients,
+    snapshot,
+    train,
+)
+
+
+@pytest.fixture
+def device():
+    with device_for_triton() as device:
+        yield device
+
+
+def moved(optimizer, device):
+    weights = [each.detach().to(device, copy=True) for each in parameters_of(optimizer)]
+    copy = AdamW8bit(weights)
+    copy.load_state_dict(optimizer.state_dict())
+    return copy
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_kernel_matches_the_twin(device, dtype):
+    start = train(AdamW8bit(parameters(dtype=dtype), lr=0.01, maximize=True), 3)
+    found = train(moved(start, device), range(3, 4), gpu.step)
+    assert_agree(snapshot(found), snapshot(train(start, range(3, 4), twin.step)))
+
+
+@pytest.mark.triton
+def test_kernel_matches_the_twin_on_awkward_tensors(device, monkeypatch):
+    monkeypatch.setattr(moments, "CHUNK", 2048)  # so that strided pieces start in mid-tensor
+    found = []
+    for path in (gpu.step, twin.step):
+        strided, offset, mixed = parameters([(90, 50), (4609,), (4608,)], torch.bfloat16, device)
+        mixed.grad_dtype = None
+        optimizer = AdamW8bit([strided.detach().t(), offset.detach()[1:], mixed], lr=0.01)
+        set_gradients(optimizer, 0)
+        mixed.grad = mixed.grad.float()
+        mixed.grad[:256] = 0
+        mixed.grad[256:512] *= 1e-30
+        mixed.grad[600:603] = torch.tensor([torch.nan, -torch.inf, 1e30])
+        mixed.grad[700] = 1e-12
+        mixed.data[800] = torch.nan
+        monkeypatch.setattr(paths, "_path_for", lambda device, path=path: path)
+        optimizer.step()
+        found.append(snapshot(optimizer))
+    assert_agree(*found)
+
+
+@pytest.mark.triton
+def test_state_moves_between_the_three_paths(device):
+    optimizer = train(AdamW8bit(parameters()), 3, cpu.step)
+    optimizer = train(moved(optimizer, device), range(3, 5), gpu.step)
+    optimizer = train(optimizer, range(5, 7), twin.step)
+    optimizer = train(moved(optimizer, "cpu"), range(7, 9), cpu.step)
+    assert drift(optimizer, train(AdamW8bit(parameters()), 9), parameters()) < 1e-3
+
+
+@pytest.mark.triton
+def test_many_small_tensors_take_one_launch(device, monkeypatch):
+    from stoker.optim.triton_step import adamw_step
+
+    launches, run = [], adamw_step.run
+    monkeypatch.setitem(vars(adamw_step), "run", lambda *a, **k: launches.append(run(*a, **k)))
+    shapes = [(16 * size,) for size in range(1, 12)]
+    groups = [
+        {"params": [each], "lr": 1e-3 * len(each)} for each in parameters(shapes, device=device)
+    ]
+    found = snapshot(train(AdamW8bit(groups), 1, gpu.step))
+    assert len(launches) == 1
+    groups = [{"params": [each], "lr": 1e-3 * len(each)} for each in parameters(shapes)]
+    assert_agree(found, snapshot(train(AdamW8bit(groups), 1, twin.step)))
+
+
+@pytest.mark.triton
+def test_self_check_passes_and_leaves_the_generator_alone(device):
+    before = torch.get_rng_state()
+    with warnings.catch_warnings(action="error", category=StokerWarning):
+        assert gpu.KERNEL.runs_on(device)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert str(choices()[0]).startswith(f"AdamW8bit on {device}: Triton 3.")
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("constant", "wrong", "reason"),
+    [
+        ("CODE_STRIDE", 0x9E3779B9 ^ 1 << 30, "m_codes differ"),
+        ("WEIGHT_STRIDE", 0x6A09E667 ^ 1 << 29, "weights differ"),
+        ("R_TOP", 254.0, "weights differ"),
+        ("BLOCK", 100, "power of 2"),
+    ],
+)
+def test_a_wrong_kernel_trips_the_self_check(device, monkeypatch, constant, wrong, reason):
+    import triton
+    import triton.language as tl
+
+    from stoker.optim import triton_step
+
+    monkeypatch.setattr(triton_step, constant, tl.constexpr(wrong))
+    for name, function in vars(triton_step).items():  # forget whatever was compiled before
+        if isinstance(function, triton.JITFunction):
+            monkeypatch.setattr(triton_step, name, triton.jit(function.fn))
+    with pytest.warns(StokerWarning, match=reason):
+        assert not gpu.KERNEL.runs_on(device)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("target", "wide_load"),
+    [("sm_80", "ld.global.v4"), ("sm_90", "ld.global.v4"), ("gfx942", "global_load_dwordx4")],
+)
+def test_kernel_compiles(target, wide_load, tmp_path):
+    variants = [
+        {"records": "*i64", "count": "i32", "WEIGHT_TYPE": dtype, "GRADIENT_TYPE": dtype}
+        | {"CODED": coded, "ALIGNMENT": alignment, "TILE": gpu.TILE}
+        for dtype, coded, alignment in [("bf16", True, 16), ("fp32", True, 1), ("fp16", False, 16)]
+    ]
+    aligned, unaligned, _ = compile_for(
+        target, "stoker.optim.triton_step", "adamw_step", variants, tmp_path
+    )
+    assert aligned.count(wide_load) > unaligned.count(wide_load)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_card_follows_the_cpu_without_waiting(dtype):
+    start = train(AdamW8bit(parameters(dtype=dtype)), 3)
+    on_card = train(moved(start, "cuda"), range(3, 4))  # the self-check does wait
+    assert_agree(snapshot(on_card), snapshot(train(start, range(3, 4))))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        on_card.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_a_card_resumes_exactly():
+    unbroken = train(AdamW8bit(parameters(device="cuda")), 5)
+    resumed = moved(moved(unbroken, "cpu"), "cuda")
+    assert_identical(*(snapshot(train(each, range(5, 10))) for each in (resumed, unbroken)))
+
+
+@pytest.mark.gpu
+def test_a_failed_self_check_gives_a_card_the_twin(monkeypatch):
+    monkeypatch.setattr("stoker.native.gpu._choices", {})
+    monkeypatch.setattr(gpu, "step", lambda updates: None)
+    with pytest.warns(StokerWarning, match="uses plain PyTorch") as caught:
+        found = train(AdamW8bit(parameters(device="cuda")), 3)
+    assert len(caught) == 1
+    expected = train(AdamW8bit(parameters(device="cuda")), 3, twin.step)
+    assert_identical(snapshot(found), snapshot(expected))
