@@ -1,0 +1,94 @@
+"""Telling the formats apart by their first bytes. A file's name is no guide."""
+
+import re
+from pathlib import Path
+
+from stoker.errors import DataError
+from stoker.nnue.data.decoding import Decoder
+from stoker.nnue.data.formats import (
+    BINPACK,
+    BULLET,
+    FORGE,
+    MARLIN,
+    PLAIN,
+    RECORD_BYTES,
+    TEXT,
+    VIRI,
+    Columns,
+    Dialect,
+)
+
+HEAD_BYTES = 1 << 16
+
+_CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\r\n"))
+_BOARD = re.compile(rb"(?:[^/\s]{1,8}/){6}")
+_PLAIN_FEN = re.compile(rb"(?:^|[\r\n]|\xef\xbb\xbf)[ \t]*fen[ \t]+[^/\s]{1,8}/", re.IGNORECASE)
+_PGN_TAG = re.compile(rb'^(?:\xef\xbb\xbf)?\[\w+ ".*"\]\s*$', re.MULTILINE)
+_MOST_HEADING_LINES = 8
+_FORMATS = "bulletformat, viriformat, marlinformat, binpack, Stockfish plain or lines of FENs"
+
+
+def detect(path: Path, head: bytes, decoder: Decoder) -> tuple[Dialect, int]:
+    """The dialect of the file that starts with `head`, and the offset of its first record."""
+    if head.startswith(b"BINP"):
+        return Dialect(BINPACK), 0
+    # At least one byte in 32 of each binary format is a result of 0, 1 or 2.
+    if len(head) - len(head.translate(None, _CONTROL_BYTES)) <= len(head) / 40:
+        return _detect_text(path, head, decoder)
+    return _detect_binary(path, head, decoder), 0
+
+
+def _detect_binary(path: Path, head: bytes, decoder: Decoder) -> Dialect:
+    candidates = [Dialect(format) for format in (BULLET, VIRI, MARLIN, FORGE)]
+    dialect, bad_bytes = _best_fit(candidates, head, decoder)
+    if bad_bytes <= len(head) / 2:
+        return dialect
+    first_record = memoryview(head)[:RECORD_BYTES]
+    if decoder.count(Dialect(BULLET), first_record).kept:
+        return Dialect(BULLET)
+    if decoder.count(Dialect(MARLIN), first_record).kept:
+        return Dialect(VIRI)  # a damaged first game can be most of the head
+    raise DataError(
+        f"{path}, byte 0: expected {_FORMATS}, found "
+        f"{decoder.count(Dialect(BULLET), first_record).fault} ({first_record.hex(' ', 8)}). "
+        "It is damaged, or is not training data."
+    )
+
+
+def _detect_text(path: Path, head: bytes, decoder: Decoder) -> tuple[Dialect, int]:
+    if _PLAIN_FEN.search(head):
+        return Dialect(PLAIN), 0
+    if _PGN_TAG.search(head):
+        raise DataError(
+            f"{path}: expected training data, found PGN. Turn it into some with: "
+            "stoker nnue convert FILE -o OUTPUT --to bullet"
+        )
+    heading = _heading(head)
+    orders: list[Columns] = ["score_result", "result", "score"]
+    if re.search(rb"(result|wdl|outcome).*(score|eval|cp)", heading, re.IGNORECASE):
+        orders[0] = "result_score"
+    candidates = [Dialect(TEXT, order, signed) for order in orders for signed in (False, True)]
+    body = head[len(heading) :]
+    if len(head) == HEAD_BYTES:
+        body = body[: max(body.rfind(b"\n"), body.rfind(b"\r")) + 1]
+    return _best_fit(candidates, body, decoder)[0], len(heading)
+
+
+def _heading(head: bytes) -> bytes:
+    """A title, or the names of the columns: any first few lines with nothing like a board."""
+    length = 0
+    for line in head.splitlines(keepends=True)[: _MOST_HEADING_LINES + 1]:
+        if _BOARD.search(line):
+            return head[:length]
+        length += len(line)
+    return b""
+
+
+def _best_fit(candidates: list[Dialect], data: bytes, decoder: Decoder) -> tuple[Dialect, int]:
+    """The first of those that leave the fewest bytes unread, and how many that is."""
+    bad_bytes = {}
+    for dialect in candidates:
+        bad_bytes[dialect] = decoder.count(dialect, memoryview(data)).bad_bytes
+        if not bad_bytes[dialect]:
+            break
+    return min(bad_bytes.items(), key=lambda fit: fit[1])

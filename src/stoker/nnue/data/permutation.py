@@ -1,0 +1,29 @@
+"""Random orders that depend on a seed alone: not on the machine, nor on any library's version."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import native
+from stoker.nnue.data.decoding import Records
+
+
+def derive_seed(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def permutation(size: int, seed: int) -> NDArray[np.uint32]:
+    library = native.load()
+    indices = np.empty(size, np.uint32)
+    library.c.stoker_permutation(
+        size, seed, 0, size, library.ffi.from_buffer("uint32_t[]", indices)
+    )
+    return indices
+
+
+def draw_samples(samples: Records, seed: int, first: int, drawn: Records) -> None:
+    """Fill `drawn` with `samples[permutation(len(samples), seed)[first:]]`."""
+    library = native.load()
+    source, target = (library.ffi.from_buffer("ChessSample[]", array) for array in (samples, drawn))
+    library.c.stoker_draw_samples(source, len(samples), seed, first, len(drawn), target)

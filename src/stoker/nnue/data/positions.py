@@ -1,0 +1,37 @@
+"""Whole positions in file order, for tools that describe or convert data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stoker.nnue.data.blocks import BlockReader, describe_fault, fault_error
+from stoker.nnue.data.decoding import POSITION, Decoder, Records
+from stoker.nnue.data.files import DataFile
+from stoker.nnue.data.permutation import derive_seed
+from stoker.nnue.data.settings import ReadingSettings
+
+
+@dataclass(frozen=True)
+class PositionBlock:
+    positions: Records  # of dtype POSITION: those that the filter keeps
+    size: int  # bytes read, of the file's `size`
+    seen: int  # sound positions, before the filter
+    bad_records: int
+    first_fault: str | None  # the place and cause, in the first block that has a bad record
+
+
+def read_positions(
+    file: DataFile, settings: ReadingSettings, seed: int = 0
+) -> Iterator[PositionBlock]:
+    """Decode a file from `open_files`, a few megabytes at a time. `seed` decides random skips."""
+    decoder = Decoder(settings, POSITION)
+    any_bad = False
+    with BlockReader() as reader:
+        for index in range(file.blocks):
+            block = reader.read(file, index)
+            block_seed = derive_seed(seed, file.checksum, index)
+            positions, report = decoder.decode(file.dialect, block.data, block_seed)
+            if report.fault and not settings.skip_bad:
+                raise fault_error(block, report)
+            fault = describe_fault(block, report) if report.fault and not any_bad else None
+            any_bad |= bool(fault)
+            yield PositionBlock(positions, len(block.data), report.seen, report.bad_records, fault)

@@ -1,0 +1,120 @@
+"""The settings that say how chess data is read, filtered and mixed."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from stoker import limits
+from stoker.run.schema import Adjustable, InputPath, Section
+
+View = Literal["white", "stm"]
+Part = Literal["train", "holdout"]
+
+SHUFFLE_BUFFER = 1 << 21
+
+
+class FilterSettings(Section):
+    """Which positions to train on. A rule that is left unset takes its format's usual value."""
+
+    usual: bool = Field(
+        True,
+        description="Start from each format's usual filter. `filter: false` is short for false.",
+    )
+    min_ply: int | None = Field(None, ge=0, le=1_000_000, description="Skip earlier plies.")
+    max_ply: int | None = Field(None, ge=0, le=1_000_000, description="Skip later plies.")
+    max_score: int | None = Field(
+        None, ge=0, le=32767, description="Skip scores of a greater magnitude."
+    )
+    min_pieces: int | None = Field(
+        None, ge=2, le=32, description="Skip boards with fewer pieces, kings and pawns included."
+    )
+    max_pieces: int | None = Field(None, ge=2, le=32, description="Skip boards with more pieces.")
+    skip_checks: bool | None = Field(None, description="Skip when the side to move is in check.")
+    skip_captures: bool | None = Field(None, description="Skip when the move played captures.")
+    skip_promotions: bool | None = Field(None, description="Skip when the move played promotes.")
+    skip_castling: bool | None = Field(None, description="Skip when the move played castles.")
+    skip_unscored: bool | None = Field(
+        None, description="Skip positions without a score, rather than train on their result."
+    )
+    skip_randomly: float = Field(
+        0.0, ge=0, lt=1, description="The share of positions to skip, drawn afresh each epoch."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_switch(cls, value: object) -> object:
+        return {"usual": value} if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        for name in ("ply", "pieces"):
+            least, most = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
+            if least is not None and most is not None and least > most:
+                raise ValueError(f"min_{name} ({least}) must be at most max_{name} ({most})")
+        return self
+
+
+class ReadingSettings(Section):
+    """How the records of a file become positions."""
+
+    filter: FilterSettings = Field(
+        default_factory=FilterSettings, description="Which positions to keep."
+    )
+    score_view: View | None = Field(
+        None,
+        description="Whom a positive score favours: White or the side to move. "
+        "By default, as each format defines it.",
+    )
+    result_view: View | None = Field(None, description="Likewise, whose result a file gives.")
+    skip_bad: Annotated[bool, Adjustable] = Field(
+        False, description="Skip and count damaged records, rather than stop at the first."
+    )
+
+
+class LoaderSettings(ReadingSettings):
+    """Each of these is an argument of `BatchLoader` too: `BatchLoader(..., **loader_options())`."""
+
+    weights: tuple[NonNegativeFloat, ...] | None = Field(
+        None,
+        description="For each entry of the training data, its share of every batch. "
+        "By default, each position counts the same.",
+    )
+    shuffle_buffer: int = Field(
+        SHUFFLE_BUFFER,
+        ge=1,
+        le=1 << 28,
+        description="About how many positions are shuffled together. Each takes 64 bytes.",
+    )
+    library: InputPath | None = Field(
+        None, description="A shared library of your own that reads the files instead."
+    )
+
+    def loader_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in LoaderSettings.model_fields}
+
+
+class LoaderOptions(LoaderSettings):
+    """All the arguments of `BatchLoader` but its files and `wdl`, checked."""
+
+    batch_size: int = Field(ge=1, le=limits.BATCH_SIZE)
+    scale: PositiveFloat
+    shuffle: bool
+    seed: int
+    rank: int = Field(ge=0)
+    world_size: PositiveInt
+    holdout: float = Field(ge=0, lt=1)
+    part: Part
+    threads: int | None = Field(ge=1, le=1024)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.rank >= self.world_size:
+            raise ValueError(f"rank ({self.rank}) must be below world_size ({self.world_size})")
+        if self.part == "holdout" and not self.holdout:
+            raise ValueError("part is 'holdout', so holdout must be above 0")
+        return self
+
+    def slice_of(self, size: int) -> slice:
+        """This rank's part of a batch. Sizes differ by one at most, and rank 0's is never empty."""
+        first, stop = (-(-size * rank // self.world_size) for rank in (self.rank, self.rank + 1))
+        return slice(first, stop)
