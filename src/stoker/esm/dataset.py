@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stoker.errors import CheckpointError, DataError
 from stoker.esm.findings import Findings, shortened
-from stoker.esm.labels import MISSING, Label, Task, make_task, read_labels
+from stoker.esm.labels import Label, Task, make_task, read_labels
 from stoker.esm.proteins import Protein, describe_lengths, fit_length, noting_duplicates
 from stoker.esm.schema import EsmData, IdFiles
 from stoker.esm.tables import USUAL_HEADERS, read_table
@@ -68,6 +68,8 @@ def load_dataset(settings: EsmData, seed: int) -> Dataset:
     files += _split_by_ids(entries, settings.ids)
     entries = [entry for entry in entries if entry.split]
     _split_at_random(entries, settings, seed)
+    if all(entry.split != "train" for entry in entries):
+        raise DataError(f"{files[0].path}: no row is left to train on. Check the splits.")
     classes, targets = read_labels([entry.label for entry in entries], settings.task)
     _note_leaks_and_new_classes(entries, targets if classes else None)
     for findings in files:
@@ -76,8 +78,6 @@ def load_dataset(settings: EsmData, seed: int) -> Dataset:
     splits: dict[str, list[Sample]] = {split: [] for split in SPLITS}
     for entry, target in zip(entries, targets, strict=True):
         splits[str(entry.split)].append(Sample(entry.protein.sequence, target))
-    if not splits["train"]:
-        raise DataError(f"{files[0].path}: no row is left to train on. Check the splits.")
     task = make_task(classes, [sample.target for sample in splits["train"]])
     long_count = sum(entry.is_long for entry in entries)
     lengths = describe_lengths(len(entries), long_count, settings.max_residues, settings.long)
@@ -99,7 +99,7 @@ def _read_entries(findings: Findings, split: str, settings: EsmData) -> list[_En
         named.pop("split", None)
     for row in read_table(findings.path, findings, named, labelled=True):
         name, line = row.protein.id, row.protein.line
-        if row.label in MISSING:
+        if not row.label:
             findings.note(line, "rows with no label were left out.", name)
             continue
         protein = fit_length(row.protein, settings.max_residues, settings.long, findings)
@@ -121,7 +121,7 @@ def _read_entries(findings: Findings, split: str, settings: EsmData) -> list[_En
 def _split_of(cell: str | None, protein: Protein, findings: Findings) -> str | None:
     if cell is None:
         return "train"
-    if cell in MISSING:
+    if not cell:
         findings.note(protein.line, "rows with no split were left out.", protein.id)
         return None
     if cell.lower() not in _SPLIT_WORDS:

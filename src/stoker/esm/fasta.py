@@ -34,7 +34,9 @@ def _read_record(lines: Iterator[tuple[int, str]], findings: Findings) -> Protei
     number, header = next(lines)
     if not header.startswith(">"):
         raise findings.error(
-            number, f"expected a FASTA header such as '>P12345', found {shortened(header)!r}."
+            number,
+            "expected a FASTA header such as '>P12345', or a table with a column headed "
+            f"'sequence', found {shortened(header)!r}.",
         )
     words = header[1:].split(maxsplit=1)
     if not words:

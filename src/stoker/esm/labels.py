@@ -11,9 +11,6 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat
 from stoker.errors import DataError
 from stoker.esm.findings import Findings, shortened
 
-# "Na", "none" and "-" are not here: each is a class in somebody's table.
-MISSING = frozenset(["", "?", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"])
-
 _MOST_NUMBERED_CLASSES = 10
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _NUMBERS = {
@@ -53,17 +50,16 @@ def read_labels(labels: Sequence[Label], kind: str) -> tuple[tuple[str, ...], li
     """The classes, if any, and for each label the index of its class, or else its value."""
     readings = [_readings(label.text) for label in labels]
     distinct = dict(zip((label.text for label in labels), readings, strict=True))
-    numeric = sum(map(bool, distinct.values()))
-    if kind == "auto" and numeric < len(distinct):
+    numbers = [min(values.values()) for values in distinct.values() if values]
+    if kind == "auto" and len(numbers) < len(distinct):
         # Many numbers and a few words, such as ">100", are measurements with a fault.
-        is_measured = numeric > max(_MOST_NUMBERED_CLASSES, len(distinct) / 2)
+        is_measured = len(numbers) > len(distinct) / 2 and not _are_codes(numbers)
         kind = "regression" if is_measured else "classification"
     if kind == "classification" and not all(map(_is_whole, distinct.values())):
         return _classes(labels)
     values = _numbers(labels, readings)
     levels = sorted(set(values))
-    is_coded = len(levels) <= _MOST_NUMBERED_CLASSES and all(map(float.is_integer, levels))
-    if kind == "classification" or (kind == "auto" and is_coded):
+    if kind == "classification" or (kind == "auto" and _are_codes(levels)):
         indices = {level: index for index, level in enumerate(levels)}
         return tuple(f"{level:.0f}" for level in levels), [indices[value] for value in values]
     return (), values
@@ -104,6 +100,10 @@ def _readings(text: str) -> dict[str, float]:
         if _NUMBERS[mark].fullmatch(plain)
     }
     return {mark: value for mark, value in values.items() if abs(value) < 1e100}
+
+
+def _are_codes(levels: Sequence[float]) -> bool:
+    return len(levels) <= _MOST_NUMBERED_CLASSES and all(map(float.is_integer, levels))
 
 
 def _is_whole(readings: dict[str, float]) -> bool:

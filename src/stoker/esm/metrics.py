@@ -1,32 +1,51 @@
-"""Scores of predictions. A correlation with something constant counts as 0."""
+"""The loss and the scores of a task. A correlation with something constant counts as 0."""
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, mse_loss
 
-Numbers = NDArray[np.float64]
-
-
-def classification_scores(predicted: Numbers, true: Numbers) -> dict[str, float]:
-    """The MCC is Gorodkin's (2004), which is Matthews's for two classes."""
-    count, correct = len(true), float((predicted == true).sum())
-    classes = int(max(predicted.max(), true.max())) + 1
-    said, were = (np.bincount(x.astype(int), minlength=classes) * 1.0 for x in (predicted, true))
-    spread = np.sqrt((count**2 - said @ said) * (count**2 - were @ were))
-    mcc = (correct * count - said @ were) / spread if spread else 0.0
-    return {"accuracy": correct / count, "mcc": float(mcc)}
+from stoker.esm.labels import Task
 
 
-def regression_scores(predicted: Numbers, true: Numbers) -> dict[str, float]:
+def loss_of(outputs: Tensor, targets: Tensor, task: Task) -> Tensor:
+    """`targets` are float64 on the CPU, so that a large mean costs the labels no precision."""
+    if task.classes:
+        return cross_entropy(outputs, targets.long().to(outputs.device))
+    return mse_loss(outputs[:, 0], ((targets - task.mean) / task.deviation).to(outputs))
+
+
+def values_of(outputs: Tensor, task: Task) -> Tensor:
+    """A regression's predictions, in the labels' own unit."""
+    return outputs[:, 0].double() * task.deviation + task.mean
+
+
+def scores_of(outputs: Tensor, targets: Tensor, task: Task) -> dict[str, float]:
+    loss = loss_of(outputs, targets, task).item()
+    if task.classes:
+        predicted = outputs.argmax(dim=1)
+        accuracy = (predicted == targets).double().mean().item()
+        return {"loss": loss, "accuracy": accuracy, "mcc": _mcc(predicted, targets.long(), task)}
+    predicted = values_of(outputs, task)
+    rmse = mse_loss(predicted, targets).sqrt().item()
+    return {"loss": loss, "spearman": _spearman(predicted, targets), "rmse": rmse}
+
+
+def _mcc(predicted: Tensor, true: Tensor, task: Task) -> float:
+    """Gorodkin's (2004) coefficient, which for two classes is Matthews's."""
+    count, correct = len(true), (predicted == true).sum()
+    said, were = (x.bincount(minlength=len(task.classes)).double() for x in (predicted, true))
+    spread = ((count**2 - said @ said) * (count**2 - were @ were)).sqrt()
+    return float((correct * count - said @ were) / spread) if spread else 0.0
+
+
+def _spearman(predicted: Tensor, true: Tensor) -> float:
     first, second = _centred_ranks(predicted), _centred_ranks(true)
-    spread = np.sqrt((first @ first) * (second @ second))
-    return {
-        "spearman": float(first @ second / spread) if spread else 0.0,
-        "rmse": float(np.sqrt(np.mean((predicted - true) ** 2))),
-    }
+    spread = first.norm() * second.norm()
+    return float(first @ second / spread) if spread else 0.0
 
 
-def _centred_ranks(values: Numbers) -> Numbers:
+def _centred_ranks(values: Tensor) -> Tensor:
     """Ties share the mean of their ranks."""
-    _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: Numbers = (sizes.cumsum() - sizes / 2)[groups]
+    _, groups, sizes = torch.unique(values, return_inverse=True, return_counts=True)
+    ranks: Tensor = (sizes.cumsum(0) - sizes.double() / 2)[groups]
     return ranks - len(values) / 2

@@ -18,12 +18,10 @@ from stoker.weights import VarBuilder, embedding, layer_norm, linear
 _EMBEDDING = "embeddings.word_embeddings"
 _UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
 _MOST_TOKENS_AT_ONCE = 1 << 15  # so that the windows of one huge protein don't exhaust memory
-# Where each version of transformers has saved them.
-_FREQUENCY_NAMES = (
-    "encoder.layer.0.attention.self.rotary_embeddings.inv_freq",
-    "rotary_embeddings.inv_freq",
-    "rotary_emb.inv_freq",
-)
+_NORMS_AS_TRANSFORMERS_5_SAVES_THEM = {
+    "LayerNorm.weight": "LayerNorm.gamma",
+    "LayerNorm.bias": "LayerNorm.beta",
+}
 
 
 def _dense(vb: VarBuilder, inputs: int, outputs: int) -> nn.ModuleDict:
@@ -88,8 +86,9 @@ class Rotary(nn.Module):
     def __init__(self, vb: VarBuilder, head_size: int) -> None:
         super().__init__()
         # The published values were rounded to float16, and the models have learned those.
-        if stored := next((name for name in _FREQUENCY_NAMES if name in vb), None):
-            inv_freq = vb.get(stored, head_size // 2, dtype=torch.float32)
+        # Each version of transformers saves them under another name.
+        if stored := [name for name in vb.names() if name.endswith(".inv_freq")]:
+            inv_freq = vb.get(stored[0], head_size // 2, dtype=torch.float32)
         else:
             inv_freq = 1 / 10_000 ** (torch.arange(0, head_size, 2, device=vb.device) / head_size)
         self.register_buffer("inv_freq", inv_freq)
@@ -101,6 +100,8 @@ class Trunk(nn.Module):
     def __init__(self, vb: VarBuilder, architecture: Architecture) -> None:
         super().__init__()
         vb = vb if f"{_EMBEDDING}.weight" in vb else vb / "esm"
+        if "encoder.layer.0.LayerNorm.gamma" in vb:
+            vb = vb.rename(_NORMS_AS_TRANSFORMERS_5_SAVES_THEM)
         self.architecture = architecture
         self.embeddings = nn.ModuleDict(
             {"word_embeddings": embedding(vb / _EMBEDDING, len(TOKENS), architecture.width)}

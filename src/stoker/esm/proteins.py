@@ -33,11 +33,10 @@ def make_protein(
         problem = f"the id is longer than the limit of {limits.PROTEIN_ID_LENGTH:,} characters."
         raise findings.error(line, problem)
     lines = _letters_of(name, pieces, findings)
+    if gap_line := next((number for number, text in lines if _GAP.search(text)), None):
+        findings.note(gap_line, "gaps ('-' or '.'), as in an alignment, were removed.", name)
     while lines and not lines[-1][1].rstrip("*.-"):
         lines.pop()
-    gap_line = next((number for number, text in lines if _GAP.search(text)), None)
-    if gap_line:
-        findings.note(gap_line, "gaps ('-' or '.'), as in an alignment, were removed.", name)
     if lines:
         lines[-1] = lines[-1][0], lines[-1][1].rstrip("*.-")  # a final * marks the stop codon
     for number, text in lines:

@@ -19,13 +19,16 @@ USUAL_HEADERS = {
     "label": ("label", "target", "labels", "class", "value", "y"),
     "split": ("set", "split"),
 }
+# "Na", "none" and "-" are not here: each is a class in somebody's table.
+_MISSING = frozenset(["?", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"])
+
 _SEPARATORS = "\t;,|"
 _MOST_LINES_ABOVE_HEADER = 100
 
 
 class Row(NamedTuple):
     protein: Protein
-    label: str
+    label: str  # empty if it is missing
     split: str | None  # None if the table has no such column
     separator: str
 
@@ -42,7 +45,7 @@ def read_table(
     """`named` gives the headers of those columns that go by none of the usual ones."""
     lines = read_lines(path)
     top = list(islice(lines, _MOST_LINES_ABOVE_HEADER))
-    wanted = _headers_for("sequence", named)
+    wanted = _headers_for("sequence", named, labelled)
     header = _find_header(top, wanted)
     if header is None:
         first = next((repr(shortened(line, 80)) for _, line in top if line.strip()), "nothing")
@@ -54,22 +57,26 @@ def read_table(
     below = (line for _, line in chain(top[header.line :], lines))
     for number, cells in _rows(below, header, findings):
         values = {role: cells[index] for role, index in columns.items()}
-        name = values.get("id") or f"line_{number}"
+        name = values.pop("id", "") or f"line_{number}"
+        values = {role: "" if cell in _MISSING else cell for role, cell in values.items()}
         if protein := make_protein(name, number, [(number, values["sequence"])], findings):
             yield Row(protein, values.get("label", ""), values.get("split"), header.separator)
 
 
 def is_table(path: Path, named: Mapping[str, str]) -> bool:
     top = list(islice(read_lines(path), _MOST_LINES_ABOVE_HEADER))
-    return _find_header(top, _headers_for("sequence", named)) is not None
+    return _find_header(top, _headers_for("sequence", named, labelled=False)) is not None
 
 
 def _key(header: str) -> str:
     return re.sub(r"[\W_]+", "", header.casefold()) or header
 
 
-def _headers_for(role: str, named: Mapping[str, str]) -> tuple[str, ...]:
-    return (named[role],) if role in named else USUAL_HEADERS[role]
+def _headers_for(role: str, named: Mapping[str, str], labelled: bool) -> tuple[str, ...]:
+    """A table to predict for may have the training table's headers, or else the usual ones."""
+    if role not in named:
+        return USUAL_HEADERS[role]
+    return (named[role],) if labelled else (named[role], *USUAL_HEADERS[role])
 
 
 def _find_header(top: list[tuple[int, str]], wanted: tuple[str, ...]) -> _Header | None:
@@ -101,7 +108,9 @@ def _find_columns(
     columns: dict[str, int] = {}
     for role in USUAL_HEADERS if labelled else ("sequence", "id"):
         taken = {_key(name) for other, name in named.items() if other != role}
-        found = [name for name in _headers_for(role, named) if _key(name) in set(keys) - taken]
+        found = [
+            name for name in _headers_for(role, named, labelled) if _key(name) in set(keys) - taken
+        ]
         if found and keys.count(_key(found[0])) > 1:
             problem = f"expected one column headed {found[0]!r}, found several. Rename the others."
             raise findings.error(header.line, problem)
@@ -114,7 +123,7 @@ def _find_columns(
         role = missing[0]
         raise findings.error(
             header.line,
-            f"expected a column headed {_headers_for(role, named)[0]!r}, found "
+            f"expected a column headed {_headers_for(role, named, labelled)[0]!r}, found "
             f"{shortened(', '.join(header.cells), 200)}. Set data.{role}_column to one of those.",
         )
     return columns

@@ -1,0 +1,72 @@
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from stoker.cli.esm.job import hardware_options, run_job
+from stoker.esm.alphabet import CONTEXT
+from stoker.esm.architecture import DEFAULT_MODEL, find_model
+from stoker.esm.outputs import EMBEDDING_SUFFIXES, check_output, check_room_for_ids
+from stoker.esm.proteins import Long
+from stoker.esm.source import ProteinFile
+
+
+@click.command("embed")
+@click.argument("fasta", type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="A file ending in .npz, .safetensors, .csv or .tsv.",
+)
+@click.option(
+    "--model",
+    default=DEFAULT_MODEL,
+    show_default=True,
+    metavar="NAME",
+    help="8M, 35M, 150M, 650M, 3B, 15B, a Hub id, or a folder such as a fine-tuned run's.",
+)
+@click.option(
+    "--layer", default=-1, metavar="N", help="From 0, the token embeddings.  [default: the last]"
+)
+@click.option("--per-residue", is_flag=True, help="Write a row for each residue, not their mean.")
+@click.option(
+    "--long",
+    type=click.Choice(get_args(Long), case_sensitive=False),
+    default="window",
+    show_default=True,
+    help="What to do with a sequence past 1,022 residues.",
+)
+@hardware_options
+def command(
+    fasta: Path,
+    output: Path,
+    model: str,
+    layer: int,
+    per_residue: bool,
+    long: Long,
+    device: str,
+    bf16: bool,
+    batch_tokens: int | None,
+    nproc: int,
+) -> None:
+    """Embed the proteins of a FASTA file, or of a table, in its order.
+
+    If it is stopped, the same command carries on, on any number of processes.
+
+    \b
+    stoker esm embed proteins.fasta -o embeddings.npz --model 35M
+    """
+    check_output(output, EMBEDDING_SUFFIXES, fasta)
+    find_model(model)[1].resolve_layer(layer)
+    proteins = ProteinFile(fasta, CONTEXT, long)
+    check_room_for_ids(output, proteins)
+
+    def work() -> None:
+        from stoker.esm import inference  # imports torch, which bad input needn't wait for
+
+        resources = inference.Resources(device, bf16, batch_tokens)
+        inference.embed(proteins, output, model, layer, per_residue, resources)
+
+    run_job(work, proteins, nproc)

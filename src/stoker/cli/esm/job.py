@@ -1,0 +1,71 @@
+"""What `embed` and `predict` share: their options for hardware, and their processes."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import click
+
+from stoker.errors import ConfigError, StokerError
+from stoker.esm.source import ProteinFile
+from stoker.run.launch import PeerError, Seat, launch
+from stoker.terminal import say
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+_OPTIONS = [
+    click.option(
+        "--device", default="auto", metavar="NAME", help="auto, cpu, cuda, cuda:N or mps."
+    ),
+    click.option("--bf16", is_flag=True, help="Compute in bfloat16. Results are still float32."),
+    click.option(
+        "--batch-tokens",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Residues in a batch.  [default: 2048 on a CPU, 16384 on a GPU]",
+    ),
+    click.option(
+        "--nproc",
+        type=click.IntRange(1, 1024),
+        default=1,
+        metavar="N",
+        help="Share the work among N processes, one to a GPU.",
+    ),
+]
+
+
+def hardware_options(command: _Command) -> _Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def run_job(work: Callable[[], None], proteins: ProteinFile, nproc: int) -> None:
+    """Do `work` here, or else give the current command again to `nproc` processes."""
+    if nproc > 1:
+        if "RANK" in os.environ:
+            raise ConfigError("RANK is set, so a launcher has started this already. Drop --nproc.")
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or lost sockets bury the cause
+        sys.exit(launch(_arguments(click.get_current_context()), nproc, max_restarts=0))
+    rank = Seat.find().rank
+    if rank == 0:
+        proteins.findings.warn()
+        say(f"{proteins.path}: {proteins}")
+    try:
+        work()
+    except StokerError as error:
+        if rank and isinstance(error, PeerError):
+            sys.exit(1)  # the first process, or the one that failed, tells why
+        raise
+
+
+def _arguments(context: click.Context) -> list[str]:
+    options, positional = ["esm", str(context.command.name)], []
+    for parameter in context.command.params:
+        value = context.params[str(parameter.name)]
+        if isinstance(parameter, click.Argument):
+            positional.append(str(value))
+        elif parameter.name != "nproc" and value is not None and value is not False:
+            options.append(parameter.opts[-1] + ("" if value is True else f"={value}"))
+    return [*options, "--", *positional]

@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import click
+
+from stoker.cli.esm.job import hardware_options, run_job
+from stoker.esm.outputs import TABLE_SUFFIXES, check_output
+from stoker.esm.source import ProteinFile
+from stoker.esm.usage import read_usage
+
+
+@click.command("predict")
+@click.argument("run", type=click.Path(path_type=Path))
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="A file ending in .csv or .tsv.",
+)
+@hardware_options
+def command(
+    run: Path,
+    file: Path,
+    output: Path,
+    device: str,
+    bf16: bool,
+    batch_tokens: int | None,
+    nproc: int,
+) -> None:
+    """Predict labels with the best model of a fine-tuned run.
+
+    FILE is FASTA, or a table with a sequence column. Long sequences are treated as in training.
+
+    \b
+    stoker esm predict runs/location new.fasta -o predictions.csv
+    """
+    check_output(output, TABLE_SUFFIXES, file)
+    usage = read_usage(run)
+    proteins = ProteinFile(file, usage.max_residues, usage.long, usage.columns)
+
+    def work() -> None:
+        from stoker.esm import inference  # imports torch, which bad input needn't wait for
+
+        inference.predict(proteins, output, run, inference.Resources(device, bf16, batch_tokens))
+
+    run_job(work, proteins, nproc)
