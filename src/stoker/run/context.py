@@ -6,7 +6,6 @@ import socket
 import traceback
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
-from inspect import GEN_SUSPENDED, getgeneratorstate
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -95,7 +94,8 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._close_loops()
+        for loop in list(self._loops):  # one that was left while a variable still held it
+            loop.close()
         if isinstance(error, Diverged):
             kept = self._keeper.newest
             where = f"The last good checkpoint is {kept}." if kept else "Nothing was saved yet."
@@ -162,7 +162,6 @@ class Run:
         settings = self._settings
         if checkpoint_every is not None:
             settings = _checked(**dict(settings) | {"checkpoint_every": checkpoint_every})
-        self._close_loops()
         loop = Loop(source, epochs, steps, batches_per_step, self.world_size)
         self._loops.add(running := self._stepper.run(loop, settings, unit))
         return running
@@ -205,7 +204,7 @@ class Run:
     def save(self) -> Path | None:
         """Take a checkpoint, and return its folder. Every rank must call it.
 
-        Before a step's last batch, it waits for the end of the step and returns None.
+        Amid a step's batches, it waits for the end of the step and returns None.
         """
         return self._stepper.save()
 
@@ -247,12 +246,6 @@ class Run:
             parameter for module in dict.fromkeys(modules) for parameter in module.parameters()
         ]
         return dict.fromkeys([*found, *self._tracked.optimized()])
-
-    def _close_loops(self) -> None:
-        """End a loop that was left while a variable still held it."""
-        for loop in list(self._loops):
-            if getgeneratorstate(loop) == GEN_SUSPENDED:
-                loop.close()
 
     def _release(self, error: BaseException | None) -> None:
         explained = self._group.explain(error) if isinstance(error, Exception) else error

@@ -25,6 +25,10 @@ class MeanGradient:
         self._guess = 0.0  # of this rank's samples
         self._earlier: dict[torch.Tensor, torch.Tensor] = {}  # gradients from before this pass
 
+    @property
+    def is_partial(self) -> bool:
+        return self.total is None and bool(self._counts)
+
     def backward(self, loss: torch.Tensor, count: float, round_: int, is_last: bool) -> None:
         self._counts[round_] = self._counts.get(round_) or count
         if is_last and self.total is None:
@@ -39,7 +43,7 @@ class MeanGradient:
 
     def finish(self) -> None:
         """Complete the mean if the loop skipped its last batch."""
-        if self.total is None and self._counts:
+        if self.is_partial:
             if self._group.world_size > 1:
                 raise StokerError(
                     "run.backward was not called for this step's last batch, where the ranks "
@@ -66,6 +70,13 @@ class MeanGradient:
                 gradient.mul_(self._guess * self._group.world_size / self.total)
         for parameter, earlier in self._earlier.items():
             parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
+
+
+def count_unshared(group: Group, parameters: Iterable[torch.Tensor]) -> int:
+    """How many of the parameters have a gradient that is not the same on all ranks."""
+    sizes = [0.0 if p.grad is None else float(p.grad.float().norm()) for p in parameters]
+    by_rank = group.collect(Meeting.BACKWARD, sizes)
+    return sum(max(each) > 1.001 * min(each) for each in zip(*by_rank, strict=False))
 
 
 class _Weightless(torch.autograd.Function):

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Generator, Iterator, Mapping, Sized
 from contextlib import suppress
-from itertools import chain, islice
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from stoker.data import ShardedLoader
@@ -18,7 +17,8 @@ T_co = TypeVar("T_co", covariant=True)
 class Source(Protocol[T_co]):
     """Gives this rank's batches, from where it stands to the epoch's end.
 
-    A state taken after an epoch's last batch resumes with an empty iteration.
+    Its state is a cheap snapshot, taken at each step. One from after an epoch's last batch resumes
+    with an empty iteration.
     """
 
     def __iter__(self) -> Iterator[T_co]: ...
@@ -46,7 +46,9 @@ class Loop(Generic[T]):
         self.steps = self.epochs = 0  # finished
         self._most_epochs, self._most_steps = epochs or math.inf, steps or math.inf
         self._mid_epoch = False
-        self._final_position: Mapping[str, Any] | None = None
+        self._sealed: Mapping[str, Any] | None = None
+        # The data's position and `_mid_epoch` before a step that was drawn but doesn't count yet.
+        self._before_step: tuple[Mapping[str, Any], bool] | None = None
 
     def total_steps(self) -> int | None:
         """How long the loop is, where that can be known."""
@@ -61,17 +63,19 @@ class Loop(Generic[T]):
         return None if total == math.inf else int(total)
 
     def __iter__(self) -> Generator[Iterator[Draw[T]], None, None]:
-        """For each step, its batches, read as they are needed. The caller adds to `steps`."""
+        """For each step, its batches, read as they are needed. Call `count_step` after each."""
         if isinstance(self.source, ShardedLoader):
             self.source.batches_per_step = self.batches_per_step
         came_empty = False
         while self.steps < self._most_steps and self.epochs < self._most_epochs:
+            before = self.source.state_dict()
             batches = iter(self.source)
             for first in batches:
-                self._mid_epoch = True
-                yield self._draws(first, batches)
+                self._before_step, self._mid_epoch = (before, self._mid_epoch), True
+                yield self._draws(self._draw(first), batches)
                 if self.steps >= self._most_steps:
                     return
+                before = self.source.state_dict()
             # One empty iteration is the end of an epoch that an earlier loop all but finished.
             if came_empty and not self._mid_epoch:
                 raise DataError(
@@ -81,33 +85,49 @@ class Loop(Generic[T]):
             self.epochs += self._mid_epoch
             came_empty, self._mid_epoch = not self._mid_epoch, False
 
-    def _draws(self, first: T, batches: Iterator[T]) -> Iterator[Draw[T]]:
-        is_dealt = isinstance(self.source, ShardedLoader)
-        for batch in chain([first], islice(batches, self.batches_per_step - 1)):
-            is_last = not is_dealt or getattr(self.source, "ends_step", True)
-            yield Draw(batch, getattr(self.source, "is_filler", False), is_last)
-            if is_last:
-                return
+    def count_step(self) -> None:
+        self.steps, self._before_step = self.steps + 1, None
 
     def seal(self) -> None:
-        """Keep the data's position as it is now, whatever the source is used for next."""
-        if self._final_position is None:
-            self._final_position = copy.deepcopy(self.source.state_dict())
+        """Give back a step that was left untaken, and keep the position whatever comes next."""
+        if self._before_step:
+            position, self._mid_epoch = self._before_step
+            self.source.load_state_dict(position)
+            self._before_step = None
+        if self._sealed is None:
+            self._sealed = copy.deepcopy(self.source.state_dict())
 
-    def position(self) -> Mapping[str, Any]:
-        return self.source.state_dict() if self._final_position is None else self._final_position
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, ahead: bool = False) -> dict[str, Any]:
+        """After the finished steps, or with `ahead`, after the one under way."""
+        if self._before_step and not ahead:
+            position, mid_epoch = self._before_step
+        else:
+            position = self.source.state_dict() if self._sealed is None else self._sealed
+            mid_epoch = self._mid_epoch
         return {
-            "steps": self.steps,
+            "steps": self.steps + ahead,
             "epochs": self.epochs,
-            "mid_epoch": self._mid_epoch,
+            "mid_epoch": mid_epoch,
             "batches_per_step": self.batches_per_step,
+            "position": position,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps, self.epochs = state["steps"], state["epochs"]
         self._mid_epoch, self.batches_per_step = state["mid_epoch"], state["batches_per_step"]
+        self.source.load_state_dict(state["position"])
+
+    def _draws(self, draw: Draw[T], batches: Iterator[T]) -> Iterator[Draw[T]]:
+        yield draw
+        while not draw.is_last:
+            yield (draw := self._draw(next(batches)))
+
+    def _draw(self, batch: T) -> Draw[T]:
+        if not isinstance(self.source, ShardedLoader):
+            return Draw(batch, getattr(self.source, "is_filler", False), is_last=True)
+        draw = Draw(batch, self.source.is_filler, self.source.ends_step)
+        self.source.is_filler = False  # until the batch is handed out: `Run.gather` reads it
+        return draw
 
 
 def _step_size(source: Source[Any], asked: int | None, world_size: int) -> int:

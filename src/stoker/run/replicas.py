@@ -37,9 +37,6 @@ class Replicas:
         self._parallel += [part for part in found if part not in self._parallel]
         return bool(found)
 
-    def synced_parameters(self) -> set[torch.Tensor]:
-        return {parameter for model in self._parallel for parameter in model.parameters()}
-
     def hold_gradients(self, stack: ExitStack) -> None:
         """Until `stack` closes, passes leave their gradients on this rank."""
         for model in self._parallel:

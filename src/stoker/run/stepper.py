@@ -2,19 +2,21 @@
 
 import signal
 import time
-import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from stoker.errors import StokerError, StokerWarning
+from stoker.errors import StokerError
+from stoker.native import gpu
 from stoker.run.checkpoints.keeper import Keeper
 from stoker.run.checkpoints.tracking import Tracked
+from stoker.run.gradients import count_unshared
 from stoker.run.group import Meeting
 from stoker.run.logs import Journal, MetricsLog
-from stoker.run.loops import Loop
+from stoker.run.loops import Draw, Loop
 from stoker.run.schema import RunSettings
 from stoker.run.signals import STOP_SIGNALS, StopRequest
 from stoker.run.steps import Stage, Step, StepWork
@@ -35,10 +37,13 @@ class Stepper:
         self._rate: float | torch.Tensor | None = None  # that the last step was taken with
         self._saved_step = self.first_step
         self._setup_checked = False
+        self._stop = StopRequest(announce=stage.group.rank == 0)
 
     def run(
         self, loop: Loop[T], settings: RunSettings, unit: str
     ) -> Generator[Step[T], None, None]:
+        if self._work:
+            raise StokerError("Another run.steps is still under way. Finish it, or close() it.")
         asked = loop.batches_per_step
         if self._keeper.begin(loop):
             if loop.batches_per_step != asked and loop.size_was_given:
@@ -53,11 +58,11 @@ class Stepper:
     def backward(self, loss: torch.Tensor, count: float, scaled: torch.Tensor) -> None:
         if self._work is None:
             raise StokerError("Call run.backward inside `for step in run.steps(...)`.")
-        if not self._setup_checked:
-            self._check_setup()
         if self._tracked.optimizers:
             self._rate = self._tracked.optimizers[0].param_groups[0].get("lr")
         self._work.backward(loss, count, scaled)
+        if self._work.samples and not self._setup_checked:
+            self._check_setup()
 
     def log(self, metrics: Mapping[str, object], *, replace: bool = True) -> None:
         if not (self._keeper.is_catching_up and self._keeper.loops_begun):
@@ -67,54 +72,55 @@ class Stepper:
     def save(self) -> Path | None:
         if self._keeper.is_catching_up:
             return self._keeper.newest
-        if self._work:
+        begun = self._work is not None and self._work.is_begun
+        if self._work and begun:
             # The rest of the step may change the state again, so its end saves in any case.
             self._work.wants_save = True
             if not self._work.is_handed_out:
                 return None
         self._metrics.sync()
-        return self._keeper.save(in_loop=bool(self._work), ahead=bool(self._work))
+        return self._keeper.save(in_loop=self._work is not None, ahead=begun)
 
     def _steps(
         self, loop: Loop[T], settings: RunSettings, unit: str
     ) -> Generator[Step[T], None, None]:
-        is_first, start = self._stage.group.rank == 0, self._meter.step
-        progress = Progress(
-            "Training", loop.total_steps(), unit, completed=loop.steps, show=is_first
-        )
-        with StopRequest(announce=is_first) as stop, progress:
+        start, shown = self._meter.step, self._stage.group.rank == 0
+        progress = Progress("Training", loop.total_steps(), unit, completed=loop.steps, show=shown)
+        with self._stop, progress:
             for draws in loop:
-                if self._meter.step == self.first_step > 0:
-                    self._journal.say(f"Resuming from step {self.first_step:,}.")
-                work = self._work = StepWork(self._stage, loop, draws)
-                try:
-                    yield Step(work, loop.epochs)
-                except GeneratorExit:
-                    # A break, or an error. Neither says if the step is whole, so nothing is saved.
-                    if work.is_handed_out:
-                        self._count_step(loop)
-                    raise
-                finally:
-                    self._work = None
-                work.finish()
-                self._count_step(loop)
-                self._end_step(work, settings, stop)
+                work = yield from self._step(loop, draws)
+                self._end_step(work, settings)
                 progress.note = self._metrics.note
                 progress.advance(units=round(work.samples))
             if self._meter.step > start:
-                self._log_loss()
-                self._end_loop(stop)
+                self._end_loop()
 
-    def _count_step(self, loop: Loop[Any]) -> None:
-        loop.steps += 1
-        self._meter.step += 1
-        self._keeper.move_on()
+    def _step(
+        self, loop: Loop[T], draws: Iterator[Draw[T]]
+    ) -> Generator[Step[T], None, StepWork[T]]:
+        if self._meter.step == self.first_step > 0:
+            self._journal.say(f"Resuming from step {self.first_step:,}.")
+        work = self._work = StepWork(self._stage, loop, draws)
+        try:
+            yield Step(work, loop.epochs)
+            work.finish()
+        finally:
+            # Also after a break or an error. Neither says if the step is whole: nothing is saved.
+            self._work = None
+            if work.is_handed_out:
+                loop.count_step()
+                self._meter.step += 1
+                self._keeper.move_on()
+        return work
 
-    def _end_step(self, work: StepWork[Any], settings: RunSettings, stop: StopRequest) -> None:
+    def _end_step(self, work: StepWork[Any], settings: RunSettings) -> None:
         step, minutes = self._meter.step, settings.checkpoint_minutes
         overdue = minutes is not None and time.monotonic() - self._keeper.saved_at >= 60 * minutes
-        wanted, stop_signal = self._agree(Meeting.STEP_END, work.wants_save or overdue, stop)
+        wanted, stop_signal = self._agree(Meeting.STEP_END, work.wants_save or overdue)
         self._stage.replicas.share_buffers()
+        if step == self.first_step + 1:
+            for choice in gpu.choices():
+                self._journal.record(str(choice))
         if step % settings.log_every == 0:
             self._log_loss()
         every = settings.checkpoint_every
@@ -122,21 +128,21 @@ class Stepper:
             self._save()
         self._exit_if(stop_signal)
 
-    def _end_loop(self, stop: StopRequest) -> None:
+    def _end_loop(self) -> None:
+        self._log_loss()
         if self._saved_step < self._meter.step:
             self._save()
-        self._exit_if(self._agree(Meeting.LOG, False, stop)[1])  # one that came during that save
+        self._exit_if(self._agree(Meeting.LOG, save=False)[1])  # one that came during that save
 
-    def _agree(self, meeting: Meeting, save: bool, stop: StopRequest) -> tuple[bool, int | None]:
+    def _agree(self, meeting: Meeting, save: bool) -> tuple[bool, int | None]:
         """Clocks and signals differ between ranks. What one of them wants, all do."""
-        own = [stop.signal == number for number in STOP_SIGNALS]
+        own = [self._stop.signal == number for number in STOP_SIGNALS]
         saves, *votes = self._stage.group.add_up(meeting, save, *own)
-        return saves > 0, next(
-            (n for n, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), None
-        )
+        return saves > 0, next(compress(STOP_SIGNALS, votes), None)
 
     def _exit_if(self, stop_signal: int | None) -> None:
         if stop_signal:
+            self._stop.signal = None
             self._journal.say(
                 f"Stopped by {signal.Signals(stop_signal).name} and saved at step "
                 f"{self._meter.step:,}. The same command carries on from there."
@@ -154,15 +160,14 @@ class Stepper:
             self.log({"loss": loss} | rate, replace=False)
 
     def _check_setup(self) -> None:
-        self._setup_checked = True
+        """Once, when the first gradient is whole: two slips that would go unnoticed for hours."""
+        self._setup_checked, group = True, self._stage.group
         if not self._tracked.entries:
-            message = "Nothing was passed to run.track, so checkpoints will hold no weights."
-            warnings.warn(message, StokerWarning, stacklevel=4)
-        if self._stage.group.world_size > 1:
-            trained = {each for each in self._stage.parameters() if each.requires_grad}
-            loose = trained.intersection(self._tracked.optimized())
-            if loose := loose - self._stage.replicas.synced_parameters():
-                self._journal.warn(
-                    f"{len(loose)} of the optimizer's parameters are in no model that run.wrap was "
-                    "given, so each rank will train its own copy of them."
-                )
+            self._journal.warn(
+                "Nothing was passed to run.track, so checkpoints will hold no weights."
+            )
+        if group.world_size > 1 and (count := count_unshared(group, self._stage.parameters())):
+            self._journal.warn(
+                f"The gradients of {count} parameters differ between ranks, so each will train its "
+                "own copy. Pass their model to run.wrap, and call what that returns."
+            )

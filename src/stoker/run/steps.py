@@ -63,16 +63,22 @@ class StepWork(Generic[T]):
         self.number = stage.meter.step + 1
         self.samples = 0.0  # on all ranks
         self.wants_save = False
+        self._is_lending = False
         self._stage, self._loop, self._unread = stage, loop, draws
         self._draws: list[Draw[T]] = []
         self._passes = 0
-        self._round: int | None = None  # of the batch that the user holds
+        self._round: int | None = None  # of the batch that `backward` is about
         self._gradient: MeanGradient | None = None
         stage.reseed(self.number)
 
     @property
+    def is_begun(self) -> bool:
+        return bool(self._draws)
+
+    @property
     def is_handed_out(self) -> bool:
-        return bool(self._draws) and self._draws[-1].is_last
+        """Whether the user is done with every batch."""
+        return self.is_begun and self._draws[-1].is_last and not self._is_lending
 
     def hand_out(self) -> Generator[T, None, None]:
         stage, group = self._stage, self._stage.group
@@ -112,16 +118,20 @@ class StepWork(Generic[T]):
 
     def finish(self) -> None:
         """Move the data to the step's end, wherever the loop left it."""
-        if not self.is_handed_out:
-            self._draws += self._unread
-        if self._gradient:
-            self._gradient.finish()
-            self._count(self._gradient)
+        if self._gradient and self._gradient.is_partial:
+            raise StokerError(
+                f"Step {self.number:,} left `for batch in step` before its last batch, so its "
+                "gradient was not the step's mean. To leave a batch out, pass count=0."
+            )
+        self._draws += self._unread
+        self._is_lending = False
 
     def _set_up(self, draw: Draw[T], stack: ExitStack) -> None:
+        self._is_lending = True
+        stack.callback(setattr, self, "_is_lending", False)
         if isinstance(source := self._loop.source, ShardedLoader):
             source.is_filler = draw.is_filler
-            stack.callback(setattr, source, "is_filler", False)  # or a later gather would see it
+            stack.callback(setattr, source, "is_filler", False)
         if not draw.is_last:
             self._stage.replicas.hold_gradients(stack)
         if self._stage.bf16:

@@ -2,11 +2,12 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.errors import CheckpointError
 from stoker.run.checkpoints.packing import Packer, unpack
@@ -45,11 +46,12 @@ class Keeper:
 
     def track(self, name: str, thing: object) -> None:
         self._tracked.add(name, thing, len(self._loops))
-        saved = self._checkpoint.state["tracked"].get(name) if self._checkpoint else None
-        # A name may pass to a new object between loops. The state is then the later one's.
-        if self._checkpoint and saved and saved["loops_before"] <= len(self._loops):
-            for change in self._tracked.restore(name, self._checkpoint):
-                self._journal.say(f"Changed {change}")
+        for change in self._restore(name):
+            self._journal.say(f"Changed {change}")
+        if isinstance(thing, LRScheduler):  # making it has set its optimizer's rate anew
+            for other, entry in self._tracked.entries.items():
+                if entry.thing is getattr(thing, "optimizer", None):
+                    self._restore(other)
 
     def begin(self, loop: Loop[Any]) -> bool:
         """Put a loop where it was. Returns False if a later one had already begun."""
@@ -62,38 +64,37 @@ class Keeper:
         records = self._checkpoint.state["loops"]
         if index == len(records) - 1:
             self._compare_names(self._checkpoint, index)
-        if index == len(records) - self._checkpoint.state["in_loop"] or index == len(records) - 1:
-            self._undo_repeated_work(self._checkpoint, index)
+        follows_save = index == len(records) and not self._checkpoint.state["in_loop"]
+        if index and (index == len(records) - 1 or follows_save):
+            # The code between loops has run again, on state that already held its effects.
+            for name in self._tracked.entries:
+                self._restore(name)
         if index < len(records):
-            loop.load_state_dict(records[index])
-            self._load_position(loop, records[index]["positions"], self._checkpoint)
+            self._load_loop(loop, records[index], self._checkpoint)
         return index >= len(records) - 1
 
     def move_on(self) -> None:
         """Let go of the checkpoint, now that a step has gone past it."""
         self._checkpoint = None
 
-    def save(self, *, in_loop: bool, ahead: int = 0) -> Path:
-        """`ahead` is 1 when the step under way is to count as finished."""
-        stage = self._stage
-        stage.meter.collect(Meeting.SAVE)
-        positions = stage.group.collect(Meeting.SAVE, [loop.position() for loop in self._loops])
-        self.newest = stage.group.on_first(lambda: self._write(positions, in_loop, ahead))
+    def save(self, *, in_loop: bool, ahead: bool = False) -> Path:
+        """With `ahead`, the step under way counts as finished."""
+        group = self._stage.group
+        self._stage.meter.collect(Meeting.SAVE)
+        own = [loop.state_dict(ahead=ahead and loop is self._loops[-1]) for loop in self._loops]
+        records = group.collect(Meeting.SAVE, own)
+        self.newest = group.on_first(lambda: self._write(records, in_loop, ahead))
         self.saved_at = time.monotonic()
         return self.newest
 
-    def _write(self, positions: list[list[Mapping[str, Any]]], in_loop: bool, ahead: int) -> Path:
+    def _write(self, records: list[list[dict[str, Any]]], in_loop: bool, ahead: bool) -> Path:
+        """`records` holds the state of each loop, for each rank."""
         progress = self._stage.meter.state_dict()
         step = progress["step"] = self._stage.meter.step + ahead
         if weight := self._tracked.diverged():
             raise Diverged(f"After step {step:,}, {weight} is not finite.")
         packer = Packer()
-        loops = [
-            loop.state_dict() | {"positions": packer.pack(_distinct(by_rank), f"data {index}")}
-            for index, (loop, *by_rank) in enumerate(zip(self._loops, *positions, strict=True))
-        ]
-        if ahead:
-            loops[-1]["steps"] += ahead
+        loops = [packer.pack(_distinct(by_rank), "data") for by_rank in zip(*records, strict=True)]
         state = {
             "seed": self._stage.seed,
             "progress": progress,
@@ -140,14 +141,18 @@ class Keeper:
                 f"{checkpoint.path} has no state for {', '.join(new)}: starting anew."
             )
 
-    def _undo_repeated_work(self, checkpoint: Checkpoint, index: int) -> None:
-        """The code between loops has run again, on state that already held its effects."""
-        for name, entry in self._tracked.entries.items():
-            saved = checkpoint.state["tracked"].get(name)
-            if saved and saved["loops_before"] <= entry.loops_before and index:
-                self._tracked.restore(name, checkpoint)
+    def _restore(self, name: str) -> list[str]:
+        saved = self._checkpoint.state["tracked"].get(name) if self._checkpoint else None
+        # A name may pass to a new object between loops. The state is then the later one's.
+        if (
+            self._checkpoint
+            and saved
+            and saved["loops_before"] <= self._tracked.entries[name].loops_before
+        ):
+            return self._tracked.restore(name, self._checkpoint)
+        return []
 
-    def _load_position(self, loop: Loop[Any], packed: list[Any], checkpoint: Checkpoint) -> None:
+    def _load_loop(self, loop: Loop[Any], packed: list[Any], checkpoint: Checkpoint) -> None:
         group = self._stage.group
         if len(packed) not in (1, group.world_size):
             raise CheckpointError(
@@ -156,18 +161,18 @@ class Keeper:
             )
         own = packed[group.rank % len(packed)]
         try:
-            loop.source.load_state_dict(unpack(own, checkpoint.tensors, self._stage.device))
+            loop.load_state_dict(unpack(own, checkpoint.tensors, self._stage.device))
         except CheckpointError as error:
             raise CheckpointError(f"{checkpoint.path}: {error}") from error
 
 
-def _distinct(by_rank: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """One position if the ranks agree, which frees it of their number. Else each rank's."""
+def _distinct(by_rank: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """One state if the ranks agree, which frees it of their number. Else each rank's."""
 
-    def content(position: Mapping[str, Any]) -> object:
+    def content(state: Mapping[str, Any]) -> object:
         packer = Packer()
-        tree = json.dumps(packer.pack(position, "data"))
+        tree = json.dumps(packer.pack(state, "data"))
         return tree, [tensor.tolist() for tensor in packer.tensors.values()]
 
     alike = all(content(other) == content(by_rank[0]) for other in by_rank[1:])
-    return by_rank[:1] if alike else by_rank
+    return list(by_rank[:1] if alike else by_rank)

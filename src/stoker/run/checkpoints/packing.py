@@ -83,7 +83,10 @@ class Packer:
             name = path.encode(errors="replace").decode()
             self._names[identity] = name + f"#{len(self.tensors)}" * (name in self.tensors)
             self.tensors[self._names[identity]] = tensor
-        return {"$": "tensor", "name": self._names[identity], "on_cpu": tensor.is_cpu}
+        # Fused optimizers need their state laid out like its parameter, as with channels_last.
+        strides = list(torch.empty_like(tensor, device="meta").stride())
+        name = self._names[identity]
+        return {"$": "tensor", "name": name, "strides": strides, "on_cpu": tensor.is_cpu}
 
     def _pack_numpy(self, value: np.ndarray | np.generic, path: str) -> object:
         if value.dtype.hasobject or value.dtype.names:
@@ -121,7 +124,9 @@ def unpack(tree: Any, tensors: Mapping[str, torch.Tensor], device: torch.device)
     if kind is None:
         return {key: unpack(item, tensors, device) for key, item in tree.items()}
     if kind == "tensor":
-        return tensors[tree["name"]].to("cpu" if tree["on_cpu"] else device, copy=True)
+        stored, place = tensors[tree["name"]], "cpu" if tree["on_cpu"] else device
+        made = torch.empty_strided(stored.shape, tree["strides"], dtype=stored.dtype, device=place)
+        return made.copy_(stored)
     if kind in _FROM_TEXT:
         return _FROM_TEXT[kind](tree["text"])
     if kind in _MAPPINGS:

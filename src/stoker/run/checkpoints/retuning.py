@@ -35,6 +35,8 @@ def retune(state: Any, then: Any, now: Any, path: str, changes: list[str]) -> An
             retuned[key] = retune(state[key], then[key], now[key], f"{path}.{key}", changes)
         if "lr" in then and "lr" in now:
             retuned["lr"] = _rate(state, then, now)
+            if "initial_lr" in state and "initial_lr" not in now:  # the scheduler is yet to be made
+                retuned["initial_lr"] = _copy(now["lr"])
         return retuned
     if all(isinstance(part, list) for part in (state, then, now)) and len(state) == len(
         then

@@ -1,7 +1,6 @@
 """The objects whose state goes into every checkpoint."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -57,8 +56,8 @@ class Tracked:
     def restore(self, name: str, checkpoint: Checkpoint) -> list[str]:
         """Put the saved state back. Returns the settings that the script has changed since."""
         entry, saved = self.entries[name], checkpoint.state["tracked"][name]
-        # These two move what they load, and a second copy on the GPU might not fit.
-        device = _CPU if isinstance(entry.thing, nn.Module | Optimizer) else self._device
+        # A module copies what it loads, and a second copy on the GPU might not fit.
+        device = _CPU if isinstance(entry.thing, nn.Module) else self._device
         state = unpack(saved["state"], checkpoint.tensors, device)
         changes: list[str] = []
         try:
@@ -75,13 +74,13 @@ class Tracked:
 
     def diverged(self) -> str | None:
         """The name of a trained weight that is NaN or has overflowed, if there is one."""
-        modules: Mapping[str, object] = {name: entry.thing for name, entry in self.entries.items()}
-        for name, module in modules.items():
-            for path, weight in (
-                module.named_parameters(name) if isinstance(module, nn.Module) else ()
-            ):
-                # Minus infinity is let through, as some models forbid a choice with it.
+        for name, entry in self.entries.items():
+            weights = (
+                entry.thing.named_parameters(name) if isinstance(entry.thing, nn.Module) else ()
+            )
+            for path, weight in weights:
                 trained = weight.requires_grad and weight.is_floating_point() and weight.numel()
+                # Minus infinity is let through, as some models forbid a choice with it.
                 if trained and not weight.detach().max() < math.inf:
                     return path
         return None
