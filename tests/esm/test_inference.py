@@ -1,0 +1,174 @@
+import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+
+from stoker.esm import Esm2, parts
+from stoker.esm.outputs import as_text
+from tests.esm.commands import stoker, stoker_main
+from tests.esm.tiny import random_proteins, save_tiny_model, write_fasta
+from tests.run.processes import needs_fork, run_ranks
+
+FIXTURE = Path(__file__).parent / "fixtures/model-v1"
+SEQUENCES = random_proteins([30, 5, 1100, 30, 64])
+IDS = [f"p{index}" for index in range(len(SEQUENCES))]
+
+
+@pytest.fixture
+def fasta(tmp_path):
+    return write_fasta(tmp_path / "proteins.fasta", SEQUENCES)
+
+
+def read_back(path):
+    """Ids, embeddings and lengths, through each format's own library."""
+    if path.suffix == ".npz":
+        with np.load(path) as file:
+            return file["ids"].tolist(), file["embeddings"], file.get("lengths")
+    if path.suffix == ".safetensors":
+        with safe_open(path, "np") as file:
+            tensors = file.get_tensors()
+            return json.loads(file.metadata()["ids"]), tensors["embeddings"], tensors.get("lengths")
+    with path.open(newline="", encoding="utf-8") as file:
+        header, *rows = csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ",")
+    names = [row[0] for row in rows]
+    ids = list(dict.fromkeys(names))
+    values = np.array([row[header.index("0") :] for row in rows], np.float32)
+    return ids, values, [names.count(name) for name in ids]
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".csv", ".tsv"])
+def test_means_and_residues_in_every_format(tiny, fasta, tmp_path, suffix):
+    model, output = Esm2.load(tiny), tmp_path / f"out{suffix}"
+    result = stoker("esm", "embed", fasta, "-o", output, "--model", tiny, "--batch-tokens", 70)
+    assert "5 sequences, 1 of them longer than 1,022 residues and read in windows" in result.stderr
+    ids, means, _ = read_back(output)
+    assert ids == IDS
+    np.testing.assert_allclose(means, model.embed(SEQUENCES), atol=1e-5)
+
+    options = ["--per-residue", "--layer", 1, "--long", "cut"]
+    stoker("esm", "embed", fasta, "-o", output, "--model", tiny, *options)
+    ids, rows, lengths = read_back(output)
+    assert (ids, list(lengths)) == (IDS, [30, 5, 1022, 30, 64])
+    with torch.no_grad():
+        alone = [model(model.pack([sequence[:1022]]), 1)[1:-1] for sequence in SEQUENCES]
+    np.testing.assert_allclose(rows, torch.cat(alone), atol=1e-5)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [output.name, fasta.name]
+
+
+def test_bf16_is_close_to_float32(tiny, fasta, tmp_path):
+    stoker("esm", "embed", fasta, "-o", tmp_path / "out.npz", "--model", tiny, "--bf16")
+    error = abs(read_back(tmp_path / "out.npz")[1] - Esm2.load(tiny).embed(SEQUENCES).numpy())
+    assert 1e-4 < error.max() < 0.05
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".csv"])
+def test_odd_ids_survive_and_are_no_formulas(tiny, tmp_path, suffix):
+    names = ["=1+1", 'é"\\,x', "[red]"]
+    (fasta := tmp_path / "a.fasta").write_text("".join(f">{n}\nMK\n" for n in names), "utf-8")
+    stoker("esm", "embed", fasta, "-o", tmp_path / f"out{suffix}", "--model", tiny)
+    expected = ["'=1+1", *names[1:]] if suffix == ".csv" else names
+    assert read_back(tmp_path / f"out{suffix}")[0] == expected
+
+
+def test_only_what_a_spreadsheet_would_run_is_marked():
+    marked = ["@x", "+A1", "-2+3", " =x", "a;=x", "\t=x", "\uff1dx"]
+    assert [as_text(cell).replace("'", "") for cell in marked] == marked
+    assert all("'" in as_text(cell) for cell in marked)
+    assert [as_text(cell) for cell in ("-1", "P1-2", "a=b")] == ["-1", "P1-2", "a=b"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-o", "out.txt"], "ending in .npz"),
+        (["-o", "out.npz", "--layer", 9], "no layer 9"),
+        (["-o", "out.npz", "--long", "refuse"], "line 5: expected at most 1,022"),
+        (["-o", "out.npz", "--device", "tpu"], "tpu"),
+        (["-o", "mine.npz"], "mine.npz.parts is in the way"),
+    ],
+)
+def test_mistakes_leave_nothing_behind(tiny, fasta, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.npz.parts").mkdir()
+    (tmp_path / "mine.npz.parts/notes.txt").touch()
+    before = sorted(tmp_path.rglob("*"))
+    assert message in stoker("esm", "embed", fasta, "--model", tiny, *arguments, fails=True).stderr
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_the_input_is_never_overwritten(tiny, tmp_path):
+    (table := tmp_path / "a.csv").write_text("sequence\nMK\n")
+    result = stoker("esm", "embed", table, "-o", table, "--model", tiny, fails=True)
+    assert "also an input" in result.stderr
+
+
+def die_after_parts(count, *arguments):
+    save, saved = parts._save, []
+
+    def save_then_die(*part):
+        saved.append(save(*part))
+        if len(saved) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    parts._save = save_then_die
+    stoker_main(*arguments)
+
+
+@needs_fork
+def test_a_killed_job_resumes_on_any_number_of_processes(tiny, tmp_path):
+    fasta = write_fasta(tmp_path / "a.fasta", random_proteins(range(60, 340)))  # seven parts
+    whole, broken, folder = (tmp_path / name for name in ("a.npz", "b.npz", "b.npz.parts"))
+    command = ["esm", "embed", fasta, "--model", tiny, "-o"]
+    run_ranks(stoker_main, *command, whole).check()
+    assert run_ranks(die_after_parts, 3, *command, broken).codes == [-signal.SIGKILL]
+    assert not broken.exists()
+
+    other = save_tiny_model(tmp_path / "other", seed=1)
+    shutil.copytree(folder, tmp_path / "c.npz.parts")
+    result = stoker("esm", "embed", fasta, "--model", other, "-o", tmp_path / "c.npz")
+    assert "Resuming" not in result.stderr
+
+    damaged = next(folder.glob("*.npz"))
+    damaged.write_bytes(damaged.read_bytes()[:-50])
+    outcome = run_ranks(stoker_main, *command, broken, world_size=2).check()
+    assert "Resuming: 29% was done" in outcome.outputs[0]
+    assert broken.read_bytes() == whole.read_bytes()
+    assert not folder.exists()
+
+
+@needs_fork
+def test_nproc_passes_every_option_on(tiny, fasta, tmp_path):
+    command = ["esm", "embed", fasta, "--model", tiny, "--layer", 0, "--per-residue", "-o"]
+    stoker(*command, tmp_path / "one.npz")
+    arguments = map(str, [*command, tmp_path / "two.npz", "--nproc", 2])
+    subprocess.run([sys.executable, "-m", "stoker", *arguments], check=True)
+    assert (tmp_path / "two.npz").read_bytes() == (tmp_path / "one.npz").read_bytes()
+
+
+def test_a_version_1_model_still_predicts_the_same(tmp_path):
+    stoker("esm", "predict", FIXTURE, FIXTURE / "predictions.csv", "-o", tmp_path / "out.csv")
+    found, expected = (
+        list(csv.DictReader(path.read_text().splitlines()))
+        for path in (tmp_path / "out.csv", FIXTURE / "predictions.csv")
+    )
+    assert [row["id"] for row in found] == [row["id"] for row in expected]
+    values = [[float(row["prediction"]) for row in rows] for rows in (found, expected)]
+    assert values[0] == pytest.approx(values[1], abs=1e-5)
+
+
+def test_predict_refuses_a_newer_format_and_a_folder_that_is_no_run(tiny, fasta, tmp_path):
+    newer = shutil.copytree(FIXTURE, tmp_path / "newer")
+    config = json.loads((newer / "config.json").read_text())
+    (newer / "config.json").write_text(json.dumps(config | {"stoker": {"version": 2}}))
+    for folder, message in [(newer, "format version 2"), (tiny, "no fine-tuned model")]:
+        result = stoker("esm", "predict", folder, fasta, "-o", tmp_path / "out.csv", fails=True)
+        assert message in result.stderr
