@@ -23,7 +23,7 @@ def open_pickle(path: Path) -> Source:
     """Nested dictionaries give dotted names, and whatever is not a tensor is left out."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of pickle protocols and TorchScript
-            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            content = _unpickle(path)
     except Exception as error:  # a damaged pickle can raise anything
         raise WeightsError(_explain_pickle(path, error)) from None
     tensors: dict[str, torch.Tensor] = {}
@@ -38,11 +38,24 @@ def open_pickle(path: Path) -> Source:
     return Tensors(str(path), tensors)
 
 
+def _unpickle(path: Path) -> object:
+    # Only a path can be mapped, but torch trusts a path's suffix over its content.
+    if zipfile.is_zipfile(path) and path.suffix != ".safetensors":
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    with path.open("rb") as file:
+        return torch.load(file, "cpu", weights_only=True, mmap=False)
+
+
 def _explain_pickle(path: Path, error: Exception) -> str:
     if wanted := re.search(r"GLOBAL (\S+)", str(error)):
         return (
             f"{path} is a pickle that wants to run code ({wanted[1]}), so it was not loaded. "
             "If you trust it, load it yourself and pass its tensors to save_weights."
+        )
+    if "Unsupported operand" in str(error):
+        return (
+            f"{path} is a pickle that is damaged, or has instructions that could run code, so it "
+            "was not loaded. Save a state_dict with torch.save's default pickle protocol."
         )
     if "TorchScript" in str(error):
         return f"{path} is a TorchScript program, which is code. Save its state_dict() instead."

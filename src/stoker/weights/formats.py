@@ -47,41 +47,30 @@ def format_of(path: Path) -> Literal["safetensors", "torch", "npz"]:
             return "npz" if _holds_arrays(path) else "torch"
     if start.startswith(_PICKLE_STARTS) and not _is_safetensors(start):
         return "torch"
-    require_safetensors(start, str(path))
+    refuse_impostor(start, str(path))
     return "safetensors"
 
 
-def require_safetensors(start: bytes, where: str) -> None:
-    if _is_safetensors(start):
-        return
+def refuse_impostor(start: bytes, where: str) -> None:
+    """Raise if these first bytes are those of something that is often mistaken for weights."""
     if not start:
         raise WeightsError(f"{where} is empty. {GET_AGAIN}")
     text = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
     for signatures, explanation in _IMPOSTORS.items():
-        if text.startswith(signatures):
+        if text.startswith(signatures) and not _is_safetensors(start):
             raise WeightsError(f"{where} {explanation}")
-    if start.startswith((_ZIP_MAGIC, *_PICKLE_STARTS)):
-        raise WeightsError(f"{where} is a zip or a pickle. Only a file of that kind can be opened.")
-    if len(start) <= LENGTH_BYTES:
-        raise WeightsError(
-            f"{where} is cut short: expected more than {LENGTH_BYTES} bytes, found {len(start)}. "
-            f"{GET_AGAIN}"
-        )
-    raise WeightsError(
-        f"{where}: expected weights (safetensors, torch.save or .npz), but it starts with "
-        f"{start[:24]!r}."
-    )
 
 
 def read_header(file: BinaryIO, where: str) -> Header:
     size = os.fstat(file.fileno()).st_size
-    length = header_length(file.read(LENGTH_BYTES), size, where)
+    length = header_length(file.read(SNIFF_BYTES), size, where)
+    file.seek(LENGTH_BYTES)
     return parse_header(file.read(length), size, where)
 
 
 def _is_safetensors(start: bytes) -> bool:
-    # The top byte of the length is zero, which rules out text.
-    return start[LENGTH_BYTES - 1 : LENGTH_BYTES + 1] == b"\0{"
+    """The low bytes of a header's length can spell any signature, but its high ones are zero."""
+    return start[4:].startswith(b"\0\0\0\0{")
 
 
 def _holds_arrays(path: Path) -> bool:

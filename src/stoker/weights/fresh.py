@@ -6,7 +6,7 @@ import threading
 import torch
 
 from stoker.errors import WeightsError
-from stoker.weights.hints import Init
+from stoker.weights.hints import Constant, Init
 from stoker.weights.names import shape_mismatch
 from stoker.weights.sources import Request
 
@@ -36,8 +36,9 @@ class Fresh:
     ) -> torch.Tensor:
         with self._lock:
             if name not in self.made:
-                drawn = self._draw(name, _require_shape(name, shape), init)
-                self.made[name] = drawn.to(request.device, request.dtype_for(drawn.dtype))
+                dtype = request.dtype_for(torch.get_default_dtype())
+                drawn = self._draw(name, _require_shape(name, shape), init, dtype)
+                self.made[name] = drawn.to(request.device, dtype)
             tensor = self.made[name]
         if shape is not None and shape != tensor.shape:
             raise WeightsError(f"{name} was made before: {shape_mismatch(shape, tensor.shape)}.")
@@ -45,8 +46,12 @@ class Fresh:
             return request.copy_of(tensor, name)
         return tensor.to(request.device, request.dtype_for(tensor.dtype))
 
-    def _draw(self, name: str, shape: tuple[int, ...], init: Init | None) -> torch.Tensor:
-        tensor = torch.zeros(shape, device="cpu")
+    def _draw(
+        self, name: str, shape: tuple[int, ...], init: Init | None, dtype: torch.dtype
+    ) -> torch.Tensor:
+        # Random values are drawn in one dtype, so that every other gets them rounded.
+        exact = isinstance(init, Constant)
+        tensor = torch.zeros(shape, dtype=dtype if exact else torch.float32, device="cpu")
         if init:
             digest = hashlib.sha256(f"{self._seed}:{name}".encode()).digest()
             init(tensor, torch.Generator().manual_seed(int.from_bytes(digest[:8], "little")))

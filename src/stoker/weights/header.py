@@ -63,10 +63,18 @@ class Header:
 def header_length(start: bytes, size: int, where: str) -> int:
     """The header's length, from the first bytes of a file of `size` bytes."""
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
-    if length > limits.HEADER_BYTES:
+    if size < LENGTH_BYTES:
         raise WeightsError(
-            f"{where}: its header claims {length:,} bytes, past the limit of "
-            f"{limits.HEADER_BYTES:,}. {GET_AGAIN}"
+            f"{where} is cut short: expected {LENGTH_BYTES} bytes or more, found {size}. "
+            f"{GET_AGAIN}"
+        )
+    if length > limits.HEADER_BYTES:
+        claim = f"its header claims {length:,} bytes, past the limit of {limits.HEADER_BYTES:,}"
+        if start[LENGTH_BYTES:].startswith(b"{"):
+            raise WeightsError(f"{where}: {claim}. {GET_AGAIN}")
+        raise WeightsError(
+            f"{where}: expected weights, but it starts with {start[:24]!r}. "
+            f"As safetensors, {claim}."
         )
     if LENGTH_BYTES + length > size:
         raise WeightsError(

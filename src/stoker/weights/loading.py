@@ -1,7 +1,8 @@
 """Load a checkpoint into any module: match every name, read every tensor, and only then put."""
 
+import fnmatch
+import re
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -43,7 +44,7 @@ def load_weights(
     """
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     builder = _builder_for(source).to(device, dtype)
-    return _Loading(module, builder, renamer(rename or {}), patterns).run()
+    return _Loading(module, builder, str if rename is None else renamer(rename), patterns).run()
 
 
 def _builder_for(
@@ -56,6 +57,12 @@ def _builder_for(
     if isinstance(source, bytes | bytearray | memoryview):
         return VarBuilder.from_bytes(source)
     return VarBuilder.open(source)
+
+
+def _matcher(patterns: list[str]) -> Callable[[str], object]:
+    """True for a name that fits one of the glob patterns, or lies under one."""
+    globs = [*patterns, *(pattern.rstrip(".") + ".*" for pattern in patterns)]
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
 
 
 class _Stored(NamedTuple):
@@ -71,7 +78,7 @@ class _Loading:
         rename: Callable[[str], str],
         ignore: list[str],
     ) -> None:
-        self._builder, self._rename, self._patterns = builder, rename, ignore
+        self._builder, self._rename, self._ignores = builder, rename, _matcher(ignore)
         self._module = module
         self._slots, strays = slots_of(module)
         self._report = LoadReport(" or ".join(view.source.label for view in builder._views))
@@ -104,12 +111,6 @@ class _Loading:
         self._report_unused()
         return self._report
 
-    def _ignores(self, name: str) -> bool:
-        return any(
-            fnmatchcase(name, pattern) or fnmatchcase(name, pattern.rstrip(".") + ".*")
-            for pattern in self._patterns
-        )
-
     def _note(self, decision: str, name: str) -> None:
         self._report.decisions.setdefault(decision, []).append(name)
 
@@ -136,12 +137,12 @@ class _Loading:
 
     def _untie_if_declared(self, slot: Slot) -> None:
         """Some classes tie a head that their checkpoints say is its own, as for FLAN-T5."""
-        first, *others = [name for name in slot.names if name in self._found] or [""]
-        for name in others:
-            one, other = self._found[first], self._found[name]
+        names = [name for name in slot.names if name in self._found]
+        for name in names[1:]:
+            one, other = self._found[names[0]], self._found[name]
             if one != other and other.source.declares_untied() and not _equal(one, other):
                 self._slots.append(slot.untie(self._module, name))
-                self._note(f"untied from {first}, as the checkpoint's config.json says", name)
+                self._note(f"untied from {names[0]}, as the checkpoint's config.json says", name)
 
     def _plan(self, slot: Slot) -> Callable[[], torch.Tensor]:
         """Note what is wrong with a slot, and return what will give its value."""

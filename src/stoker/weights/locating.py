@@ -10,7 +10,7 @@ from typing import TypeAlias
 from stoker import limits
 from stoker.errors import WeightsError
 from stoker.weights import hub
-from stoker.weights.formats import SNIFF_BYTES, naming_failures, require_safetensors
+from stoker.weights.formats import SNIFF_BYTES, naming_failures, refuse_impostor
 from stoker.weights.header import parse_object, string_map
 
 Location: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -23,6 +23,15 @@ _USUAL_NAMES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+)
+_SHARDS = ".*[.]safetensors"  # the one pattern for which several files make one checkpoint
+_PREFERENCE = (
+    *map(re.escape, _USUAL_NAMES[:2]),
+    ".*[.]safetensors[.]index[.]json",
+    _SHARDS,
+    *map(re.escape, _USUAL_NAMES[2:]),
+    ".*[.]index[.]json",
+    f".*({'|'.join(map(re.escape, OTHER_SUFFIXES))})",
 )
 _CONFIG = "config.json"
 _SHARD_NUMBER = re.compile(r"-([0-9]{5})-of-([0-9]{5})\b")
@@ -96,8 +105,7 @@ def read_weight_map(index: Path) -> dict[str, str]:
                 f"{index} has {size:,} bytes, past the limit of {limits.HEADER_BYTES:,}."
             )
         text = file.read(size)
-    if b"{" not in text[:16]:
-        require_safetensors(text[:SNIFF_BYTES], str(index))  # names pointers and pages
+    refuse_impostor(text[:SNIFF_BYTES], str(index))
     fields = parse_object(text, str(index))
     if not fields.get("weight_map"):
         raise WeightsError(f"{index}: expected an index with a weight_map. Try its folder instead.")
@@ -156,17 +164,12 @@ def _locate_in_folder(folder: Path) -> Files:
 def _choose(names: Collection[str], where: str) -> list[str]:
     """Of a folder's files, those that make its checkpoint. Safetensors come before the rest."""
     visible = sorted(name for name in names if not name.startswith("."))
-    for usual in (_USUAL_NAMES[:2], _USUAL_NAMES[2:]):
-        if present := [name for name in usual if name in visible]:
-            return present[:1]
-        kinds = (".safetensors",) if usual[0].endswith(".safetensors") else OTHER_SUFFIXES
-        indexes = tuple(kind + INDEX_SUFFIX for kind in kinds)
-        for endings in (indexes, kinds):
-            found = [name for name in visible if name.lower().endswith(endings)]
-            if len(found) > 1 and endings != (".safetensors",):
-                raise WeightsError(f"{where} holds {', '.join(found[:5])}. Name the one to open.")
-            if found:
-                return found
+    for pattern in _PREFERENCE:
+        found = [name for name in visible if re.fullmatch(pattern, name, re.IGNORECASE)]
+        if len(found) > 1 and pattern != _SHARDS:
+            raise WeightsError(f"{where} holds {', '.join(found[:5])}. Name the one to open.")
+        if found:
+            return found
     raise WeightsError(
         f"{where} holds no weights: expected .safetensors, {', '.join(OTHER_SUFFIXES)} or an index."
     )

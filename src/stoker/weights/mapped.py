@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from stoker.errors import WeightsError
-from stoker.weights.formats import SNIFF_BYTES, naming_failures, read_header, require_safetensors
+from stoker.weights.formats import SNIFF_BYTES, naming_failures, read_header, refuse_impostor
 from stoker.weights.header import LENGTH_BYTES, Entry, Header, header_length, parse_header
 from stoker.weights.sources import Part, Request, Source
 
@@ -75,7 +75,7 @@ class SafetensorsBuffer(_Safetensors):
             raise WeightsError("Expected a contiguous buffer, found a strided one. Copy it first.")
         self._bytes = data = buffer.cast("B")
         start = bytes(data[:SNIFF_BYTES])
-        require_safetensors(start, label)
+        refuse_impostor(start, label)
         text = data[LENGTH_BYTES:][: header_length(start, len(data), label)]
         super().__init__(label, parse_header(bytes(text), len(data), label))
 

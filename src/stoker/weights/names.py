@@ -13,8 +13,8 @@ _LONGEST_NUMBER = 20  # digits; int() refuses thousands
 _SHORTLIST = 30  # difflib is slow, so it ranks only this many names
 
 
-def join(*parts: object) -> str:
-    return ".".join(filter(None, map(str, parts)))
+def join(prefix: str, name: object) -> str:
+    return f"{prefix}.{name}" if prefix and name != "" else prefix or str(name)
 
 
 def renamer(rename: Rename) -> Callable[[str], str]:
@@ -25,7 +25,12 @@ def renamer(rename: Rename) -> Callable[[str], str]:
     added = table.pop("", "")
     choices = "|".join(map(re.escape, sorted(table, key=len, reverse=True))) or "(?!)"
     pattern = re.compile(rf"(?<![^.])(?:{choices})(?![^.])")
-    return lambda name: join(added, *pattern.sub(lambda old: table[old[0]], name).split("."))
+
+    def renamed(name: str) -> str:
+        parts = pattern.sub(lambda old: table[old[0]], name).split(".")
+        return join(added, ".".join(filter(None, parts)))
+
+    return renamed
 
 
 def natural_order(name: str) -> list[str | tuple[int, str]]:

@@ -36,6 +36,8 @@ def save_weights(
     if max_shard_bytes is not None and not (type(max_shard_bytes) is int and max_shard_bytes > 0):
         raise ConfigError(f"max_shard_bytes: expected a positive integer, not {max_shard_bytes!r}.")
     strings = {"format": "pt"} | string_map(dict(metadata or {}), f"{target}: the metadata")
+    if TIES in strings:
+        raise ConfigError(f"{target}: the metadata key {TIES!r} is reserved. Choose another.")
     tensors, ties = _without_ties(_tensors_of(weights, target))
     shards = _split(tensors, max_shard_bytes)
     index = target.with_name(target.name + INDEX_SUFFIX)

@@ -1,0 +1,54 @@
+"""Real checkpoints, with transformers as the oracle."""
+
+import pytest
+import torch
+import transformers
+
+from stoker.weights import empty_weights, load_weights, save_weights
+
+ESM = "facebook/esm2_t6_8M_UR50D"
+# The class keeps one table of rotary frequencies, and the checkpoint one in each layer.
+RENAMES = {ESM: {"rotary_emb": "encoder.layer.0.attention.self.rotary_embeddings"}}
+LARGER = (
+    "openai-community/gpt2",
+    "google-bert/bert-base-uncased",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google/flan-t5-small",
+)
+
+
+def logits(model):
+    tokens = torch.arange(4, 12)[None]
+    decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model.eval()(input_ids=tokens, **decoder).logits
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", [ESM, "google-t5/t5-small", *(pytest.param(n, marks=pytest.mark.slow) for n in LARGER)]
+)
+def test_an_empty_model_gives_the_outputs_of_from_pretrained(name):
+    config = transformers.AutoConfig.from_pretrained(name)
+    architecture = getattr(transformers, config.architectures[0])
+    with empty_weights():
+        model = architecture(config)
+    load_weights(model, name, rename=RENAMES.get(name))
+
+    expected = architecture.from_pretrained(name, dtype=torch.float32)
+    # Equal weights at other addresses may be summed in another order.
+    torch.testing.assert_close(logits(model), logits(expected), rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert len(list(model.parameters())) == len(list(expected.parameters()))
+
+
+@pytest.mark.parametrize("max_shard_bytes", [None, 2000])
+def test_transformers_reads_what_is_saved(tmp_path, max_shard_bytes):
+    config = transformers.T5Config(
+        vocab_size=16, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
+    )
+    config.save_pretrained(tmp_path)
+    for _ in "a first save", "one over it":
+        model = transformers.T5ForConditionalGeneration(config)
+        save_weights(model, tmp_path, max_shard_bytes=max_shard_bytes)
+        torch.testing.assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model))
