@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from cffi import FFI
 from numpy.typing import NDArray
 
-from stoker.errors import DataError, SetupError, StokerWarning
+from stoker.errors import DataError, SetupError
 from stoker.nnue.architecture import INPUTS
 from stoker.nnue.data.expansion import MOST_PIECES, Arrays
 
@@ -25,7 +24,6 @@ class UserLibrary:
         self._reader: Any = None
         self._batch: Any = None
         self._wdl = 0.0  # which the interface fixes for the life of a batch
-        self._has_warned = False
 
     def close(self) -> None:
         self.close_file()
@@ -63,13 +61,11 @@ class UserLibrary:
             stm = self._copy("get_stm_features", np.int16, pieces, INPUTS - 1)
             nstm = self._copy("get_nstm_features", np.int16, pieces, INPUTS - 1)
             target = self._copy("get_targets", np.float32, size, 1)
-            arrays = Arrays(*_as_rows(rows, (stm, nstm), size), target)
+            return Arrays(*_as_rows(rows, (stm, nstm), size), target)
         except ValueError as error:
             raise DataError(
                 f"{place}: {error}. The fault is in {self._path}, or in the file."
             ) from None
-        self._check_views(place, stm, nstm)
-        return arrays
 
     def _copy(self, function: str, dtype: type[np.generic], count: int, most: int) -> NDArray[Any]:
         pointer = getattr(self._c, function)(self._batch)
@@ -80,16 +76,6 @@ class UserLibrary:
         ).copy()
         _check_range(function, values, 0, most)
         return values
-
-    def _check_views(self, place: str, stm: NDArray[np.int16], nstm: NDArray[np.int16]) -> None:
-        if not self._has_warned and np.any(nstm != (stm + INPUTS // 2) % INPUTS ^ 56):
-            self._has_warned = True
-            warnings.warn(
-                f"{place}: the nstm inputs from {self._path} are not its stm inputs with the board "
-                "turned and the colours swapped. Network takes them to be, and so do engines.",
-                StokerWarning,
-                stacklevel=2,
-            )
 
     def _drop_batch(self) -> None:
         batch, self._batch = self._batch, None
