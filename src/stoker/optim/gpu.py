@@ -25,11 +25,10 @@ class _Kind(NamedTuple):
 
 
 def step(updates: Sequence[Update]) -> None:
-    """Step contiguous updates that are all on one device, without waiting for it."""
+    """Step contiguous updates, none empty and all on one device, without waiting for it."""
     kinds: defaultdict[_Kind, list[Update]] = defaultdict(list)
     for update in updates:
-        if update.weights.numel():
-            kinds[_kind_of(update)].append(update)
+        kinds[_kind_of(update)].append(update)
     for kind, alike in kinds.items():
         _launch(kind, alike)
 

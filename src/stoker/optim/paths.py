@@ -32,5 +32,5 @@ def _path_for(device: torch.device) -> Callable[[Sequence[Update]], None]:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    """A subclass that handles its own operations, such as a fake tensor, may have no address."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    """Fake and meta tensors have no address, nor have the zeros that some backward passes give."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.data_ptr() != 0

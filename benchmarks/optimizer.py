@@ -1,0 +1,128 @@
+"""AdamW8bit's time and memory, against torch's fused AdamW and bitsandbytes."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import accumulate
+from types import ModuleType
+
+import torch
+from torch.optim import Optimizer
+
+from benchmarks.timing import median_seconds
+from stoker import AdamW8bit, native
+from stoker.optim.gpu import KERNEL
+from stoker.terminal import format_bytes, format_table
+
+FUSED, BITSANDBYTES = "torch fused", "bitsandbytes"
+TIME_GOALS = {"stoker avx512": 1.1, "stoker avx2": 1.9, "stoker cuda": 1.0}  # times fused
+SPEEDUP_GOAL = 20  # over bitsandbytes, on a CPU
+STATE_GOAL = 2.05  # bytes a parameter
+
+
+def import_bitsandbytes() -> ModuleType:
+    """Where it finds the `kernels` package, importing bitsandbytes asks the Hub for a kernel."""
+    hidden = "kernels" not in sys.modules
+    sys.modules.setdefault("kernels", None)
+    try:
+        return import_module("bitsandbytes")
+    finally:
+        if hidden:
+            del sys.modules["kernels"]
+
+
+def temporary_bytes(step: Callable[[], object], device: torch.device) -> int:
+    """The most memory that torch holds during a call, beyond what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(
+        accumulate((each.nbytes() for each in events if each.name() == "[memory]"), initial=0)
+    )
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    values = (value for state in optimizer.state.values() for value in state.values())
+    return sum({each.data_ptr(): each.nbytes for each in values if torch.is_tensor(each)}.values())
+
+
+def contestants(parameters: list[torch.Tensor], device: torch.device) -> dict[str, Optimizer]:
+    optimizers = {FUSED: torch.optim.AdamW(parameters, fused=True)}
+    for path in reversed(native.supported_isas()) if device.type == "cpu" else [device.type]:
+        optimizers[f"stoker {path}"] = AdamW8bit(parameters)
+    if find_spec("bitsandbytes"):
+        optimizers[BITSANDBYTES] = import_bitsandbytes().optim.AdamW8bit(parameters)
+    return optimizers
+
+
+def stepper(name: str, optimizer: Optimizer, device: torch.device) -> Callable[[], None]:
+    isa = name.removeprefix("stoker ")
+
+    def step() -> None:
+        if isa in native.supported_isas():
+            os.environ["STOKER_ISA"] = isa
+        optimizer.step()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    return step
+
+
+def compare(shapes: list[tuple[int, int]], device: torch.device, rounds: int) -> str:
+    parameters = [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    count = sum(parameter.numel() for parameter in parameters)
+    optimizers = contestants(parameters, device)
+    steps = {name: stepper(name, optimizer, device) for name, optimizer in optimizers.items()}
+    seconds = median_seconds(steps, rounds)
+    rows = [("", "ns/param", "time/fused", "goal", "speed/bnb", "state B/param", "temporary")]
+    for name, optimizer in optimizers.items():
+        rows.append(
+            (
+                name,
+                f"{seconds[name] / count * 1e9:.3g}",
+                f"{seconds[name] / seconds[FUSED]:.2f}",
+                TIME_GOALS.get(name, ""),
+                f"{seconds[BITSANDBYTES] / seconds[name]:.1f}" if BITSANDBYTES in seconds else "",
+                f"{state_bytes(optimizer) / count:.3f}",
+                format_bytes(temporary_bytes(steps[name], device)),
+            )
+        )
+    return format_table(rows, right=range(1, len(rows[0])))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--parameters", type=int, default=30_000_000)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    device = options.device
+    if device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a CUDA device, and torch sees none")
+    torch.set_num_threads(options.threads)
+    if device.type == "cpu":
+        print(f"Threads: {options.threads}. Goal: {SPEEDUP_GOAL}x as fast as bitsandbytes (bnb).")
+    else:
+        print(f"{torch.cuda.get_device_name(device)}. {KERNEL.choice(device)}")
+    print(f"Goal: at most {STATE_GOAL} bytes of state a parameter, and no full-size temporary.")
+    for shapes in (
+        [(options.parameters // 4096, 1024)] * 4,
+        [(128, 128)] * (options.parameters // 128**2),
+    ):
+        print(f"\n{len(shapes):,} tensors of {shapes[0][0]} x {shapes[0][1]}")
+        print(compare(shapes, device, options.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
