@@ -65,7 +65,7 @@ def header_length(start: bytes, size: int, where: str) -> int:
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
     if size < LENGTH_BYTES:
         raise WeightsError(
-            f"{where} is cut short: expected {LENGTH_BYTES} bytes or more, found {size}. "
+            f"{where} is cut short: expected at least {LENGTH_BYTES} bytes, found {size}. "
             f"{GET_AGAIN}"
         )
     if length > limits.HEADER_BYTES:
