@@ -3,8 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.nnue.architecture import INPUTS
-from stoker.nnue.quantised.net import CLIPPED, INT16_MAX, INT16_MIN, QuantisedNet, element
+from stoker.nnue.architecture import INPUTS, MOST_PIECES, Architecture
+from stoker.nnue.quantised.net import (
+    CLIPPED,
+    INT16_MAX,
+    INT16_MIN,
+    Constants,
+    QuantisedNet,
+    element,
+    layout,
+)
 
 _MEN_BESIDE_THE_KING = 15
 
@@ -21,7 +29,24 @@ def find_overflow(net: QuantisedNet) -> str | None:
                 f"The accumulator that sums input.weight[:, {neuron[0]}] may reach "
                 f"{bound[neuron]:,} at qa {net.constants.qa}, which doesn't fit 16 bits."
             )
-    return _find_product_overflow(net)
+    return _find_product_overflow(net) if _has_16_bit_products(net.architecture) else None
+
+
+def largest_safe_weight(architecture: Architecture, constants: Constants) -> float:
+    """A net whose weights are all within this fits its file, and can't overflow."""
+    bounds = [INT16_MAX / array.factor for array in layout(architecture, constants)]
+    bounds.append(INT16_MAX // (MOST_PIECES + 1) / constants.qa)  # the pieces and the bias
+    if _has_16_bit_products(architecture):
+        bounds.append(INT16_MAX // constants.qa / constants.qb)
+    return min(bounds)
+
+
+def _has_16_bit_products(architecture: Architecture) -> bool:
+    """Vector code multiplies a clipped activation by its output weight in 16 bits.
+
+    Unclipped activations and the layers of deeper nets have wider products.
+    """
+    return architecture.activation in CLIPPED and not architecture.layers
 
 
 def _largest_sum(rows: NDArray[np.int32]) -> NDArray[np.int64]:
@@ -39,12 +64,6 @@ def _largest_sum(rows: NDArray[np.int32]) -> NDArray[np.int64]:
 
 
 def _find_product_overflow(net: QuantisedNet) -> str | None:
-    """Vector code multiplies a clipped activation by its output weight in 16 bits.
-
-    Unclipped activations and the layers of deeper nets have 32-bit products instead.
-    """
-    if net.architecture.layers or net.architecture.activation not in CLIPPED:
-        return None
     weights, qa = net.arrays["layers.0.weight"], net.constants.qa
     if (worst := _worst_misfit(weights.astype(np.int64) * qa)) is None:
         return None

@@ -1,0 +1,52 @@
+"""From a float network to the file that an engine loads."""
+
+import warnings
+from pathlib import Path
+
+import torch
+
+from stoker.errors import StokerWarning, WeightsError
+from stoker.nnue.loader import BatchLoader
+from stoker.nnue.network import Network
+from stoker.nnue.quantised.evaluation import evaluate
+from stoker.nnue.quantised.file import write_net
+from stoker.nnue.quantised.net import Constants, QuantisedNet, quantise
+from stoker.nnue.quantised.overflow import find_overflow
+from stoker.terminal import format_bytes
+
+# The bundled games, so that the figure needs no data and can be compared between nets.
+_GAMES = Path(__file__).parent / "configs" / "demo.vf"
+_POSITIONS_TO_COMPARE = 2000
+
+
+def export(network: Network, constants: Constants, path: Path, *, allow_overflow: bool) -> str:
+    """Write a network on the CPU as a quantised net with its JSON file. Returns a report."""
+    weights = network.state_dict() | {"input.weight": network.input_weight()}
+    arrays = {name: tensor.detach().numpy() for name, tensor in weights.items()}
+    net = quantise(arrays, network.architecture, constants)
+    if overflow := find_overflow(net):
+        if not allow_overflow:
+            raise WeightsError(
+                f"{overflow} Export with smaller constants, or train with a lower model.clip. "
+                "For an engine with wider integers, export with --allow-overflow."
+            )
+        warnings.warn(overflow, StokerWarning, stacklevel=2)
+    errors = _errors(network, net)
+    write_net(net, path)
+    return (
+        f"Wrote {path} ({format_bytes(path.stat().st_size)}).\nIts integer evaluations are "
+        f"{errors.mean():.1f} cp from the float ones on average, and {errors.max():.0f} at most."
+    )
+
+
+@torch.no_grad()
+def _errors(network: Network, net: QuantisedNet) -> torch.Tensor:
+    """How far the integer evaluation of each position is from the float one, in centipawns."""
+    with BatchLoader(_GAMES, _POSITIONS_TO_COMPARE) as loader:
+        _, batch = loader.next_batch()
+    integers = [
+        evaluate(net, stm[stm >= 0].tolist(), nstm[nstm >= 0].tolist())
+        for stm, nstm in zip(batch.stm.numpy(), batch.nstm.numpy(), strict=True)
+    ]
+    errors: torch.Tensor = torch.tensor(integers) - net.constants.scale * network(batch)
+    return errors.abs()

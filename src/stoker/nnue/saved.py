@@ -1,0 +1,119 @@
+"""Networks from what is on disk: a run, a checkpoint, a weights file or an engine's net."""
+
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from stoker.errors import StokerWarning, WeightsError
+from stoker.nnue.architecture import INPUTS, Architecture
+from stoker.nnue.network import Network
+from stoker.nnue.quantised.file import Description, read_description, read_net
+from stoker.nnue.schema import NnueConfig
+from stoker.run.checkpoints.packing import unpack
+from stoker.run.checkpoints.store import CheckpointStore
+from stoker.run.checkpoints.store import _read as read_checkpoint
+from stoker.run.config import load_config
+from stoker.weights import VarBuilder, save_weights
+
+_WEIGHTS_NAME, _CONFIG_NAME = "model.safetensors", "config.yaml"
+_FLOAT_SUFFIXES = (".safetensors", ".pt", ".pth")
+
+
+def make_network(config: NnueConfig) -> Network:
+    weights = VarBuilder.fresh(config.seed)
+    return Network(**config.model.shape(), factoriser=config.model.factoriser, weights=weights)
+
+
+def save_network(network: Network, run_folder: Path, step: int) -> None:
+    save_weights(network, run_folder / _WEIGHTS_NAME, metadata={"step": str(step)})
+
+
+def find_weights(path: Path) -> Path:
+    """For a run's folder, its latest weights, even while it trains. Any other path is its own."""
+    if not (path / _CONFIG_NAME).is_file():
+        return path
+    final, checkpoints = path / _WEIGHTS_NAME, CheckpointStore(path).paths()
+    (step, _), checkpoint = max(checkpoints.items(), default=((0, 0), None))
+    if final.is_file():
+        # A run that was made longer still has the final weights of its earlier end.
+        final_step = VarBuilder.open(final).metadata.get("step", "")
+        if not final_step.isdecimal() or int(final_step) >= step:
+            return final
+    if checkpoint is None:
+        raise WeightsError(f"{path} holds no weights yet. Wait for the run's first checkpoint.")
+    return checkpoint
+
+
+def read_run_config(weights: Path) -> NnueConfig:
+    """The config of the run that holds this weights file or checkpoint."""
+    if not weights.exists():
+        raise WeightsError(f"{weights}: no such file or folder.")
+    place = weights.absolute()
+    folder = place.parent.parent if place.parent.name == "checkpoints" else place.parent
+    if not (folder / _CONFIG_NAME).is_file():
+        raise WeightsError(
+            f"{weights}: expected a run's folder, with {_CONFIG_NAME} in it, or a checkpoint there."
+        )
+    if (recipe := load_config(folder).get("recipe")) != "nnue":
+        raise WeightsError(f"{folder}: expected a run of the recipe nnue, found one of {recipe}.")
+    return load_config(folder, schema=NnueConfig)
+
+
+def load_network(path: Path, config: NnueConfig) -> Network:
+    """The network of `config`, with the weights at `path`.
+
+    A quantised net without its JSON file is taken to have the config's layout and constants.
+    """
+    network, source = make_network(config), find_weights(path)
+    if source.is_dir():
+        stored = _read_checkpoint(source)
+    elif source.suffix.lower() in _FLOAT_SUFFIXES:
+        builder = VarBuilder.open(source)
+        stored = {name: builder.get(name) for name in builder.names()}
+    else:
+        stored = _read_quantised(source, Description(network.architecture, config.constants))
+    factoriser = stored.pop("factoriser", torch.zeros(INPUTS, network.architecture.hidden))
+    _check_shapes(source, stored | {"factoriser": factoriser}, network)
+    if network.factoriser is not None:
+        stored["factoriser"] = factoriser
+    else:
+        stored["input.weight"] += factoriser.repeat(network.architecture.input_buckets, 1)
+    network.load_state_dict(stored)
+    return network
+
+
+def _read_checkpoint(path: Path) -> dict[str, Tensor]:
+    if not path.name.startswith("step-"):
+        raise WeightsError(f"{path}: expected a run's folder, or a checkpoint in one.")
+    checkpoint = read_checkpoint(path)
+    state = checkpoint.state["tracked"].get("model", {}).get("state", {})
+    return dict(unpack(state, checkpoint.tensors, torch.device("cpu")))
+
+
+def _read_quantised(path: Path, assumed: Description) -> dict[str, Tensor]:
+    net = read_net(path, read_description(path) or assumed)
+    _warn_of_another_meaning(path, net.architecture, assumed.architecture)
+    return {name: torch.from_numpy(array) for name, array in net.float_weights().items()}
+
+
+def _warn_of_another_meaning(path: Path, stored: Architecture, wanted: Architecture) -> None:
+    """These settings leave every shape as it is, so nothing else would notice them."""
+    for name in ("activation", "mirror", "king_buckets"):
+        if getattr(stored, name) != getattr(wanted, name):
+            message = f"{path} was trained with another model.{name}: it is {stored}."
+            warnings.warn(message, StokerWarning, stacklevel=2)
+
+
+def _check_shapes(path: Path, stored: dict[str, Tensor], network: Network) -> None:
+    found = {name: list(tensor.shape) for name, tensor in stored.items()}
+    wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
+    wanted["factoriser"] = [INPUTS, network.architecture.hidden]
+    for name in wanted | found:
+        if wanted.get(name) != found.get(name):
+            raise WeightsError(
+                f"{path} doesn't fit {network.architecture}: for {name}, expected "
+                f"{wanted.get(name, 'nothing')}, found {found.get(name, 'nothing')}. "
+                "Make the config's model section match it."
+            )

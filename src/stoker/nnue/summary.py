@@ -1,0 +1,36 @@
+"""What a finished run shows: its losses beside a material-only fit's, and some evaluations."""
+
+import torch
+
+from stoker.nnue.architecture import MOST_PIECES
+from stoker.nnue.batch import SparseBatch
+from stoker.nnue.fen import inputs_of
+from stoker.nnue.network import Network
+from stoker.terminal import format_table
+
+_KNOWN_POSITIONS = {  # White is to move in each
+    "Start position": "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w",
+    "Black has no knight on b8": "r1bqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w",
+    "White has no queen": "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNB1KBNR w",
+}
+
+
+def format_losses(losses: dict[str, tuple[float, float]]) -> str:
+    """`losses` has the network's and the material-only fit's, for each part of the data."""
+    rows = [["Loss", "network", "material only", ""]]
+    for part, (own, material) in losses.items():
+        change = own / material - 1 if material else 0
+        verdict = f"{abs(change):.0%} {'higher' if change > 0 else 'lower'}"
+        rows.append([part, f"{own:.5f}", f"{material:.5f}", verdict])
+    return format_table(rows, right={1, 2, 3})
+
+
+@torch.no_grad()
+def format_evaluations(network: Network, scale: float) -> str:
+    inputs = torch.full((2, len(_KNOWN_POSITIONS), MOST_PIECES), -1, dtype=torch.int16)
+    for row, fen in enumerate(_KNOWN_POSITIONS.values()):
+        views = torch.tensor(inputs_of(fen))
+        inputs[:, row, : views.shape[1]] = views
+    evaluations = scale * network(SparseBatch(*inputs, torch.zeros(len(_KNOWN_POSITIONS))))
+    rows = zip(_KNOWN_POSITIONS, (f"{value:+.0f}" for value in evaluations), strict=True)
+    return format_table([("Evaluation", "cp"), *rows], right={1})
