@@ -32,7 +32,7 @@ def seed_random(seed: int) -> None:
     random.seed(seed)
     # NumPy and torch run one algorithm from 32 bits: given the same bits they would draw alike.
     np.random.seed(seed >> 31)
-    for generator in _torch_generators():  # torch.manual_seed visits every backend, slowly
+    for generator in torch_generators():  # torch.manual_seed visits every backend, slowly
         generator.manual_seed(seed)
 
 
@@ -46,7 +46,7 @@ def get_random_state() -> RandomState:
     return {
         "python": random.getstate(),
         "numpy": numpy,
-        "torch": [generator.get_state() for generator in _torch_generators()],
+        "torch": [generator.get_state() for generator in torch_generators()],
     }
 
 
@@ -55,7 +55,7 @@ def set_random_state(state: RandomState) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(state["numpy"])
-    for generator, saved in zip(_torch_generators(), state["torch"], strict=False):
+    for generator, saved in zip(torch_generators(), state["torch"], strict=False):
         generator.set_state(saved)
 
 
@@ -69,7 +69,7 @@ def kept_random_state() -> Iterator[None]:
         set_random_state(state)
 
 
-def _torch_generators() -> list[torch.Generator]:
+def torch_generators() -> list[torch.Generator]:
     if torch.cuda.is_initialized():  # never so in a forked worker
         return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
     return [torch.default_generator]

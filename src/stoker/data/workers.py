@@ -1,0 +1,63 @@
+"""A stock DataLoader that runs our reader with the user's workers, pinning and start method."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+
+def inner_loader(
+    loader: DataLoader[Any], reader: Any, seed: int, tasks: Iterable[Any] | None = None
+) -> DataLoader[Any]:
+    """`reader` makes whole batches, and keeps the user's dataset in its `dataset` attribute."""
+    workers = loader.num_workers
+    return DataLoader(
+        reader,
+        batch_size=None,
+        sampler=tasks,
+        collate_fn=_unchanged,
+        generator=torch.Generator().manual_seed(seed),  # or it would draw from the global one
+        num_workers=workers,
+        pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        worker_init_fn=_WorkerStart(loader.worker_init_fn),
+        multiprocessing_context=loader.multiprocessing_context if workers else None,
+        prefetch_factor=loader.prefetch_factor if workers else None,
+        persistent_workers=bool(workers and loader.persistent_workers and tasks is not None),
+    )
+
+
+@dataclass(frozen=True)
+class _WorkerStart:
+    """Shows the user's code its own dataset in `get_worker_info()`, instead of our reader."""
+
+    worker_init_fn: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        _leave_signals_to_parent()
+        info: Any = get_worker_info()
+        reader = info.dataset
+        object.__setattr__(info, "dataset", reader.dataset)  # the record is frozen
+        object.__setattr__(info, "id", reader.start_worker(worker))
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(info.id)
+
+
+def _leave_signals_to_parent() -> None:
+    """Ctrl-C and torchrun signal a whole process group, but the parent may want to end its step.
+
+    torch's workers still end when their parent does.
+    """
+    if sys.platform == "win32":
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    elif os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

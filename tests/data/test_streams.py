@@ -1,0 +1,205 @@
+import itertools
+import random
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.datapipes.iter import IterableWrapper
+
+import stoker
+from benchmarks.sharding import parts
+from stoker.errors import CheckpointError, DataError, StokerWarning
+from tests.data.loaders import assert_resumes_anywhere, epoch, ids, on_ranks, resumed
+
+pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
+forks = pytest.mark.skipif(sys.platform != "linux", reason="forks workers")
+
+
+class Made(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples())
+
+
+class Counting(IterableDataset):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(range(10 * self.epoch, 10 * self.epoch + 3))
+
+
+class Told(IterableDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        yield self.epoch
+
+
+class StartsWhereTold(IterableDataset):
+    """Its state is used up by the next iteration, and isn't rewound at the end."""
+
+    start = position = 0
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for self.position in range(start + 1, 6):
+            yield self.position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
+class OwnShuffle(IterableDataset):
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __iter__(self):
+        info = get_worker_info()
+        return iter(self.rng.permutation(12)[info.id :: info.num_workers])
+
+
+class Closing:
+    def __init__(self):
+        self.file = bytearray(b"abc")
+
+    def __iter__(self):
+        return iter(self.file)
+
+    def __del__(self):
+        self.file.clear()
+
+
+def test_a_stream_that_counts_its_epochs_goes_on_counting():
+    epochs = assert_resumes_anywhere(lambda: DataLoader(Counting(), batch_size=2))
+    assert epochs[2] == [[30, 31], [32]]
+
+
+@forks
+@pytest.mark.parametrize("persist", [False, True])
+def test_workers_keep_a_streams_count_as_torchs_would(persist):
+    loader = DataLoader(Counting(), batch_size=3, num_workers=1, persistent_workers=persist)
+    [first, second] = on_ranks(lambda: loader, 1, epochs=2)
+    assert [first, second] == [epoch_of(loader), epoch_of(loader)]
+
+
+def epoch_of(loader):
+    return [batch.tolist() for batch in loader]
+
+
+def test_nested_streams_are_told_the_epoch():
+    assert on_ranks(lambda: ChainDataset([Told(), Told()]), 1, epochs=2) == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("stream", [lambda: parts.SeekingStream(5), StartsWhereTold])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 2}, {"batch_size": 2, "drop_last": True}])
+def test_a_stream_with_a_state_resumes_anywhere(stream, options):
+    epochs = assert_resumes_anywhere(lambda: DataLoader(stream(), **options), epochs=1)
+    assert len(epochs[1]) == len(list(DataLoader(stream(), **options)))
+
+
+def test_a_stream_with_a_state_is_not_replayed():
+    collated = []
+
+    def make():
+        return DataLoader(StartsWhereTold(), collate_fn=collated.extend)
+
+    sharded = stoker.shard(make())
+    list(itertools.islice(sharded, 3))
+    list(resumed(make(), sharded))
+    assert collated == [1, 2, 3, 4, 5]
+
+
+@forks
+def test_each_worker_seeks_and_the_turn_passes_on():
+    def make(workers=2):
+        return DataLoader(parts.SeekingStream(13), batch_size=2, num_workers=workers)
+
+    sharded, stops = stoker.shard(make()), {}
+    batches = []
+    for batch in sharded:
+        batches.append(batch.tolist())
+        if len(batches) in (1, 4, 6):
+            stops[len(batches)] = resumed(make(), sharded)
+            other = resumed(make(workers=1), sharded)
+    assert ids(batches) == ids(make())
+    assert all(epoch(fresh) == batches[taken:] for taken, fresh in stops.items())
+    with pytest.raises(CheckpointError, match="num_workers=2"):
+        epoch(other)
+
+
+@forks
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "stream", [OwnShuffle, lambda: IterableWrapper(range(12)).shuffle().sharding_filter()]
+)
+def test_workers_agree_on_a_streams_own_shuffle(stream):
+    first, second = on_ranks(lambda: DataLoader(stream(), batch_size=3, num_workers=2), 1, epochs=2)
+    assert first != second
+    assert sorted(np.ravel(first)) == list(range(12))
+
+
+@forks
+@pytest.mark.parametrize(
+    ("samples", "evidence"),
+    [
+        (lambda: random.sample(range(99), 99), "doesn't seem to call"),
+        (lambda: get_worker_info() and range(4), "opened with the same batch"),
+    ],
+)
+def test_a_stream_that_repeats_in_each_worker_is_warned_of(samples, evidence):
+    with pytest.warns(StokerWarning, match=f"Made would repeat.*{evidence}"):
+        list(stoker.shard(DataLoader(Made(samples), batch_size=50, num_workers=2)))
+
+
+def test_a_stream_that_seems_to_shard_itself_is_warned_of():
+    stream = parts.Stream(4)
+    stream.rank, stream.world_size = 0, 2
+    with pytest.warns(StokerWarning, match="Stream has a rank.*presharded=True"):
+        on_ranks(lambda: DataLoader(stream), 2)
+
+
+def test_live_or_shortened_data_is_not_replayed():
+    live = stoker.shard(Made(lambda: [time.perf_counter_ns(), 0]))
+    epoch(live, 1)
+    with pytest.raises(CheckpointError, match="Made opens epoch 0 with another batch"):
+        epoch(resumed(Made(lambda: [time.perf_counter_ns(), 0]), live))
+    sharded = stoker.shard(iter(range(9)))
+    epoch(sharded, 5)
+    with pytest.raises(CheckpointError, match="ended after 3 batches"):
+        epoch(resumed(iter(range(3)), sharded))
+
+
+def test_an_endless_generator_resumes_by_replay():
+    def noise():
+        return (random.random() for _ in itertools.count())
+
+    sharded = stoker.shard(noise())
+    head = epoch(sharded, 4)
+    assert [head + epoch(resumed(noise(), sharded), 2)] == on_ranks(noise, 2, limit=3)
+    with pytest.raises(TypeError, match="no length"):
+        len(sharded)
+
+
+def test_a_reused_buffer_is_refused_where_it_would_be_overwritten():
+    def refill():
+        buffer = torch.zeros(1)
+        return (buffer.add_(1) for _ in range(3))
+
+    assert on_ranks(refill, 1) == [[[1], [2], [3]]]
+    with pytest.raises(DataError, match="overwrites a batch"):
+        on_ranks(refill, 2)
+
+
+def test_a_working_copy_closes_nothing():
+    stream = Closing()
+    assert on_ranks(lambda: stream, 1, epochs=3) == [list(b"abc")] * 3
