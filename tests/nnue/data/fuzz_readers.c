@@ -1,0 +1,89 @@
+// A libFuzzer target for the readers. FUZZ_FORMATS lists the numbers of the formats to try, such as
+// "012". An input is four bytes that choose the options, and then the content of a file.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "nnue/data/chess_data_api.h"
+
+#define OPTION_BYTES 4
+
+#define CHECK(condition)                                                                           \
+    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), abort()))
+
+static const char *formats;
+static float expected_results[1 << 16];
+
+int LLVMFuzzerInitialize(int *argc, char ***argv) {
+    formats = getenv("FUZZ_FORMATS");
+    CHECK(formats && *formats);
+    return 0;
+}
+
+static DecodeOptions read_options(const uint8_t choice[OPTION_BYTES]) {
+    return (DecodeOptions){
+        .format = formats[choice[0] % strlen(formats)] - '0',
+        .columns = choice[1] & 3,
+        .signed_results = choice[1] & 4,
+        .score_view = (choice[1] >> 3 & 3) % 3,
+        .result_view = (choice[1] >> 5 & 3) % 3,
+        .filter = {.min_ply = choice[2] & 1 ? 16 : 0,
+                   .max_ply = INT32_MAX,
+                   .max_score = choice[2] & 2 ? 10000 : INT16_MAX,
+                   .max_pieces = 32,
+                   .skip_checks = choice[2] & 4,
+                   .skip_captures = choice[2] & 8,
+                   .skip_promotions = choice[2] & 16,
+                   .skip_castling = choice[2] & 32,
+                   .skip_unscored = choice[2] & 64,
+                   .skip_randomly = choice[2] & 128 ? 1u << 31 : 0},
+        .holdout = choice[3] & 1 ? 1u << 31 : 0,
+        .keep_holdout = (choice[3] & 3) == 3,
+        .skip_bad = choice[3] & 4,
+    };
+}
+
+// Kernels index their weights with these inputs, and find the kings among them.
+static void check_sample(const ChessSample *sample) {
+    int16_t inputs[2][32];
+    float target;
+    int pieces = __builtin_popcountll(sample->occupied);
+    CHECK(pieces <= 32);
+    CHECK(sample->score != NO_SCORE || sample->result != NO_RESULT);
+    stoker_fill_batch(sample, 1, expected_results, 0.5f, inputs[0], inputs[1], &target);
+    CHECK(target >= 0 && target <= 1);
+    int kings[2] = {0};
+    for (int i = 0; i < pieces; i++) {
+        int input = inputs[0][i];
+        CHECK(input >= 0 && input < 768 && inputs[1][i] == ((input + 384) % 768 ^ 56));
+        kings[input / 384] += input % 384 >= 320;
+    }
+    CHECK(kings[0] == 1 && kings[1] == 1);
+    for (int i = pieces; i < 32; i++)
+        CHECK(inputs[0][i] == -1 && inputs[1][i] == -1);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *input, size_t input_size) {
+    if (input_size < OPTION_BYTES)
+        return 0;
+    DecodeOptions options = read_options(input);
+    const uint8_t *bytes = input + OPTION_BYTES;
+    size_t size = input_size - OPTION_BYTES;
+    CHECK(stoker_find_boundary(options.format, bytes, size) <= size);
+
+    // Too little room at first, and then just enough, so that ASan sees any write beyond it.
+    ChessPosition positions[2];
+    options.full_positions = true;
+    DecodeReport first = stoker_decode(&options, bytes, size, 1, positions, 2);
+    CHECK(first.kept <= first.seen && first.bad_bytes <= size);
+    CHECK(first.fault ? first.bad_records && first.fault_offset <= size : !first.bad_records);
+
+    ChessSample *samples = malloc(first.kept * sizeof *samples);
+    options.full_positions = false;
+    DecodeReport second = stoker_decode(&options, bytes, size, 1, samples, first.kept);
+    CHECK(second.kept == first.kept && second.bad_records == first.bad_records);
+    for (size_t i = 0; i < second.kept; i++)
+        check_sample(&samples[i]);
+    free(samples);
+    return 0;
+}
