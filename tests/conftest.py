@@ -29,6 +29,15 @@ def real_data():
     return Path(folder).resolve()
 
 
+@pytest.fixture
+def triton_device():
+    """The GPU if there is one, or else the CPU with kernels sent to Triton's interpreter."""
+    from tests.native.kernels import device_for_triton
+
+    with device_for_triton() as device:
+        yield device
+
+
 @pytest.fixture(params=native.supported_isas())
 def isa(request, monkeypatch):
     """Run the test once with each build of the C library that this machine supports."""

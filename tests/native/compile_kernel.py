@@ -6,6 +6,7 @@ import sys
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), "ptx", "cubin"),
@@ -14,21 +15,30 @@ TARGETS = {
 }
 
 
-def assembly_of(kernel, variant, target):
-    constants = {each.name: variant[each.name] for each in kernel.params if each.is_constexpr}
-    signature = {
-        name: "constexpr" if name in constants else variant[name] for name in kernel.arg_names
-    }
-    for name, value in constants.items():
-        if isinstance(value, str) and triton.language.dtype.is_dtype(value):
-            constants[name] = triton.language.dtype(value)
+def source_of(kernel, arguments):
+    """Specialised as a launch would: torch's tensors start at multiples of 16 bytes."""
+    signature, constants, hints = {}, {}, {}
+    for index, parameter in enumerate(kernel.params):
+        name, value = parameter.name, arguments[parameter.name]
+        if parameter.is_constexpr:
+            signature[name] = "constexpr"
+            constants[name] = triton.language.dtype(value) if isinstance(value, str) else value
+        else:
+            signature[name] = value.removesuffix(":16")
+            if value.startswith("*") or value.endswith(":16"):
+                hints[index,] = [["tt.divisibility", 16]]
+    return ASTSource(kernel, signature, constants, hints)
+
+
+def assembly_of(source, target, warps):
     gpu, assembly, binary = TARGETS[target]
-    compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), target=gpu)
+    compiled = triton.compile(source, target=gpu, options={"num_warps": warps})
     assert compiled.asm[binary].startswith(b"\x7fELF")
     return compiled.asm[assembly]
 
 
 if __name__ == "__main__":
-    target, path, name, variants = sys.argv[1:]
-    kernel = runpy.run_path(path)[name]
-    print(json.dumps([assembly_of(kernel, variant, target) for variant in json.loads(variants)]))
+    path, variants, warps = json.loads(sys.argv[1])
+    kernels = runpy.run_path(path)
+    sources = [source_of(kernels[name], arguments) for name, arguments in variants]
+    print(json.dumps({to: [assembly_of(each, to, warps) for each in sources] for to in TARGETS}))

@@ -4,16 +4,20 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 from stoker.native import gpu
+
+# Each with its instruction that loads 16 bytes.
+TARGETS = {"sm_80": "ld.global.v4", "sm_90": "ld.global.v4", "gfx942": "global_load_dwordx4"}
 
 
 @contextmanager
@@ -36,27 +40,45 @@ def device_for_triton():
         patch.setattr(JITFunction, "run", lambda f, *a, **k: interpreted(f.fn).run(*a, **k))
         patch.setattr(JITFunction, "__call__", lambda f, *a, **k: interpreted(f.fn)(*a, **k))
         patch.setattr(gpu, "_TRITON_DEVICES", ("cpu",))
-        with np.errstate(all="ignore"):  # masked lanes divide by zero, as they may on a GPU
+        with warnings.catch_warnings():  # masked lanes divide by zero, as they may on a GPU
+            warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
             yield torch.device("cpu")
 
 
-def compile_for(target, module, kernel, variants, cache_dir):
-    """The assembly of each variant of a kernel, for "sm_80", "sm_90" or "gfx942".
+def spoil(monkeypatch, module, **constants):
+    """Change a module's constants, and forget whatever was compiled from it."""
+    import triton
+    import triton.language as tl
 
-    A variant maps each argument to its type ("*fp32", "i32") or, for a constexpr, to its value (a
-    type as "fp32"). The module may import nothing of stoker's: that saves importing torch.
+    kernels = import_module(module)
+    for name, value in constants.items():
+        monkeypatch.setattr(kernels, name, tl.constexpr(value))
+    for name, function in vars(kernels).items():
+        if isinstance(function, triton.JITFunction):
+            fresh = triton.jit(function.fn, do_not_specialize=function.do_not_specialize)
+            monkeypatch.setattr(kernels, name, fresh)
+
+
+@contextmanager
+def never_waiting():
+    """Raises if torch makes the host wait for a GPU."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def compile_for(module, variants, cache_dir, warps=4):
+    """For each of TARGETS, the assembly of each variant: a kernel's name, and its arguments.
+
+    An argument is a type ("*fp32", "i32", or "i32:16" for a multiple of 16) or a constexpr's value
+    (a type as "fp32"). The module may import nothing of stoker's: that saves importing torch.
     """
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache_dir)}
     script = Path(__file__).with_name("compile_kernel.py")
-    command = [
-        sys.executable,
-        script,
-        target,
-        find_spec(module).origin,
-        kernel,
-        json.dumps(variants),
-    ]
+    command = [sys.executable, script, json.dumps([find_spec(module).origin, variants, warps])]
     child = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     return json.loads(child.stdout)

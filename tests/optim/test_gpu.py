@@ -6,7 +6,7 @@ import torch
 from stoker import AdamW8bit, StokerWarning
 from stoker.native.gpu import choices
 from stoker.optim import cpu, gpu, moments, paths, twin
-from tests.native.kernels import compile_for, device_for_triton
+from tests.native.kernels import TARGETS, compile_for, never_waiting, spoil
 from tests.optim.training import (
     DTYPES,
     assert_agree,
@@ -21,9 +21,8 @@ from tests.optim.training import (
 
 
 @pytest.fixture
-def device():
-    with device_for_triton() as device:
-        yield device
+def device(triton_device):
+    return triton_device
 
 
 def moved(optimizer, device):
@@ -107,34 +106,23 @@ def test_self_check_passes_and_leaves_the_generator_alone(device):
     ],
 )
 def test_a_wrong_kernel_trips_the_self_check(device, monkeypatch, constant, wrong, reason):
-    import triton
-    import triton.language as tl
-
-    from stoker.optim import triton_step
-
-    monkeypatch.setattr(triton_step, constant, tl.constexpr(wrong))
-    for name, function in vars(triton_step).items():  # forget whatever was compiled before
-        if isinstance(function, triton.JITFunction):
-            monkeypatch.setattr(triton_step, name, triton.jit(function.fn))
+    spoil(monkeypatch, "stoker.optim.triton_step", **{constant: wrong})
     with pytest.warns(StokerWarning, match=reason):
         assert not gpu.KERNEL.runs_on(device)
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(
-    ("target", "wide_load"),
-    [("sm_80", "ld.global.v4"), ("sm_90", "ld.global.v4"), ("gfx942", "global_load_dwordx4")],
-)
-def test_kernel_compiles(target, wide_load, tmp_path):
+def test_kernel_compiles(tmp_path):
     variants = [
         {"records": "*i64", "count": "i32", "WEIGHT_TYPE": dtype, "GRADIENT_TYPE": dtype}
         | {"CODED": coded, "ALIGNMENT": alignment, "TILE": gpu.TILE}
         for dtype, coded, alignment in [("bf16", True, 16), ("fp32", True, 1), ("fp16", False, 16)]
     ]
-    aligned, unaligned, _ = compile_for(
-        target, "stoker.optim.triton_step", "adamw_step", variants, tmp_path
-    )
-    assert aligned.count(wide_load) > unaligned.count(wide_load)
+    variants = [("adamw_step", arguments) for arguments in variants]
+    compiled = compile_for("stoker.optim.triton_step", variants, tmp_path)
+    for target, wide_load in TARGETS.items():
+        aligned, unaligned, _ = compiled[target]
+        assert aligned.count(wide_load) > unaligned.count(wide_load)
 
 
 @pytest.mark.gpu
@@ -143,11 +131,8 @@ def test_a_card_follows_the_cpu_without_waiting(dtype):
     start = train(AdamW8bit(parameters(dtype=dtype)), 3)
     on_card = train(moved(start, "cuda"), range(3, 4))  # the self-check does wait
     assert_agree(snapshot(on_card), snapshot(train(start, range(3, 4))))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         on_card.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ cannot compile or disagrees.
 
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -38,7 +39,7 @@ class Kernel:
 
     `self_check(device)` runs the kernel and its twin on a small input, and raises if they differ.
     It imports the kernel's module itself, and leaves torch's global random generators alone.
-    Whatever the caller's modes, it runs with gradients on and autocast off.
+    It runs outside the caller's modes, such as no_grad, autocast and activation checkpointing.
     """
 
     name: str
@@ -71,8 +72,8 @@ class Kernel:
             problem = f"Triton could not be imported: {_summary(error)}"
             return Choice(self.name, device, problem=problem)
         try:
-            with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-                self.self_check(device)
+            with ThreadPoolExecutor(1) as fresh:  # torch's modes and hooks belong to a thread
+                fresh.submit(self.self_check, device).result()
         except Exception as error:
             problem = f"its Triton kernel failed a self-check: {_summary(error)}"
             return Choice(self.name, device, problem=problem)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stoker.errors import DataError
+from stoker.native.transfer import Transfer
 from stoker.nnue.architecture import INPUTS
 
 
@@ -20,6 +22,14 @@ class SparseBatch:
     stm: Tensor  # int16 [size, 32]
     nstm: Tensor  # int16 [size, 32]
     target: Tensor  # float32 [size]: the expected result for the side to move, from 0 to 1
+
+    def __post_init__(self) -> None:
+        shape = self.stm.shape
+        if len(shape) != 2 or self.nstm.shape != shape or self.target.shape != shape[:1]:
+            raise DataError(
+                "A SparseBatch needs stm and nstm of shape [size, slots] and a target of [size], "
+                f"not {list(shape)}, {list(self.nstm.shape)} and {list(self.target.shape)}."
+            )
 
     @property
     def size(self) -> int:
@@ -39,7 +49,8 @@ class SparseBatch:
         return _as_matrix(self.nstm)
 
     def to(self, device: torch.device | str) -> "SparseBatch":
-        return SparseBatch(self.stm.to(device), self.nstm.to(device), self.target.to(device))
+        """The batch on a device. The host does not wait for a copy to a GPU."""
+        return SparseBatch(*Transfer((self.stm, self.nstm, self.target), device).arrive())
 
 
 def _as_matrix(inputs: Tensor) -> Tensor:

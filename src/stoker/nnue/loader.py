@@ -16,6 +16,7 @@ from stoker.nnue.data.paths import Entry, as_entries
 from stoker.nnue.data.settings import SHUFFLE_BUFFER, FilterSettings, LoaderOptions, Part, View
 from stoker.nnue.data.state import LoaderState, damaged_state, describe_stream, read_state
 from stoker.nnue.data.stream import SampleStream
+from stoker.nnue.feeding import Feeder
 
 
 class BatchLoader:
@@ -36,6 +37,7 @@ class BatchLoader:
         skip_bad: Skip damaged records and count them in `bad_records`, rather than raise.
         shuffle_buffer: About how many positions are shuffled together.
         threads: How many decode ahead. By default, one for every four cores.
+        device: Where batches go. For a GPU, each is copied while the one before it is in use.
     """
 
     splits_batches = True  # tells Run.steps that every rank takes part in every batch
@@ -62,14 +64,17 @@ class BatchLoader:
         skip_bad: bool = False,
         shuffle_buffer: int = SHUFFLE_BUFFER,
         threads: int | None = None,
+        device: torch.device | str = "cpu",
     ) -> None:
         options = _check_options(locals())
-        self._wdl = wdl if callable(wdl) else _check_wdl(wdl)
+        wdl_at = _wdl_schedule(wdl)
+        self._device = torch.device(device)
         self._stream = (
             LibraryStream(as_entries(files), options.library, options)
             if options.library
             else SampleStream(as_entries(files), options)
         )
+        self._feeder = Feeder(self._stream, wdl_at)
         self._close = weakref.finalize(self, self._stream.close)
         self._description = describe_stream(options, self._stream.sizes_and_checksums())
         self._epoch = self._batches = 0
@@ -86,15 +91,16 @@ class BatchLoader:
         return self._stream.bad_records
 
     def __iter__(self) -> Iterator[SparseBatch]:
-        while (batch := self._next_in_epoch()) is not None:
+        while (batch := self._next_in_epoch(self._device)) is not None:
             yield batch
 
-    def next_batch(self, device: torch.device | str = "cpu") -> tuple[bool, SparseBatch]:
+    def next_batch(self, device: torch.device | str | None = None) -> tuple[bool, SparseBatch]:
         """The next batch, for ever, and whether the data started again to give it."""
+        device = self._device if device is None else torch.device(device)
         while True:
             new_epoch = self._starts_epoch
-            if (batch := self._next_in_epoch()) is not None:
-                return new_epoch, batch.to(device)
+            if (batch := self._next_in_epoch(device)) is not None:
+                return new_epoch, batch
 
     def count_batches(self) -> int:
         """The batches in an epoch. With a filter, a holdout or games, this decodes all the data.
@@ -110,14 +116,14 @@ class BatchLoader:
             epoch=self._epoch,
             batches=self._batches,
             starts_epoch=self._starts_epoch,
-            place=self._stream.place(),
+            place=self._feeder.place(),
             stream=self._description,
         ).model_dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         state = read_state(state_dict, self._description)
         try:
-            self._stream.go_to(state.place)
+            self._feeder.go_to(state.place)
         except ValueError as error:
             raise damaged_state(f"place: {error}") from None
         self._epoch, self._batches = state.epoch, state.batches
@@ -133,18 +139,17 @@ class BatchLoader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _next_in_epoch(self) -> SparseBatch | None:
+    def _next_in_epoch(self, device: torch.device) -> SparseBatch | None:
         """None marks the end of an epoch, and starts the next."""
         self._refuse_if_closed()
-        wdl = _check_wdl(self._wdl(self._batches)) if callable(self._wdl) else self._wdl
-        arrays = self._stream.next_batch(self._batches, wdl)
-        self._starts_epoch = arrays is None
-        if arrays is None:
+        batch = self._feeder.take(self._batches, device)
+        self._starts_epoch = batch is None
+        if batch is None:
             self._stream.start_epoch()
             self._epoch += 1
             return None
         self._batches += 1
-        return SparseBatch(*map(torch.from_numpy, arrays))
+        return batch
 
     def _refuse_if_closed(self) -> None:
         if not self._close.alive:
@@ -164,6 +169,13 @@ def _check_options(arguments: Mapping[str, object]) -> LoaderOptions:
         name = ".".join(map(str, problem["loc"]))
         found = f"{name} is {problem['input']!r}. " if name else ""
         raise ConfigError(f"BatchLoader: {found}{expected}.") from None
+
+
+def _wdl_schedule(wdl: float | Callable[[int], float]) -> Callable[[int], float]:
+    if callable(wdl):
+        return lambda batches: _check_wdl(wdl(batches))
+    fixed = _check_wdl(wdl)
+    return lambda _: fixed
 
 
 def _check_wdl(wdl: float) -> float:
