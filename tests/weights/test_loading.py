@@ -150,6 +150,14 @@ def test_tied_names_that_differ_are_refused_unless_the_checkpoint_says_why(tmp_p
         assert torch.equal(model.trunk.embed.weight, state["trunk.embed.weight"])
 
 
+def test_one_layer_under_two_names_is_never_untied(tmp_path):
+    layer = nn.Linear(1, 1, bias=False)
+    save_weights({"0.weight": torch.zeros(1, 1), "1.weight": torch.ones(1, 1)}, tmp_path)
+    (tmp_path / "config.json").write_text('{"tie_word_embeddings": false}')
+    with pytest.raises(WeightsError, match="hold different values"):
+        load_weights(nn.Sequential(layer, layer), tmp_path)
+
+
 def test_every_fault_is_listed_and_the_module_is_left_alone(state):
     del state["trunk.norm.bias"], state["trunk.count"]
     state |= {"head.weight": torch.ones(4, 2), "head.bias": torch.ones(2, dtype=torch.int8)}
@@ -224,7 +232,7 @@ def test_a_new_head_keeps_its_values_or_is_initialised(state):
     for source, ignore in (state, "head"), (with_fresh, ()):
         report = load_weights(model := empty(), source, ignore=ignore)
         assert 0 < model.head.weight.abs().max() <= 0.5
-        assert "initialised by reset_parameters()" in str(report)
+        assert "initialised by the module" in str(report)
 
 
 def test_nothing_is_left_on_the_meta_device_in_silence(state):

@@ -190,9 +190,10 @@ def test_only_a_tensor_wanted_as_stored_keeps_the_file_mapped(tmp_path):
     assert (mappings(), descriptors()) == (0, 0)
 
 
-def test_a_file_rewritten_in_place_is_an_error_and_not_a_crash(tmp_path):
-    path = tmp_path / "w.safetensors"
-    save_file({"w": torch.ones(5000)}, path)
+@pytest.mark.parametrize(("name", "write"), [("w.safetensors", save_file), ("w.pt", torch.save)])
+def test_a_file_rewritten_in_place_is_an_error_and_not_a_crash(tmp_path, name, write):
+    path = tmp_path / name
+    write({"w": torch.ones(5000)}, path)
     vb = VarBuilder.open(path)
     os.truncate(path, 100)
     with pytest.raises(WeightsError, match="rewritten while it was open"):

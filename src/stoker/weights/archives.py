@@ -14,12 +14,23 @@ import torch
 
 from stoker import limits
 from stoker.errors import WeightsError
+from stoker.weights.formats import HeldFile
 from stoker.weights.header import GET_AGAIN, Entry
 from stoker.weights.names import join
 from stoker.weights.sources import Request, Source, Tensors, from_array
 
 
-def open_pickle(path: Path) -> Source:
+class Pickle(Tensors):
+    def __init__(self, path: Path) -> None:
+        self._held = HeldFile(path)
+        super().__init__(str(path), _pickled_tensors(path))
+
+    def read(self, name: str, request: Request) -> torch.Tensor:
+        self._held.require_unchanged()  # torch.save writes in place
+        return super().read(name, request)
+
+
+def _pickled_tensors(path: Path) -> dict[str, torch.Tensor]:
     """Nested dictionaries give dotted names, and whatever is not a tensor is left out."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of pickle protocols and TorchScript
@@ -35,7 +46,7 @@ def open_pickle(path: Path) -> Source:
             f"{path}: expected a dictionary of tensors, found a {type(content).__name__} "
             "with none. Save the model's state_dict()."
         )
-    return Tensors(str(path), tensors)
+    return tensors
 
 
 def _unpickle(path: Path) -> object:

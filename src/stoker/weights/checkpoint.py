@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from stoker.weights.archives import Npz, open_pickle
+from stoker.weights.archives import Npz, Pickle
 from stoker.weights.formats import format_of
 from stoker.weights.header import Entry
 from stoker.weights.locating import Files
@@ -39,6 +39,6 @@ def open_file(path: Path) -> Source:
         case "safetensors":
             return SafetensorsFile(path)
         case "torch":
-            return open_pickle(path)
+            return Pickle(path)
         case "npz":
             return Npz(path)

@@ -1,8 +1,9 @@
 """Build a module without memory or time for its parameters."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,8 +26,9 @@ class _Emptier:
         self._stand_ins = WeakIdKeyDictionary()  # a parameter registered twice stays one
 
     def enter(self, thread: int) -> None:
+        hook: Callable[..., Any] = self._empty  # torch's annotation forgets that it may return one
         with self._lock:
-            self._handle = self._handle or register_module_parameter_registration_hook(self._empty)
+            self._handle = self._handle or register_module_parameter_registration_hook(hook)
             self._threads.append(thread)
 
     def leave(self, thread: int) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import os
 import stat
+import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,26 @@ def naming_failures(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise WeightsError(f"Could not read {path}: {error.strerror or error}.") from error
+
+
+class HeldFile:
+    """A file that stays open, so that a new file under the same name changes nothing here."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with naming_failures(path):
+            self.file = path.open("rb")
+        weakref.finalize(self, self.file.close)
+        self._stamp = self._current_stamp()
+
+    def require_unchanged(self) -> None:
+        """Reading a mapping of a file that was rewritten in place can kill the process."""
+        if self._current_stamp() != self._stamp:
+            raise WeightsError(f"{self.path} was rewritten while it was open. Open it again.")
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.file.fileno())
+        return status.st_size, status.st_mtime_ns
 
 
 def format_of(path: Path) -> Literal["safetensors", "torch", "npz"]:

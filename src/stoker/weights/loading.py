@@ -2,8 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -11,9 +11,10 @@ from torch import nn
 
 from stoker.errors import WeightsError
 from stoker.weights.builder import CPU, Device, VarBuilder, View
+from stoker.weights.former_names import present_names
 from stoker.weights.fresh import Fresh
 from stoker.weights.locating import Location
-from stoker.weights.matching import match_names
+from stoker.weights.matching import Matching, match_names, match_present_names
 from stoker.weights.names import Rename, join, renamer, shape_mismatch, suggest
 from stoker.weights.report import LoadReport
 from stoker.weights.slots import Slot, initial_values, slots_of
@@ -47,9 +48,7 @@ def load_weights(
     return _Loading(module, builder, str if rename is None else renamer(rename), patterns).run()
 
 
-def _builder_for(
-    source: Loadable,
-) -> VarBuilder:
+def _builder_for(source: Loadable) -> VarBuilder:
     if isinstance(source, VarBuilder):
         return source
     if isinstance(source, Mapping):
@@ -80,11 +79,12 @@ class _Loading:
     ) -> None:
         self._builder, self._rename, self._ignores = builder, rename, _matcher(ignore)
         self._module = module
+        self._stored_views = [(v, v.source) for v in builder._views if isinstance(v.source, Source)]
         self._slots, strays = slots_of(module)
         self._report = LoadReport(" or ".join(view.source.label for view in builder._views))
         self._found: dict[str, _Stored] = {}
         self._ambiguous: dict[str, list[str]] = {}
-        self._initial_values = cache(initial_values)
+        self._initial_values = cache(partial(initial_values, module))
         self._faults = [
             f"{name}: extra state, which is neither a parameter nor a buffer"
             for name in strays
@@ -92,9 +92,8 @@ class _Loading:
         ]
 
     def run(self) -> LoadReport:
-        for view in self._builder._views:
-            if isinstance(view.source, Source):
-                self._match(view, view.source)
+        for view, source in self._stored_views:
+            self._match(view, source)
         for slot in list(self._slots):
             self._untie_if_declared(slot)
         plans = [(slot, self._plan(slot)) for slot in self._slots]
@@ -121,9 +120,9 @@ class _Loading:
         names = [name for slot in self._slots for name in slot.names if not self._ignores(name)]
         spell = view.stored_name if view.renames else str
         wanted = {name: spell(self._rename(name)) for name in names}
-        asked = dict.fromkeys(wanted.values())
+        asked = set(wanted.values())
         offered = dict.fromkeys(n for n in place.names() if n in asked or not self._ignores(n))
-        matching = match_names(asked, offered)
+        matching = self._best_matching(wanted, offered)
         for name, spelled in wanted.items():
             if name in self._found or name in self._ambiguous:
                 continue
@@ -135,8 +134,20 @@ class _Loading:
             elif spelled in matching.ambiguous:
                 self._ambiguous[name] = matching.ambiguous[spelled]
 
+    def _best_matching(self, wanted: dict[str, str], offered: Collection[str]) -> Matching:
+        """By the stored names or, if those leave a slot empty, by what they have become."""
+        asked = dict.fromkeys(wanted.values())
+        plain = match_names(asked, offered)
+        unmatched = {name for name, spelled in wanted.items() if spelled not in plain.found}
+        if not any(slot.names and unmatched.issuperset(slot.names) for slot in self._slots):
+            return plain
+        updated = match_present_names(asked, present_names(self._module, offered))
+        return max(plain, updated, key=lambda matching: len(matching.found))
+
     def _untie_if_declared(self, slot: Slot) -> None:
         """Some classes tie a head that their checkpoints say is its own, as for FLAN-T5."""
+        if len(slot.holders) < len(slot.names):
+            return  # one layer under two names can't hold two values
         names = [name for name in slot.names if name in self._found]
         for name in names[1:]:
             one, other = self._found[names[0]], self._found[name]
@@ -199,11 +210,11 @@ class _Loading:
             return slot.tensor
         layer, attribute = slot.holders[0]
         if (value := self._initial_values(layer).get(attribute)) is not None:
-            self._note(f"{why}: initialised by reset_parameters()", slot.path)
+            self._note(f"{why}: initialised by the module", slot.path)
             return value
         self._faults.append(
-            f"{slot.path}: {why}, yet without values on the meta device. Give it values first; "
-            "empty_weights() leaves buffers theirs."
+            f"{slot.path}: {why}, yet without values on the meta device. Give it values first, "
+            "or give its layer a reset_parameters(). empty_weights() leaves buffers their values."
         )
         return slot.tensor
 
@@ -219,25 +230,23 @@ class _Loading:
         used = set(self._found.values())
         for source, name in used:
             source.asked.add(name)
-        for view in self._builder._views:
-            if isinstance(source := view.source, Source):
-                for name in View(source, view.prefix).names():
-                    full = join(view.prefix, name)
-                    if full in source.ties or (source, full) in used:
-                        continue
-                    if self._ignores(name):
-                        self._note("ignored in the checkpoint", full)
-                    else:
-                        self._report.unused.append(full)
+        for view, source in self._stored_views:
+            for name in view.names():
+                full = join(view.prefix, name)
+                if full in source.ties or (source, full) in used:
+                    continue
+                if self._ignores(name):
+                    self._note("ignored in the checkpoint", full)
+                else:
+                    self._report.unused.append(full)
 
 
 def _misfit(tensor: torch.Tensor, stored: _Stored, tied: _Stored) -> str | None:
     entry = stored.source.entry(stored.name)
     if not nn.parameter.is_lazy(tensor) and entry.shape != tensor.shape:
         return shape_mismatch(tensor.shape, entry.shape)
-    if _kind(getattr(torch, entry.dtype)) != _kind(tensor.dtype) and isinstance(
-        tensor, nn.Parameter
-    ):
+    same_kind = _kind(getattr(torch, entry.dtype)) == _kind(tensor.dtype)
+    if isinstance(tensor, nn.Parameter) and not same_kind:
         return f"expected {tensor.dtype}, found {entry.dtype}, which a cast would not preserve"
     if stored != tied and not _equal(stored, tied):
         return (

@@ -8,14 +8,19 @@ import math
 import mmap
 import os
 import threading
-import weakref
 from abc import abstractmethod
 from pathlib import Path
 
 import torch
 
 from stoker.errors import WeightsError
-from stoker.weights.formats import SNIFF_BYTES, naming_failures, read_header, refuse_impostor
+from stoker.weights.formats import (
+    SNIFF_BYTES,
+    HeldFile,
+    naming_failures,
+    read_header,
+    refuse_impostor,
+)
 from stoker.weights.header import LENGTH_BYTES, Entry, Header, header_length, parse_header
 from stoker.weights.sources import Part, Request, Source
 
@@ -85,23 +90,17 @@ class SafetensorsBuffer(_Safetensors):
 
 
 class SafetensorsFile(_Safetensors):
-    """The file stays open, so a new file under the same name changes nothing here."""
-
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._held = HeldFile(path)
         with naming_failures(path):
-            self._file = path.open("rb")
-            weakref.finalize(self, self._file.close)
-            self._stamp = self._current_stamp()
-            super().__init__(str(path), read_header(self._file, str(path)))
+            super().__init__(str(path), read_header(self._held.file, str(path)))
         self._mapping: mmap.mmap | None = None
         self._lent: set[str] = set()
         self._lock = threading.Lock()
 
     def read(self, name: str, request: Request) -> torch.Tensor:
-        if self._current_stamp() != self._stamp:
-            raise WeightsError(f"{self.label} was rewritten while it was open. Open it again.")
-        with naming_failures(self._path):
+        self._held.require_unchanged()
+        with naming_failures(self._held.path):
             lent = self._lend(name, request)
             return super().read(name, request) if lent is None else lent
 
@@ -128,8 +127,4 @@ class SafetensorsFile(_Safetensors):
 
     def _map(self, start: int, length: int) -> mmap.mmap:
         """Copy-on-write, so that training never reaches the file."""
-        return mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+        return mmap.mmap(self._held.file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)

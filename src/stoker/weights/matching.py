@@ -51,6 +51,16 @@ def match_names(wanted: Collection[str], stored: Collection[str]) -> Matching:
     return matching
 
 
+def match_present_names(wanted: Collection[str], present: Mapping[str, str]) -> Matching:
+    """As `match_names`, given {what a tensor is called now: its stored name}."""
+    matching = match_names(wanted, present)
+    for name, now in matching.found.items():
+        matching.found[name] = present[now]
+        if present[now] != now:
+            matching.reasons.setdefault(name, []).append("renamed by transformers' own table")
+    return matching
+
+
 def _bare(name: str) -> str:
     *path, last = name.split(".")
     return ".".join([*(part for part in path if part not in _WRAPPERS), last])

@@ -1,8 +1,8 @@
 """A module's tensors, each once, with every place that holds it."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import methodcaller
 
 import torch
 from torch import nn
@@ -69,18 +69,28 @@ def slots_of(module: nn.Module) -> tuple[list[Slot], list[str]]:
     return list(slots.values()), strays
 
 
-def initial_values(layer: nn.Module) -> dict[str, torch.Tensor]:
-    """What the layer's own `reset_parameters` gives its tensors. The layer is not touched."""
-    if not hasattr(layer, "reset_parameters"):
+def initial_values(module: nn.Module, layer: nn.Module) -> dict[str, torch.Tensor]:
+    """What a layer of `module` would give its own tensors at the start. Neither is touched."""
+    if (initialise := _initialiser(module, layer)) is None:
         return {}
-    unset = {id(tensor): _unset(tensor) for tensor in (*layer.parameters(), *layer.buffers())}
-    twin = copy.deepcopy(layer, unset)
-    methodcaller("reset_parameters")(twin)
-    made = (*twin.named_parameters(), *twin.named_buffers())
-    return {name: tensor.detach() for name, tensor in made if not tensor.isnan().any()}
+    own = {id(tensor) for tensor in (layer._parameters | layer._buffers).values()}
+    unset = {
+        id(tensor): _unset(tensor, "cpu" if id(tensor) in own else "meta")
+        for tensor in (*layer.parameters(), *layer.buffers())
+    }
+    initialise(twin := copy.deepcopy(layer, unset))
+    made = (*twin.named_parameters(recurse=False), *twin.named_buffers(recurse=False))
+    return {name: t.detach() for name, t in made if not (t.is_meta or t.isnan().any())}
 
 
-def _unset(tensor: torch.Tensor) -> torch.Tensor:
-    """NaN shows which tensors `reset_parameters` leaves out."""
-    data = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device="cpu")
-    return like(tensor, data) if isinstance(tensor, nn.Parameter) else data
+def _initialiser(module: nn.Module, layer: nn.Module) -> Callable[[nn.Module], object] | None:
+    """torch's `reset_parameters`, or the `_init_weights` of a transformers model."""
+    models = [m for m in module.modules() if hasattr(m, "_init_weights") and layer in m.modules()]
+    of_the_model = getattr(models[-1], "_init_weights", None) if models else None
+    return getattr(type(layer), "reset_parameters", of_the_model)
+
+
+def _unset(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    """NaN shows which tensors an initialiser leaves out. No mark says "initialised" any more."""
+    data = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=device)
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
