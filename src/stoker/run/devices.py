@@ -54,6 +54,8 @@ def pick_device(
     """
     if otherwise not in ("cpu", "wait", "fail"):
         raise ConfigError(f"otherwise: expected 'cpu', 'wait' or 'fail', found {otherwise!r}.")
+    if timeout is not None and not timeout >= 0:
+        raise ConfigError(f"timeout: expected seconds, at least 0, found {timeout!r}.")
     need = _Need(_to_bytes(memory), idle, tuple(prefer))
     if torch.cuda.is_available():
         patience = float("inf") if timeout is None and otherwise == "wait" else timeout or 0.0

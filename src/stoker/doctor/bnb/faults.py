@@ -172,8 +172,9 @@ def _warnings(install: Install, fault: Fault | None) -> Iterator[Finding]:
     if changed and not _is_patched(install):
         names = ", ".join(name.removeprefix("bitsandbytes/") for name in changed[:5])
         detail = f"{len(changed)} file(s) differ from what pip installed (RECORD): {names}"
-        fix = shell_line(*install.install_command(install.name))
-        yield Finding(_CHECK, "warn", detail, "patched-by-hand", None if fault else fix)
+        again = shell_line(*install.install_command(install.name))
+        fix = f"to have this release's own files back: {again}"
+        yield Finding(_CHECK, "warn", detail, "patched-by-hand", fix)
     if (override := _overridden(install)) and override != fault:
         yield Finding(_CHECK, "warn", override.cause, override.code, override.fix)
     # Probes don't import from the working folder, but the user's scripts there will.

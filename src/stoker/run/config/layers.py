@@ -42,7 +42,7 @@ def warn_of_slips(root: Setting) -> None:
         names = {str(key): child for key, child in section.children.items()}
         written = [name for name, child in names.items() if not child.is_added]
         for name in sorted(names.keys() - written):
-            for near in get_close_matches(name, written, n=1):
+            for near in get_close_matches(name, written, n=1, cutoff=0.75):
                 added, meant = dotted((*keys, name)), dotted((*keys, near))
                 problem = f"{names[name].place}: {added} is a new key. Did you mean {meant}?"
                 warnings.warn(problem, StokerWarning, stacklevel=3)

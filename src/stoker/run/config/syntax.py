@@ -113,6 +113,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: Source) -> Con
 class _Document:
     def __init__(self, text: str, source: Source, room: int) -> None:
         self.values = 0  # an alias counts as all that it stands for
+        self._repeated = 0  # the length of all the text that aliases stand for
         self._events: Iterator[yaml.Event] = yaml.parse(text, _Parser)
         self._source, self._room = source, room
         self._anchors: dict[str, Setting] = {}
@@ -156,8 +157,11 @@ class _Document:
                 f"*{shorten(name)} names no value that is complete by here. "
                 "Put quotes around text that starts with *."
             )
-        for keys, _ in self._anchors[name].walk():
+        for keys, setting in self._anchors[name].walk():
             self._count(here, depth + len(keys))
+            self._repeated += len(setting.text) + (len(str(keys[-1])) if keys else 0)
+        if self._repeated > limits.CONFIG_BYTES:
+            raise here.error(f"aliases may stand for at most {limits.CONFIG_BYTES:,} bytes in all.")
         return self._anchors[name]
 
     def _count(self, here: Setting, depth: int) -> None:

@@ -1,11 +1,11 @@
 """Checking settings against a pydantic schema, and saying where each mistake was made."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from stoker.errors import ConfigError
@@ -25,15 +25,39 @@ def validate(root: Setting, schema: type[_Schema]) -> _Schema:
     if issubclass(schema, RecipeConfig):
         root = _with_one_length(root)
     try:
-        return schema.model_validate(_plain(root, (), as_text=()))
-    except ValidationError as error:
-        problems = error.errors(include_url=False)
-    # In `dir: 2024` or `column: no`, what looked like a number or a flag was meant as text.
-    as_text = {_locate(root, each)[0] for each in problems if each["type"] in _TEXT_WANTED}
-    try:
-        return schema.model_validate(_plain(root, (), as_text))
+        config = _build(root, schema)
     except ValidationError as error:
         raise ConfigError(_explain(error.errors(), root, Outline.of(schema))) from None
+    for keys, setting in _ignored(config, root, ()):
+        raise setting.error(_unknown(keys, Outline.of(schema)))
+    return config
+
+
+def _build(root: Setting, schema: type[_Schema]) -> _Schema:
+    try:
+        return schema.model_validate(_plain(root, (), as_text=()))
+    except ValidationError as error:
+        # In `dir: 2024` or `column: no`, what looked like a number or a flag was meant as text.
+        wanted = [problem for problem in error.errors() if problem["type"] in _TEXT_WANTED]
+    return schema.model_validate(_plain(root, (), {_locate(root, each)[0] for each in wanted}))
+
+
+def _ignored(value: object, setting: Setting, keys: Keys) -> Iterator[tuple[Keys, Setting]]:
+    """The keys that pydantic dropped in silence, from models that didn't choose an `extra`."""
+    read: dict[object, object] = {}
+    if isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            aliases = getattr(field.validation_alias, "choices", [field.validation_alias])
+            for alias in (name, *aliases):
+                read[getattr(alias, "path", [alias])[0]] = getattr(value, name)
+    elif isinstance(value, dict | list | tuple):
+        read = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    is_silent = isinstance(value, BaseModel) and "extra" not in value.model_config
+    for key, child in setting.children.items():
+        if key in read:
+            yield from _ignored(read[key], child, (*keys, key))
+        elif is_silent and not isinstance(value, RootModel):
+            yield (*keys, key), child
 
 
 def _with_one_length(root: Setting) -> Setting:
@@ -96,7 +120,7 @@ def _explain(problems: list[ErrorDetails], root: Setting, outline: Outline) -> s
 def _mistake(keys: Keys, problem: ErrorDetails, setting: Setting, outline: Outline) -> str:
     kind = problem["type"]
     if kind == "extra_forbidden":
-        return f"unknown key {dotted(keys)}. {_nearest(keys, outline)}"
+        return _unknown(keys, outline)
     if kind == "missing" and not isinstance(setting.value, list):
         while required := outline.at(keys).required:
             keys = (*keys, required[0])
@@ -109,6 +133,10 @@ def _mistake(keys: Keys, problem: ErrorDetails, setting: Setting, outline: Outli
     if not expected or (expected in ("text", "a path") and kind not in _TEXT_WANTED):
         return f"{subject}{problem['msg']}, found {setting.show()}."
     return f"{subject}expected {expected}, found {setting.show()}."
+
+
+def _unknown(keys: Keys, outline: Outline) -> str:
+    return f"unknown key {dotted(keys)}. {_nearest(keys, outline)}"
 
 
 def _nearest(keys: Keys, outline: Outline) -> str:
