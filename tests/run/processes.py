@@ -5,8 +5,10 @@ import os
 import random
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,10 @@ import torch.distributed as dist
 from stoker.cli import main
 from stoker.run.checkpoints.keeper import Keeper
 from stoker.run.steps import StepWork
+
+ROOT = Path(__file__).parents[2]
+_PRELOADED = ["pytest", "torch._dynamo", "stoker.run.training", "stoker.nnue.recipe"]
+_ONE_CPU_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends SIGKILL")
 
@@ -35,7 +41,7 @@ class Outcome(NamedTuple):
 def run_ranks(target, *args, world_size=1, env=None, fault=None):
     """Call `target(*args)` in `world_size` processes that are set up as torchrun would do it."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "torch._dynamo", "stoker.run.training"])
+    context.set_forkserver_preload(_PRELOADED)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
@@ -81,6 +87,30 @@ def train_through_kills(*arguments, kills, world_size=1, seed=0):
         assert outcome.codes[rank] == -signal.SIGKILL, (fault, outcome)
         assert 0 not in outcome.codes, (fault, outcome)
     return stoker_train(*arguments, world_size=world_size).check()
+
+
+@contextmanager
+def started(*arguments, env=None, cwd=None):
+    """A new `python ARGUMENTS` in a process group of its own, with its two streams as one."""
+    settings = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **_ONE_CPU_THREAD}
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **settings, **(env or {})},
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class Fault(NamedTuple):
@@ -140,7 +170,7 @@ def _launcher_env(rank, world_size, port):
 
 def _enter(target, args, variables, log, fault):
     os.environ.clear()
-    os.environ.update(variables, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(variables, **_ONE_CPU_THREAD)
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # for a DataLoader's workers
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

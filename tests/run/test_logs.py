@@ -19,7 +19,7 @@ def log_norm(script):
 def test_a_step_has_one_row_whoever_logs_to_it(tmp_path):
     with stoker.Run(tmp_path, device="cpu") as run:
         run.log(baseline=np.float32(2))
-        for step in run.steps(run.shard("ab"), epochs=1):
+        for step in run.steps(run.shard(["a", "b"]), epochs=1):
             run.log(word="a longer text than the next")
             run.log(word=next(iter(step)), bad=math.nan)
         run.log(val_loss=torch.tensor([0.5]))

@@ -35,7 +35,7 @@ def test_a_signal_saves_at_the_end_of_the_step_and_exits(tmp_path, sent):
 
 
 @pytest.mark.parametrize(
-    ("sent", "ending"), zip(SIGNALS, [KeyboardInterrupt, SystemExit], strict=True)
+    ("sent", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
 def test_a_second_signal_exits_at_once(tmp_path, sent, ending):
     with pytest.raises(ending):

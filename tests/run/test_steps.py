@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import stoker
-from stoker.errors import ConfigError, DataError, StokerError, StokerWarning
+from stoker.errors import ConfigError, DataError, StokerError
 from tests.run import toy
 from tests.run.scripts import Script, assert_same_bits, train
 
@@ -241,18 +241,3 @@ def test_empty_data_is_refused_rather_than_waited_for(run):
 def test_misuse_is_named(run, misuse, message):
     with pytest.raises(StokerError, match=message):
         misuse(run)
-
-
-def test_leaving_a_step_half_way_is_refused(run, model):
-    with pytest.raises(StokerError, match="before its last batch"):
-        for step in run.steps(run.shard([X, X]), steps=1, batches_per_step=2):
-            for x in step:
-                run.backward(loss_of(model, x))
-                break
-
-
-def test_training_with_nothing_tracked_is_warned_of(run):
-    with pytest.warns(StokerWarning, match="Nothing was passed to run.track"):
-        for step in run.steps(run.shard([X]), steps=1):
-            for x in step:
-                run.backward(loss_of(nn.Linear(3, 1).double(), x))

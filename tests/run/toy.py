@@ -83,14 +83,28 @@ def train(run, config):
 
 
 def _have_accident(run, number):
-    """TOY_ACCIDENT is "RANK STEP WHAT", with `raise` or a signal's name. It happens once."""
+    """TOY_ACCIDENT is "RANK STEP WHAT". It happens once.
+
+    WHAT is `raise`, a signal's name, or `wait`, which lasts until a signal comes from outside.
+    """
     rank, step, what = os.environ.get("TOY_ACCIDENT", "0 0 none").split()
     mark = run.dir.with_name(f"accident-{step}")
     if (run.rank, number) == (int(rank), int(step)) and not mark.exists():
         mark.touch()
         if what == "raise":
             raise ZeroDivisionError("a planned accident")
-        os.kill(os.getpid(), getattr(signal, what))
+        if what == "wait":
+            _wait_for_signal()
+        else:
+            os.kill(os.getpid(), getattr(signal, what))
+
+
+def _wait_for_signal():
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    print("waiting", flush=True)
+    os.read(reader, 1)
 
 
 def write_config(folder):

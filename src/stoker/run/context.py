@@ -83,7 +83,7 @@ class Run:
         self._shards: WeakSet[ShardedLoader[Any]] = WeakSet()
         # Held weakly, so that a break ends a loop at once.
         self._loops: WeakSet[Generator[Step[Any], None, None]] = WeakSet()
-        self._held = ExitStack()
+        self._held, self._is_over = ExitStack(), False
         try:
             self._open()
         except BaseException as error:
@@ -100,10 +100,8 @@ class Run:
             kept = self._keeper.newest
             where = f"The last good checkpoint is {kept}." if kept else "Nothing was saved yet."
             error.args = (f"{error} {where} Lower the learning rate, or check the data.",)
-        elif (
-            error is None and self._keeper.loops_begun and self.step == self._stepper.first_step > 0
-        ):
-            self.print(f"This run had already finished, at step {self.step:,}.")
+        elif error is None and self._keeper.loops_begun:
+            self._tell_how_it_stands()
         if isinstance(error, Exception):
             shown = str(error) if isinstance(error, StokerError) else traceback.format_exc()
             self._journal.record(f"Error: {shown.rstrip()}", force=True)
@@ -153,6 +151,7 @@ class Run:
         one for each rank. Iterate it for this rank's share. With no length, the loop runs until
         you leave it. `unit` is what the progress bar calls the things that `backward` counts.
         """
+        self._require_open()
         if isinstance(source, DataLoader) or not isinstance(source, Source):
             raise ConfigError(
                 f"run.steps expected sharded data with a state_dict, found a "
@@ -191,10 +190,12 @@ class Run:
         Tensors, arrays and lists are concatenated, and dicts and tuples are joined field by field.
         Anything else gives a list. Every rank must call it, and gets the same result.
         """
+        self._require_open()
         return gather(self._group, value, any(each.is_filler for each in self._shards))
 
     def log(self, **metrics: object) -> None:
         """Add rank 0's numbers to the current step's row of metrics.jsonl."""
+        self._require_open()
         self._stepper.log(metrics)
 
     def print(self, *values: object, force: bool = False) -> None:
@@ -204,9 +205,23 @@ class Run:
     def save(self) -> Path | None:
         """Take a checkpoint, and return its folder. Every rank must call it.
 
-        Amid a step's batches, it waits for the end of the step and returns None.
+        Amid a step's batches, it returns None and leaves the saving to the step's end.
         """
+        self._require_open()
         return self._stepper.save()
+
+    def _tell_how_it_stands(self) -> None:
+        if self.step == self._stepper.first_step > 0:
+            self.print(f"This run had already finished, at step {self.step:,}.")
+        elif self.step > (saved := self._keeper.saved_step):
+            self.print(
+                f"The loop was left at step {self.step:,}, and checkpoints reach step {saved:,}. "
+                "To keep the rest, call run.save() after a break."
+            )
+
+    def _require_open(self) -> None:
+        if self._is_over:
+            raise StokerError("This run is over. Use it inside its `with stoker.Run(...)` block.")
 
     def _open(self) -> None:
         settings, group = self._settings, self._group
@@ -249,6 +264,7 @@ class Run:
 
     def _release(self, error: BaseException | None) -> None:
         explained = self._group.explain(error) if isinstance(error, Exception) else error
+        self._is_over = True
         self._held.close()
         self._group.close(failed=error is not None)
         if explained is not None and explained is not error:

@@ -24,12 +24,18 @@ class MeanGradient:
         self._counts: dict[int, float] = {}  # by round: a batch may have several losses
         self._guess = 0.0  # of this rank's samples
         self._earlier: dict[torch.Tensor, torch.Tensor] = {}  # gradients from before this pass
+        self._witness: torch.Tensor | None = None  # a parameter that an earlier batch has reached
 
     @property
     def is_partial(self) -> bool:
         return self.total is None and bool(self._counts)
 
     def backward(self, loss: torch.Tensor, count: float, round_: int, is_last: bool) -> None:
+        if self.total is None and self._witness is not None and self._witness.grad is None:
+            raise StokerError(
+                "The gradients were cleared between two batches of one step. optimizer.step() and "
+                "zero_grad() belong after `for batch in step`, not inside it."
+            )
         self._counts[round_] = self._counts.get(round_) or count
         if is_last and self.total is None:
             self._settle()
@@ -40,6 +46,8 @@ class MeanGradient:
             self._begin(count)
         weight = count / (self.total / self._group.world_size if self.total else self._guess)
         torch.autograd.backward(loss if weight == 1 else loss * weight)
+        if self.total is None and self._witness is None:
+            self._witness = next((p for p in self._parameters() if p.grad is not None), None)
 
     def finish(self) -> None:
         """Complete the mean if the loop skipped its last batch."""
@@ -64,19 +72,12 @@ class MeanGradient:
             if not gradients:
                 raise StokerError(
                     "run.backward can't find the gradients that it has to weigh. Pass the model "
-                    "to run.wrap, and don't clear them between the batches of a step."
+                    "to run.wrap."
                 )
             for gradient in gradients:
                 gradient.mul_(self._guess * self._group.world_size / self.total)
         for parameter, earlier in self._earlier.items():
             parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
-
-
-def count_unshared(group: Group, parameters: Iterable[torch.Tensor]) -> int:
-    """How many of the parameters have a gradient that is not the same on all ranks."""
-    sizes = [0.0 if p.grad is None else float(p.grad.float().norm()) for p in parameters]
-    by_rank = group.collect(Meeting.BACKWARD, sizes)
-    return sum(max(each) > 1.001 * min(each) for each in zip(*by_rank, strict=False))
 
 
 class _Weightless(torch.autograd.Function):

@@ -62,6 +62,11 @@ class Group:
         channel, self._channel = self._channel, None
         if channel is None:
             return
+        if not failed:
+            self._post_cause(
+                f"rank {self.rank} has left the run. Every rank must take the same steps, and make "
+                "the same calls to gather and save."
+            )
         # NCCL's teardown waits for the other ranks, which after a failure may never come.
         ours = self._store is not None and not (failed and dist.get_backend() == "nccl")
         dist.destroy_process_group(None if ours else channel)
@@ -133,16 +138,21 @@ class Group:
         lost_contact = isinstance(error, dist.DistError) or (
             type(error) is RuntimeError and "gloo" in text
         )
-        with suppress(RuntimeError):  # the store may have gone with the rank that held it
-            if self._store is not None and not lost_contact:
-                self._store.compare_set("cause", "", self._describe(error))
-            elif self._store is not None and self._store.check(["cause"]):
-                return PeerError(f"Stopping, because {self._store.get('cause').decode()}")
         if not lost_contact:
+            self._post_cause(self._describe(error))
             return error
+        with suppress(RuntimeError):
+            if self._store is not None and self._store.check(["cause"]):
+                return PeerError(f"Stopping, because {self._store.get('cause').decode()}")
         if "timed out" in text or "timeout" in text:
             return self._timed_out()
         return PeerError(f"Stopping, because another rank died or can't be reached ({error})")
+
+    def _post_cause(self, cause: str) -> None:
+        """Leave word for the ranks that are about to miss this one. The first word stays."""
+        with suppress(RuntimeError):  # the store may have gone with the rank that held it
+            if self._store is not None:
+                self._store.compare_set("cause", "", cause)
 
     def _describe(self, error: Exception) -> str:
         kind = "" if isinstance(error, StokerError) else f"{type(error).__name__}: "

@@ -13,6 +13,7 @@ from stoker.errors import SetupError, StokerError
 from stoker.terminal import say
 
 _LAUNCHER_PID = "STOKER_LAUNCHER_PID"
+_SECONDS_TO_STOP = 600
 
 
 class PeerError(StokerError):
@@ -58,6 +59,8 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     os.environ[_LAUNCHER_PID] = str(os.getpid())
+    # Stopped by a signal, the agent would kill ranks that need over 30 s for a step and a save.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_STOP))
     for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)  # the host's name may not resolve
     config = LaunchConfig(

@@ -13,12 +13,12 @@ from stoker.errors import StokerError
 from stoker.native import gpu
 from stoker.run.checkpoints.keeper import Keeper
 from stoker.run.checkpoints.tracking import Tracked
-from stoker.run.gradients import count_unshared
 from stoker.run.group import Meeting
 from stoker.run.logs import Journal, MetricsLog
 from stoker.run.loops import Draw, Loop
 from stoker.run.schema import RunSettings
 from stoker.run.signals import STOP_SIGNALS, StopRequest
+from stoker.run.slips import Slips
 from stoker.run.steps import Stage, Step, StepWork
 from stoker.terminal import Progress
 
@@ -35,8 +35,7 @@ class Stepper:
         self._journal, self._metrics = journal, metrics
         self._work: StepWork[Any] | None = None
         self._rate: float | torch.Tensor | None = None  # that the last step was taken with
-        self._saved_step = self.first_step
-        self._setup_checked = False
+        self._slips = Slips(stage, tracked, journal)
         self._stop = StopRequest(announce=stage.group.rank == 0)
 
     def run(
@@ -45,14 +44,17 @@ class Stepper:
         if self._work:
             raise StokerError("Another run.steps is still under way. Finish it, or close() it.")
         asked = loop.batches_per_step
-        if self._keeper.begin(loop):
-            if loop.batches_per_step != asked and loop.size_was_given:
-                self._journal.warn(
-                    f"Keeping batches_per_step={loop.batches_per_step} from the checkpoint, rather "
-                    f"than {asked}. To change it, use another folder."
-                )
-            yield from self._steps(loop, settings, unit)
-        self._stage.reseed("after loop", self._keeper.loops_begun)
+        is_current = self._keeper.begin(loop)
+        if is_current and loop.batches_per_step != asked and loop.size_was_given:
+            self._journal.warn(
+                f"Keeping batches_per_step={loop.batches_per_step} from the checkpoint, rather "
+                f"than {asked}. To change it, use another folder."
+            )
+        try:
+            if is_current:
+                yield from self._steps(loop, settings, unit)
+        finally:  # after a break too, as a resume that skips this loop can't know of it
+            self._stage.reseed("after loop", self._keeper.loops_begun)
         loop.seal()
 
     def backward(self, loss: torch.Tensor, count: float, scaled: torch.Tensor) -> None:
@@ -60,9 +62,10 @@ class Stepper:
             raise StokerError("Call run.backward inside `for step in run.steps(...)`.")
         if self._tracked.optimizers:
             self._rate = self._tracked.optimizers[0].param_groups[0].get("lr")
+        self._slips.before_backward()
         self._work.backward(loss, count, scaled)
-        if self._work.samples and not self._setup_checked:
-            self._check_setup()
+        if self._work.samples:
+            self._slips.after_whole_gradient()
 
     def log(self, metrics: Mapping[str, object], *, replace: bool = True) -> None:
         if not (self._keeper.is_catching_up and self._keeper.loops_begun):
@@ -70,7 +73,7 @@ class Stepper:
             self._metrics.write(self._meter.position(step), metrics, replace=replace)
 
     def save(self) -> Path | None:
-        if self._keeper.is_catching_up:
+        if self._work is None and self._keeper.repeats_save():
             return self._keeper.newest
         begun = self._work is not None and self._work.is_begun
         if self._work and begun:
@@ -79,21 +82,22 @@ class Stepper:
             if not self._work.is_handed_out:
                 return None
         self._metrics.sync()
-        return self._keeper.save(in_loop=self._work is not None, ahead=begun)
+        return self._keeper.save(ahead=begun)
 
     def _steps(
         self, loop: Loop[T], settings: RunSettings, unit: str
     ) -> Generator[Step[T], None, None]:
-        start, shown = self._meter.step, self._stage.group.rank == 0
+        shown = self._stage.group.rank == 0
         progress = Progress("Training", loop.total_steps(), unit, completed=loop.steps, show=shown)
         with self._stop, progress:
             for draws in loop:
                 work = yield from self._step(loop, draws)
+                if self._meter.step == self.first_step + 1:
+                    self._review_first_step(loop)
                 self._end_step(work, settings)
                 progress.note = self._metrics.note
                 progress.advance(units=round(work.samples))
-            if self._meter.step > start:
-                self._end_loop()
+            self._end_loop()
 
     def _step(
         self, loop: Loop[T], draws: Iterator[Draw[T]]
@@ -113,14 +117,17 @@ class Stepper:
                 self._keeper.move_on()
         return work
 
+    def _review_first_step(self, loop: Loop[Any]) -> None:
+        several = max(loop.batches_per_step, self._stage.group.world_size) > 1
+        self._slips.after_first_step(needs_weighing=several)
+        for choice in gpu.choices():
+            self._journal.record(str(choice))
+
     def _end_step(self, work: StepWork[Any], settings: RunSettings) -> None:
         step, minutes = self._meter.step, settings.checkpoint_minutes
         overdue = minutes is not None and time.monotonic() - self._keeper.saved_at >= 60 * minutes
         wanted, stop_signal = self._agree(Meeting.STEP_END, work.wants_save or overdue)
         self._stage.replicas.share_buffers()
-        if step == self.first_step + 1:
-            for choice in gpu.choices():
-                self._journal.record(str(choice))
         if step % settings.log_every == 0:
             self._log_loss()
         every = settings.checkpoint_every
@@ -130,7 +137,7 @@ class Stepper:
 
     def _end_loop(self) -> None:
         self._log_loss()
-        if self._saved_step < self._meter.step:
+        if self._keeper.saved_step < self._meter.step:
             self._save()
         self._exit_if(self._agree(Meeting.LOG, save=False)[1])  # one that came during that save
 
@@ -151,23 +158,9 @@ class Stepper:
 
     def _save(self) -> None:
         self._metrics.sync()
-        self._keeper.save(in_loop=True)
-        self._saved_step = self._meter.step
+        self._keeper.save()
 
     def _log_loss(self) -> None:
         if (loss := self._meter.take_loss()) is not None:
             rate = {} if self._rate is None else {"lr": self._rate}
             self.log({"loss": loss} | rate, replace=False)
-
-    def _check_setup(self) -> None:
-        """Once, when the first gradient is whole: two slips that would go unnoticed for hours."""
-        self._setup_checked, group = True, self._stage.group
-        if not self._tracked.entries:
-            self._journal.warn(
-                "Nothing was passed to run.track, so checkpoints will hold no weights."
-            )
-        if group.world_size > 1 and (count := count_unshared(group, self._stage.parameters())):
-            self._journal.warn(
-                f"The gradients of {count} parameters differ between ranks, so each will train its "
-                "own copy. Pass their model to run.wrap, and call what that returns."
-            )

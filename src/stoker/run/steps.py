@@ -99,6 +99,8 @@ class StepWork(Generic[T]):
                 break
         gradient.finish()
         self._count(gradient)
+        if gradient.total is not None:  # so that an evaluation finds one model on all ranks
+            stage.replicas.share_buffers()
         if round_:  # a step's only batch stays current, for `(batch,) = step`
             self._round = None
         stage.reseed(self.number, self._passes, "over")
@@ -107,6 +109,10 @@ class StepWork(Generic[T]):
         if self._round is None or self._gradient is None:
             raise StokerError("Call run.backward inside `for batch in step`, for each batch.")
         draw, stage = self._draws[self._round], self._stage
+        if stage.bf16 and not self._is_lending:
+            raise StokerError(
+                "bf16 covers the body of `for batch in step`: compute the loss there."
+            )
         count = 0 if draw.is_filler else count
         if count:
             stage.meter.add_loss(loss, count)

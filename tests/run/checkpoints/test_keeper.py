@@ -1,5 +1,6 @@
 import random
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -36,23 +37,67 @@ def test_a_crash_in_any_step_changes_nothing(tmp_path):
     )
 
 
-@pytest.mark.parametrize("saves_between", [False, True])
-def test_a_loop_for_each_epoch_with_work_between_them(tmp_path, saves_between):
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+@pytest.mark.parametrize("saves", ["", "before", "after", "before and after"])
+def test_a_loop_for_each_epoch_with_work_between_them(tmp_path, saves):
     def script(run, after):
         script = Script(run)
         scheduler = lr_scheduler.ExponentialLR(script.optimizer, 0.5)
         run.track(scheduler=scheduler)
         for epoch in range(3):
             if epoch:
+                if "before" in saves:
+                    run.save()
                 scheduler.step()
                 script.model.head.bias.data += torch.rand(())
-                if saves_between:
+                if "after" in saves:
                     run.save()
             script.loop(after, epochs=1)
             run.log(val_loss=script.model.head.weight.sum())
         return script.model
 
-    assert_resumes_exactly(script, tmp_path, range(1, 10))
+    assert_resumes_exactly(script, tmp_path, [2, 4, 4, 4, 6, 7, 7, 9])
+
+
+def test_a_save_between_loops_that_is_made_only_the_first_time(tmp_path):
+    def script(run, after):
+        script, best = Script(run), {"epoch": -1}
+        run.track(best=best)
+        for epoch in range(2):
+            script.loop(after, epochs=1)
+            script.model.head.bias.data += epoch == 0
+            if epoch > best["epoch"]:
+                best["epoch"] = epoch
+                run.save()
+        return script.model
+
+    assert_resumes_exactly(script, tmp_path, [4, 4])
+
+
+def test_weights_that_are_loaded_after_track_do_not_replace_the_restored_ones(tmp_path):
+    def script(run, after):
+        script = Script(run)
+        script.model.load_state_dict(toy.Model().state_dict())
+        return script.loop(after, steps=4).model
+
+    assert_resumes_exactly(script, tmp_path, [3])
+
+
+def test_an_early_stop_at_the_top_of_the_loop_holds_on_a_rerun(tmp_path):
+    def script(run, after):
+        script, stop = Script(run), {"now": False}
+        run.track(stop=stop)
+        for step in run.steps(script.batches):
+            if stop["now"]:
+                break
+            script.take(step)
+            stop["now"] = step.number == 3
+            after(script)
+        script.model.head.bias.data += torch.rand(())
+        run.save()
+        return script.model
+
+    assert_resumes_exactly(script, tmp_path, [2])
 
 
 def test_a_second_phase_with_its_own_optimizer_after_an_early_stop(tmp_path):
@@ -159,7 +204,8 @@ def test_the_8_bit_optimizer_resumes(tmp_path):
             for _ in step:
                 run.backward(model(torch.randn(128)).square().mean())
             optimizer.step()
-            after(type("Script", (), {"run": run}))
+            optimizer.zero_grad()
+            after(SimpleNamespace(run=run))
         return model
 
     assert_resumes_exactly(script, tmp_path, [3])

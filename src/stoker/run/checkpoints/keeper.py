@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.errors import CheckpointError
@@ -27,10 +28,11 @@ class Keeper:
         self, folder: Path, keep: int, stage: Stage, tracked: Tracked, journal: Journal
     ) -> None:
         self.newest: Path | None = None
-        self.saved_at = time.monotonic()
+        self.saved_step, self.saved_at = 0, time.monotonic()
         self._store, self._keep = CheckpointStore(folder), keep
         self._stage, self._tracked, self._journal = stage, tracked, journal
         self._loops: list[Loop[Any]] = []
+        self._saves_after_loop = 0  # calls of `Run.save` since the last loop ended
         self._checkpoint = self._read()  # held until the run has gone past it
         if self._checkpoint:
             self._resume(self._checkpoint)
@@ -59,35 +61,47 @@ class Keeper:
             self._loops[-1].seal()
         index = len(self._loops)
         self._loops.append(loop)
+        saves, self._saves_after_loop = self._saves_after_loop, 0
         if not self._checkpoint:
             return True
         records = self._checkpoint.state["loops"]
         if index == len(records) - 1:
             self._compare_names(self._checkpoint, index)
-        follows_save = index == len(records) and not self._checkpoint.state["in_loop"]
-        if index and (index == len(records) - 1 or follows_save):
-            # The code between loops has run again, on state that already held its effects.
-            for name in self._tracked.entries:
-                self._restore(name)
+            # A rate that a script sets by hand before its first loop is meant to hold.
+            self._restore_again(optimizers=index > 0)
+        elif 0 < index == len(records) and saves < self._checkpoint.state["saves_after_loop"]:
+            self._restore_again()  # the call that took the checkpoint was not made this time
         if index < len(records):
             self._load_loop(loop, records[index], self._checkpoint)
         return index >= len(records) - 1
+
+    def repeats_save(self) -> bool:
+        """Count a call of `Run.save` outside the loops, and tell if the checkpoint covers it."""
+        self._saves_after_loop += 1
+        if self.is_catching_up:
+            return True
+        if not (self._checkpoint and 0 < len(self._loops) == len(self._checkpoint.state["loops"])):
+            return False
+        to_come: int = self._checkpoint.state["saves_after_loop"] - self._saves_after_loop
+        if to_come == 0:
+            self._restore_again()
+        return to_come >= 0
 
     def move_on(self) -> None:
         """Let go of the checkpoint, now that a step has gone past it."""
         self._checkpoint = None
 
-    def save(self, *, in_loop: bool, ahead: bool = False) -> Path:
+    def save(self, *, ahead: bool = False) -> Path:
         """With `ahead`, the step under way counts as finished."""
         group = self._stage.group
         self._stage.meter.collect(Meeting.SAVE)
         own = [loop.state_dict(ahead=ahead and loop is self._loops[-1]) for loop in self._loops]
         records = group.collect(Meeting.SAVE, own)
-        self.newest = group.on_first(lambda: self._write(records, in_loop, ahead))
-        self.saved_at = time.monotonic()
+        self.newest = group.on_first(lambda: self._write(records, ahead))
+        self.saved_step, self.saved_at = self._stage.meter.step + ahead, time.monotonic()
         return self.newest
 
-    def _write(self, records: list[list[dict[str, Any]]], in_loop: bool, ahead: bool) -> Path:
+    def _write(self, records: list[list[dict[str, Any]]], ahead: bool) -> Path:
         """`records` holds the state of each loop, for each rank."""
         progress = self._stage.meter.state_dict()
         step = progress["step"] = self._stage.meter.step + ahead
@@ -98,7 +112,7 @@ class Keeper:
         state = {
             "seed": self._stage.seed,
             "progress": progress,
-            "in_loop": in_loop,
+            "saves_after_loop": self._saves_after_loop,
             "loops": loops,
             "tracked": self._tracked.pack(packer),
         }
@@ -125,7 +139,7 @@ class Keeper:
                 f"{self._stage.seed}. Change it back, or use another folder."
             )
         self._stage.meter.load_state_dict(checkpoint.state["progress"])
-        self.newest = checkpoint.path
+        self.newest, self.saved_step = checkpoint.path, self._stage.meter.step
 
     def _compare_names(self, checkpoint: Checkpoint, index: int) -> None:
         saved = checkpoint.state["tracked"]
@@ -140,6 +154,12 @@ class Keeper:
             self._journal.warn(
                 f"{checkpoint.path} has no state for {', '.join(new)}: starting anew."
             )
+
+    def _restore_again(self, *, optimizers: bool = True) -> None:
+        """Undo what the script did on its way here, whose effects the checkpoint holds already."""
+        for name, entry in self._tracked.entries.items():
+            if optimizers or not isinstance(entry.thing, Optimizer):
+                self._restore(name)
 
     def _restore(self, name: str) -> list[str]:
         saved = self._checkpoint.state["tracked"].get(name) if self._checkpoint else None

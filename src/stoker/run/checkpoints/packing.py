@@ -144,6 +144,6 @@ def _assemble(tree: Mapping[str, Any], items: list[Any]) -> object:
             return torch.view_as_complex(items[0])
         case "numpy":
             raw, dtype, shape = items
-            flat = np.frombuffer(bytearray(raw.numpy()), dtype)
-            return flat[0] if shape is None else flat.reshape(shape)
+            array = np.ndarray(shape or (), dtype, bytearray(raw.numpy()))
+            return array[()] if shape is None else array
     return _COLLECTIONS[tree["$"]](items)

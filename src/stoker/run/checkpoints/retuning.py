@@ -38,9 +38,8 @@ def retune(state: Any, then: Any, now: Any, path: str, changes: list[str]) -> An
             if "initial_lr" in state and "initial_lr" not in now:  # the scheduler is yet to be made
                 retuned["initial_lr"] = _copy(now["lr"])
         return retuned
-    if all(isinstance(part, list) for part in (state, then, now)) and len(state) == len(
-        then
-    ) == len(now):
+    are_lists = all(isinstance(part, list) for part in (state, then, now))
+    if are_lists and len(state) == len(then) == len(now):
         parts = enumerate(zip(state, then, now, strict=True))
         return [retune(*three, f"{path}[{index}]", changes) for index, three in parts]
     if _plain(then) == _plain(now):

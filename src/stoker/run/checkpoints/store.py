@@ -35,8 +35,9 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
 
-class _Damaged(Exception):
-    pass
+class _Damaged(CheckpointError):
+    def __init__(self, path: Path, how: str) -> None:
+        super().__init__(f"{path} is damaged: {how}.")
 
 
 class CheckpointStore:
@@ -78,38 +79,38 @@ class CheckpointStore:
         damaged: dict[Path, _Damaged] = {}
         for path in reversed(self.paths().values()):
             try:
-                checkpoint = _read(path)
+                checkpoint = read_checkpoint(path)
             except _Damaged as damage:
                 damaged[path] = damage
                 continue
-            for bad, how in damaged.items():
+            for bad, found in damaged.items():
                 aside = move_aside(bad, "damaged").name
-                warn(f"{bad} is damaged: {how}. It is now {aside}. Falling back to {path.name}.")
+                warn(f"{found} It is now {aside}. Falling back to {path.name}.")
             return checkpoint
         if damaged:
-            found = "".join(f"\n  {path.name}: {how}" for path, how in damaged.items())
+            lines = "".join(f"\n  {each}" for each in damaged.values())
             raise CheckpointError(
-                f"Every checkpoint in {self._folder} is damaged:{found}\n"
+                f"Every checkpoint is damaged:{lines}\n"
                 "Bring one back from a copy, or start again (--restart, or another folder)."
             )
         return None
 
 
-def _read(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path) -> Checkpoint:
     try:
         sums = _read_manifest(path / _MANIFEST)
         for name in (_STATE, _TENSORS):
             if _sha256(path / name) != sums.get(name):
-                raise _Damaged(f"{name} doesn't match its checksum")
+                raise _Damaged(path, f"{name} doesn't match its checksum")
         return Checkpoint(
             path, json.loads((path / _STATE).read_bytes()), load_file(path / _TENSORS)
         )
     except PermissionError as error:
         raise SetupError(f"Could not read {error.filename}: {error.strerror}.") from error
     except OSError as error:
-        raise _Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from error
+        raise _Damaged(path, f"{Path(error.filename or path).name}: {error.strerror}") from error
     except (ValueError, RecursionError, SafetensorError) as error:
-        raise _Damaged(f"it can't be parsed ({error})") from error
+        raise _Damaged(path, f"it can't be parsed ({error})") from error
 
 
 def _read_manifest(path: Path) -> dict[str, str]:
@@ -123,7 +124,7 @@ def _read_manifest(path: Path) -> dict[str, str]:
             )
         case {"version": 1, "sha256": dict(sums)}:
             return sums
-    raise _Damaged(f"{path.name} lacks the version or the checksums")
+    raise _Damaged(path.parent, f"{path.name} lacks the version or the checksums")
 
 
 def _sha256(path: Path) -> str:

@@ -1,0 +1,93 @@
+"""Runs under real torchrun agents, on 127.0.0.1."""
+
+import os
+import signal
+
+import pytest
+from torch.testing import assert_close
+
+from stoker.errors import SetupError
+from stoker.run.launch import Seat
+from tests.run import toy
+from tests.run.processes import free_port, needs_fork, started, stoker_train
+
+pytestmark = needs_fork
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    config = toy.write_config(tmp_path_factory.mktemp("whole"))
+    stoker_train(config, world_size=2).check()
+    return config.with_name("run")
+
+
+def assert_same_run(folder, whole):
+    assert_close(toy.weights(folder), toy.weights(whole), rtol=0, atol=0)
+    assert toy.rows(folder) == toy.rows(whole)
+
+
+def test_two_agents_train_one_run_and_survive_a_killed_worker(tmp_path, whole):
+    agent = [
+        *("-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"),
+        *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"),
+        *("--local-addr=127.0.0.1", "-m", "stoker", "train", toy.write_config(tmp_path)),
+    ]
+    accident = {"TOY_ACCIDENT": "1 8 SIGKILL"}
+    with started(*agent, env=accident) as first, started(*agent, env=accident) as second:
+        output = first.communicate()[0] + second.communicate()[0]
+
+    assert (first.returncode, second.returncode) == (0, 0), output
+    assert output.count("Resuming from step 6.") == 1
+    assert_same_run(tmp_path / "run", whole)
+
+
+def test_nproc_outlives_a_killed_rank_without_restarting_again(tmp_path, whole):
+    options = ["--nproc=2", "--max-restarts=1", "--restart"]
+    command = ["-m", "stoker", "train", toy.write_config(tmp_path), *options]
+    with started(*command, env={"TOY_ACCIDENT": "0 5 SIGKILL"}) as launcher:
+        output = launcher.communicate()[0]
+
+    assert launcher.returncode == 0, output
+    assert "Resuming from step 3." in output
+    assert_same_run(tmp_path / "run", whole)
+
+
+def launched_until_step_5(folder):
+    command = ["-m", "stoker", "train", toy.write_config(folder), "--nproc=2"]
+    return started(*command, env={"TOY_ACCIDENT": "0 5 wait"})
+
+
+def test_ctrl_c_reaches_the_ranks_which_save_and_stop(tmp_path):
+    with launched_until_step_5(tmp_path) as launcher:
+        assert "waiting\n" in launcher.stdout
+        os.killpg(launcher.pid, signal.SIGINT)
+        output = launcher.stdout.read()
+        assert launcher.wait() == 128 + signal.SIGINT
+
+    assert "Stopped by SIGINT and saved at step 5." in output
+    assert "Traceback" not in output
+    assert toy.checkpoints(tmp_path / "run")[-1] == "step-00000005"
+
+
+def test_ranks_end_with_a_killed_launcher(tmp_path, whole):
+    with launched_until_step_5(tmp_path) as launcher:
+        assert "waiting\n" in launcher.stdout
+        launcher.kill()
+        launcher.stdout.read()  # which ends when no rank holds the pipe
+
+    stoker_train(tmp_path / "toy.yaml", world_size=2).check()
+    assert_same_run(tmp_path / "run", whole)
+
+
+def test_without_rank_there_is_one_process(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    assert Seat.find() == Seat(rank=0, world_size=1)
+
+
+@pytest.mark.parametrize(("rank", "world_size"), [("2", "2"), ("-1", "2"), ("0", ""), ("x", "2")])
+def test_a_rank_outside_the_world_is_refused(monkeypatch, rank, world_size):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("WORLD_SIZE", world_size)
+    with pytest.raises(SetupError, match=f"found RANK={rank} and WORLD_SIZE={world_size}"):
+        Seat.find()

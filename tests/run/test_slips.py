@@ -1,0 +1,146 @@
+"""Mistakes that people make in their own loops: each works, or is named."""
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
+
+import stoker
+from stoker.errors import StokerError, StokerWarning
+from tests.run import toy
+from tests.run.scripts import Crash, Script, assert_same_bits, train
+
+pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
+X = torch.ones(3)
+
+
+@pytest.fixture
+def run(tmp_path):
+    with stoker.Run(tmp_path, device="cpu") as run:
+        yield run
+
+
+def train_tracking(run, choose):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = ExponentialLR(optimizer, 0.9)
+    run.track(**choose({"model": model, "optimizer": optimizer, "scheduler": scheduler}))
+    for step in run.steps(run.shard([X]), steps=2):
+        for x in step:
+            run.backward(model(x).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    "forgotten", [["model"], ["optimizer"], ["scheduler"], ["model", "optimizer"]]
+)
+def test_what_was_not_tracked_is_named(run, forgotten):
+    with pytest.warns(StokerWarning, match=f"not given the {' or the '.join(forgotten)}\\."):
+        train_tracking(run, lambda parts: {n: parts[n] for n in parts if n not in forgotten})
+
+
+def test_an_object_of_ones_own_may_hold_everything(run):
+    class Trainer(dict):
+        def state_dict(self):
+            return {name: part.state_dict() for name, part in self.items()}
+
+        def load_state_dict(self, state):
+            raise AssertionError("there is no checkpoint yet")
+
+    train_tracking(run, lambda parts: {"trainer": Trainer(parts)})
+    assert toy.checkpoints(run.dir) == ["step-00000002"]
+
+
+def test_gradients_that_are_never_cleared_are_warned_of(run):
+    script = Script(run)
+    with pytest.warns(StokerWarning, match="were not cleared"):
+        for step in run.steps(script.batches, steps=2):
+            for batch in step:
+                script.backward(batch)
+            script.optimizer.step()
+
+
+def test_gradients_may_be_cleared_at_the_top_of_the_step(tmp_path):
+    with stoker.Run(tmp_path / "top", device="cpu") as run:
+        script = Script(run)
+        for step in run.steps(script.batches, steps=8, batches_per_step=5):
+            script.optimizer.zero_grad()
+            for batch in step:
+                script.backward(batch)
+            script.optimizer.step()
+    assert_same_bits(script.model, train(tmp_path / "whole").model)
+
+
+def test_a_plain_backward_is_warned_of_where_it_would_be_wrong(run):
+    script = Script(run)
+    with pytest.warns(StokerWarning, match="without run.backward"):
+        for step in run.steps(script.batches, steps=1, batches_per_step=2):
+            for index, x, _ in step:
+                script.model(index, x).mean().backward()
+
+
+def test_an_update_amid_the_batches_is_refused(run):
+    script = Script(run)
+    with pytest.raises(StokerError, match="belong after `for batch in step`"):
+        for step in run.steps(script.batches, steps=1, batches_per_step=2):
+            for batch in step:
+                script.take([batch])
+
+
+def test_leaving_a_step_half_way_is_refused(run):
+    script = Script(run)
+    with pytest.raises(StokerError, match="before its last batch"):
+        for step in run.steps(script.batches, steps=1, batches_per_step=2):
+            for batch in step:
+                script.backward(batch)
+                break
+
+
+def test_a_loss_from_outside_the_autocast_is_refused(tmp_path):
+    with stoker.Run(tmp_path, device="cpu", bf16=True) as run:
+        (x,) = next(loop := run.steps(run.shard([X])))
+        with pytest.raises(StokerError, match="bf16 covers"):
+            run.backward(nn.Linear(3, 1)(x).sum())
+        loop.close()
+
+
+def test_an_error_amid_the_batches_leaves_no_autocast_behind_and_saves_nothing(tmp_path):
+    with pytest.raises(Crash), stoker.Run(tmp_path, device="cpu", bf16=True) as run:
+        for step in run.steps(run.shard([X])):
+            for _ in step:
+                raise Crash
+    assert not torch.is_autocast_enabled("cpu")
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_steps_that_a_break_left_unsaved_are_told_of(tmp_path, capsys):
+    with stoker.Run(tmp_path, device="cpu", checkpoint_every=2) as run:
+        script = Script(run)
+        for step in run.steps(script.batches):
+            script.take(step)
+            if step.number == 3:
+                break
+    assert "left at step 3, and checkpoints reach step 2." in capsys.readouterr().err
+
+
+def test_evaluation_in_the_loop_changes_nothing_that_is_trained(tmp_path):
+    def evaluate(script):
+        for index, x, _ in script.run.shard(torch.utils.data.DataLoader(toy.Augmented(9), 4)):
+            script.run.gather(script.model(index, x))  # with dropout on, and gradients too
+
+    assert_same_bits(train(tmp_path / "with", evaluate).model, train(tmp_path / "without").model)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda run: run.log(loss=1),
+        lambda run: run.gather(1),
+        lambda run: run.save(),
+        lambda run: run.steps(run.shard([X])),
+    ],
+)
+def test_a_run_that_is_over_says_so(tmp_path, use):
+    with pytest.raises(StokerError, match="This run is over"):
+        use(train(tmp_path, steps=1).run)
