@@ -107,18 +107,13 @@ INLINE void step_float32(const StokerAdamwUpdate *update, Span span, float *weig
     write_floats(update->v, STOKER_FLOAT32, span, v, 0);
 }
 
-// Bytes are widened and narrowed in loops of their own, which compilers vectorise well.
-INLINE void read_codes(const StokerAdamwUpdate *update, Span span, Codes *m, Codes *r) {
-    const int8_t *m_bytes = (const int8_t *)update->m + span.first;
-    const uint8_t *r_bytes = (const uint8_t *)update->v + span.first;
-    for (int i = 0; i < span.size; i++)
-        m->at[i] = m_bytes[i];
-    for (int i = 0; i < span.size; i++)
-        r->at[i] = r_bytes[i];
-    for (int i = span.size; i < BLOCK; i++)
-        m->at[i] = r->at[i] = 0;
+// A whole block of codes: the state's own, or else a copy, padded with zeros.
+INLINE const char *read_codes(const void *codes, Span span, char copy[BLOCK]) {
+    const char *from = (const char *)codes + span.first;
+    return span.size == BLOCK ? from : memcpy(memset(copy, 0, BLOCK), from, span.size);
 }
 
+// Codes are narrowed in a loop of their own, which compilers vectorise well.
 INLINE void write_codes(void *codes, Span span, const Codes *from) {
     uint8_t *bytes = (uint8_t *)codes + span.first;
     for (int i = 0; i < span.size; i++)
@@ -167,12 +162,14 @@ INLINE void step_8bit(const StokerAdamwUpdate *update, Span span, float *weights
     float *r_scale = update->r_scales + span.first / BLOCK;
     const float m_unit = *m_scale * (1.0f / (M_TOP * M_TOP));
     const float r_unit = *r_scale * (1.0f / (R_TOP * R_TOP));
-    Codes m_codes, r_codes;
-    read_codes(update, span, &m_codes, &r_codes);
+    char m_copy[BLOCK], r_copy[BLOCK];
+    const char *m_codes = read_codes(update->m, span, m_copy);
+    const char *r_codes = read_codes(update->v, span, r_copy);
     Block m, r;
     Floats largest_m = {0}, largest_r = {0};
     for (int i = 0; i < VECTORS; i++) {
-        const Floats m_code = to_floats(m_codes.vectors[i]), r_code = to_floats(r_codes.vectors[i]);
+        const Floats m_code = to_floats(load_bytes(m_codes + i * LANES, true));
+        const Floats r_code = to_floats(load_bytes(r_codes + i * LANES, false));
         const Floats old_m = m_code * absolute(m_code) * m_unit, old_r = r_code * r_code * r_unit;
         const Moments new =
             advance(c, weights + i * LANES, load(gradient + i * LANES), old_m, old_r * old_r);

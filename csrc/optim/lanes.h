@@ -2,6 +2,7 @@
 #pragma once
 
 #include <math.h>
+#include <stdbool.h>
 
 #include "simd.h"
 
@@ -26,10 +27,32 @@ INLINE Bits lane_numbers(void) {
 INLINE float largest_lane(Floats x) {
     int32_t lanes[LANES], largest = 0;
     memcpy(lanes, &x, sizeof lanes);
-#pragma GCC unroll 1 // a loop is vectorised, but not once it is unrolled
+    VECTORISED
     for (int lane = 0; lane < LANES; lane++)
         largest = lanes[lane] > largest ? lanes[lane] : largest;
     return ((Floats)(Ints){largest})[0];
+}
+
+// A byte for each lane.
+INLINE Ints load_bytes(const void *from, bool is_signed) {
+#if defined(__AVX512F__)
+    const __m128i bytes = _mm_loadu_si128(from);
+    return (Ints)(is_signed ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+#elif defined(__AVX2__)
+    const __m128i bytes = _mm_loadl_epi64(from);
+    return (Ints)(is_signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#elif defined(__x86_64__)
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    const __m128i twice = _mm_unpacklo_epi8(_mm_cvtsi32_si128(word), _mm_cvtsi32_si128(word));
+    const Bits four_times = (Bits)_mm_unpacklo_epi16(twice, twice);
+    return is_signed ? (Ints)four_times >> 24 : (Ints)(four_times >> 24);
+#else
+    uint32_t word; // little-endian
+    memcpy(&word, from, sizeof word);
+    const Bits at_the_top = word << (Bits){24, 16, 8, 0};
+    return is_signed ? (Ints)at_the_top >> 24 : (Ints)(at_the_top >> 24);
+#endif
 }
 
 INLINE Floats square_root(Floats x) {
