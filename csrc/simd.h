@@ -20,6 +20,8 @@
 
 #define CACHE_LINE 64
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16") // so that an array indexed by the loop stays in registers
+#define VECTORISED _Pragma("GCC unroll 1") // gcc would unroll a short loop first, into scalar code
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES))); // a comparison gives -1 or 0
@@ -37,6 +39,15 @@ INLINE Floats broadcast(float x) { return x - (Floats){0}; }
 
 INLINE Floats choose(Ints condition, Floats yes, Floats no) {
     return (Floats)((condition & (Ints)yes) | (~condition & (Ints)no));
+}
+
+// `value` in the lanes where a < b, and zero in the others.
+INLINE Floats where_less(Floats a, Floats b, Floats value) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), value);
+#else
+    return (Floats)((a < b) & (Ints)value);
+#endif
 }
 
 // Both give NaN where `b` is NaN.
@@ -73,10 +84,11 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 INLINE float sum_of_lanes(Floats v) {
 #if defined(__AVX512F__)
     return _mm512_reduce_add_ps(v);
+#elif defined(__AVX2__)
+    const __m128 halves = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    const __m128 quarters = halves + _mm_movehl_ps(halves, halves);
+    return quarters[0] + quarters[1];
 #else
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++)
-        sum += v[lane];
-    return sum;
+    return (v[0] + v[2]) + (v[1] + v[3]);
 #endif
 }

@@ -1,0 +1,95 @@
+// The backward pass: each row's gradient is the sum of the deltas of the positions that use it.
+#include "nnue/activation.h"
+#include "nnue/passes.h"
+
+// One side's part of a strip of the hidden layer.
+typedef struct {
+    int tile, strip, side;
+} Part;
+
+INLINE void add_to_strip(float *strip, const Floats *sum) {
+    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
+        store(strip + v * LANES, load(strip + v * LANES) + sum[v]);
+}
+
+// Find the deltas of a run of positions with one head, and return where the run ends.
+// The gradients of the bias and of the head's weights come out along the way.
+INLINE int find_deltas(const StokerStep *step, const Workspace *space, Part part, int first,
+                       Form form) {
+    const Block *block = space->block;
+    const int head = block->head[first], size = block->size, at = head * TILE + part.strip * STRIP;
+    const float *weights = output_tile(step, space->weights, part.tile, part.side) + at;
+    const float *own = (const float *)space->clamped[part.tile][part.side][part.strip];
+    const float *partner = (const float *)space->clamped[part.tile][part.side][!part.strip];
+    float *deltas = space->deltas;
+
+    Floats weight[STRIP_VECTORS], of_weight[STRIP_VECTORS] = {0}, of_bias[STRIP_VECTORS] = {0};
+    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) weight[v] =
+        load(weights + v * LANES) * (form.squared ? 2.0f : 1.0f);
+    int i = first;
+    for (; i < size && block->head[i] == head; i++)
+        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
+            const int lane = i * STRIP + v * LANES;
+            const Floats clamped = load(own + lane);
+            Floats slope = broadcast(block->output_gradient[i]);
+            if (form.pairwise)
+                slope *= activate(load(partner + lane), form.squared);
+            const Floats delta =
+                through_activation(slope, clamped, form.ceiling, form.squared) * weight[v];
+            store(deltas + lane, delta);
+            of_bias[v] += delta;
+            of_weight[v] =
+                multiply_add(form.squared ? slope * clamped : slope, clamped, of_weight[v]);
+        }
+    float *gradients = gradient_strip(step, space->gradients, part.tile, part.strip);
+    add_to_strip(gradients + bias_row(step) * STRIP, of_bias);
+    add_to_strip(output_tile(step, space->gradients, part.tile, part.side) + at, of_weight);
+    return i;
+}
+
+// Places are read two at a time, which leaves the load ports to the deltas.
+INLINE size_t place_of(const uint16_t *places, int member) {
+    uint32_t two;
+    memcpy(&two, places + member / 2 * 2, sizeof two);
+    return member % 2 ? two >> 16 : two & UINT16_MAX;
+}
+
+static void add_deltas_by_row(const View *view, const float *deltas, float *gradients,
+                              const float *next_gradients) {
+    const uint16_t *places = view->lists->places;
+    for (int group = 0, groups = view->lists->groups; group < groups; group++) {
+        const uint16_t *rows = &view->used_rows[group * ROW_GROUP];
+        UNROLLED for (int member = 0; member < ROW_GROUP; member++)
+            prefetch_to_l2(next_gradients + rows[member] * STRIP);
+        Floats sums[ROW_GROUP][STRIP_VECTORS] = {0};
+        for (int left = view->lists->length[group]; left > 0; left--, places += ROW_GROUP)
+            UNROLLED for (int member = 0; member < ROW_GROUP; member++) {
+                const float *delta = deltas + place_of(places, member) * PLACE_FLOATS;
+                UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) sums[member][v] +=
+                    load(delta + v * LANES);
+            }
+        UNROLLED for (int member = 0; member < ROW_GROUP; member++)
+            add_to_strip(gradients + rows[member] * STRIP, sums[member]);
+    }
+}
+
+INLINE void backward_part(const StokerStep *step, const Workspace *space, Part part, Form form) {
+    for (int i = 0; i < space->block->size;)
+        i = find_deltas(step, space, part, i, form);
+    const int next_tile = (part.tile > 0 ? part.tile : tile_count(step)) - 1;
+    add_deltas_by_row(&space->block->views[part.side], space->deltas,
+                      gradient_strip(step, space->gradients, part.tile, part.strip),
+                      gradient_strip(step, space->gradients, next_tile, part.strip));
+}
+
+// The last tile goes first, because its accumulators are the likeliest to be in cache.
+INLINE void backward_tiles(const StokerStep *step, const Workspace *space, Form form) {
+    for (int tile = tile_count(step) - 1; tile >= 0; tile--)
+        for (int side = 0; side < 2; side++)
+            for (int strip = 0; strip < 2; strip++)
+                backward_part(step, space, (Part){tile, strip, side}, form);
+}
+
+void backward_block(const StokerStep *step, const Workspace *space) {
+    run_with_constant_form(backward_tiles, step, space);
+}

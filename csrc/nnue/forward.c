@@ -1,0 +1,81 @@
+// The forward pass: each position's accumulator is the sum of its pieces' rows.
+#include "nnue/activation.h"
+#include "nnue/passes.h"
+
+// Keep an address in a register of its own. Otherwise gcc repeats its arithmetic in each load.
+INLINE const float *computed_once(const float *address) {
+    __asm__("" : "+r"(address));
+    return address;
+}
+
+// Sum the rows of a group of positions in step, up to the length of the longest list.
+INLINE void sum_rows(Floats sums[POSITION_GROUP][TILE_VECTORS], const float *weights,
+                     const float *bias, const uint16_t (*rows)[SLOTS], const uint8_t *pieces) {
+    int length = 0;
+    UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
+        length = pieces[member] > length ? pieces[member] : length;
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[member][v] = load(bias + v * LANES);
+    }
+    for (int slot = 0; slot < length; slot++)
+        UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
+            const float *row = computed_once(weights + (size_t)rows[member][slot] * TILE);
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[member][v] +=
+                load(row + v * LANES);
+        }
+}
+
+// What a tile adds to the output of position `i`. Its clamped sums go to `kept`.
+INLINE float finish_position(float (*kept)[BLOCK][STRIP], int i, const Floats *sum,
+                             const float *head, Form form) {
+    Floats active[TILE_VECTORS], total = {0};
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+        const Floats clamped = clamp(sum[v], form.ceiling);
+        store(&kept[v / STRIP_VECTORS][i][v % STRIP_VECTORS * LANES], clamped);
+        active[v] = activate(clamped, form.squared);
+    }
+    const int values = form.pairwise ? STRIP_VECTORS : TILE_VECTORS;
+    UNROLLED for (int v = 0; v < values; v++) {
+        const Floats value = form.pairwise ? active[v] * active[v + STRIP_VECTORS] : active[v];
+        const Floats weight = load(head + v * LANES);
+        total = v == 0 ? value * weight : multiply_add(value, weight, total);
+    }
+    return sum_of_lanes(total);
+}
+
+INLINE void forward_tile(const StokerStep *step, const Workspace *space, int tile, int side,
+                         Form form) {
+    Block *block = space->block;
+    const View *view = &block->views[side];
+    const float *weights = input_tile(step, space->weights, tile);
+    const float *next_weights = input_tile(step, space->weights, (tile + 1) % tile_count(step));
+    const float *bias = weights + bias_row(step) * TILE;
+    const float *heads = output_tile(step, space->weights, tile, side);
+    float(*kept)[BLOCK][STRIP] = space->clamped[tile][side];
+    const int used_rows = view->lists->groups * ROW_GROUP;
+
+    for (int first = 0, size = block->size; first < size; first += POSITION_GROUP) {
+        if (first < used_rows)
+            UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
+                const float *row = next_weights + view->used_rows[first + member] * TILE;
+                prefetch_to_l2(row);
+                prefetch_to_l2(row + STRIP);
+            }
+        Floats sums[POSITION_GROUP][TILE_VECTORS];
+        sum_rows(sums, weights, bias, &view->rows[first], &block->pieces[first]);
+        UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
+            const int i = first + member;
+            const float *head = heads + block->head[i] * TILE;
+            block->output[i] += finish_position(kept, i, sums[member], head, form);
+        }
+    }
+}
+
+INLINE void forward_tiles(const StokerStep *step, const Workspace *space, Form form) {
+    for (int tile = 0; tile < tile_count(step); tile++)
+        for (int side = 0; side < 2; side++)
+            forward_tile(step, space, tile, side, form);
+}
+
+void forward_block(const StokerStep *step, const Workspace *space) {
+    run_with_constant_form(forward_tiles, step, space);
+}

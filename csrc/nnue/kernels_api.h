@@ -1,0 +1,71 @@
+// The network's kernels. Arrays are contiguous, and each thread makes its own call.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "export.h"
+
+// clamp(x, 0, ceiling), squared or not.
+typedef struct {
+    float ceiling;
+    bool squared;
+} StokerActivation;
+
+// The parameters of a network with one hidden layer, or their gradients.
+typedef struct {
+    float *input_weight;  // [768 * input_buckets][hidden]
+    float *input_bias;    // [hidden]
+    float *output_weight; // [heads][2 sides][hidden, or half of it if pairwise]
+    float *output_bias;   // [heads]
+} StokerParameters;
+
+// One batch through a network with one hidden layer: outputs, loss and gradients.
+typedef struct {
+    int hidden, input_buckets, heads;
+    StokerActivation activation;
+    bool pairwise;
+    // With its king on a square, a side sees an input as row `king_offset + (input ^ king_flip)`.
+    uint16_t king_offset[64], king_flip[64];
+    uint8_t head_of[33]; // by the number of pieces
+    StokerParameters weights;
+
+    int size;
+    const int16_t *inputs[2]; // stm's and nstm's, [size][32], padded at the end with -1
+    const float *target;      // [size]
+    float power;
+
+    float *output;              // [size]
+    StokerParameters gradients; // of the mean loss; all null if none are wanted
+
+    int threads;
+    void *workspace; // aligned to 64 bytes
+} StokerStep;
+
+STOKER_API size_t stoker_step_workspace_bytes(const StokerStep *step);
+
+// A step is these three in turn. All threads must finish one before any starts the next.
+STOKER_API void stoker_step_pack(const StokerStep *step, int thread);
+// Returns the number of a position whose inputs are not valid, or else -1.
+STOKER_API int stoker_step_run(const StokerStep *step, int thread, double *loss_sum);
+STOKER_API void stoker_step_unpack(const StokerStep *step, int thread);
+
+// A layer whose output is the activated sum of a bias and of the rows that a sample lists.
+typedef struct {
+    int in_features, out_features;
+    bool activated;
+    StokerActivation activation;
+    int64_t size;
+    int slots;
+    const int32_t *indices; // [size][slots], each below in_features; a negative one is padding
+    float *output;          // [size][out_features]
+    int threads;
+} StokerLayer;
+
+// Both return false if memory runs out. Their results don't depend on the number of threads.
+STOKER_API bool stoker_layer_forward(const StokerLayer *layer, const float *weight,
+                                     const float *bias, int thread);
+// Adds to the gradients of the weight and the bias, given that of the output.
+STOKER_API bool stoker_layer_backward(const StokerLayer *layer, const float *output_gradient,
+                                      float *weight_gradient, float *bias_gradient, int thread);

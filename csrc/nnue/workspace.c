@@ -1,0 +1,158 @@
+#include "nnue/workspace.h"
+
+static size_t input_floats(const StokerStep *step) {
+    return tile_count(step) * row_count(step) * TILE;
+}
+
+static size_t output_floats(const StokerStep *step) {
+    return (size_t)tile_count(step) * 2 * step->heads * TILE;
+}
+
+static void *take(uintptr_t *next, size_t bytes) {
+    void *taken = (void *)*next;
+    *next += (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+    return taken;
+}
+
+static Tiles take_tiles(uintptr_t *next, const StokerStep *step) {
+    float *input = take(next, input_floats(step) * sizeof(float));
+    return (Tiles){input, take(next, output_floats(step) * sizeof(float))};
+}
+
+Workspace workspace_of(const StokerStep *step, int thread) {
+    const size_t positions = step->size / step->threads + 1;
+    uintptr_t next = (uintptr_t)step->workspace;
+    Workspace space = {.weights = take_tiles(&next, step)};
+    for (int owner = 0; owner <= thread; owner++) {
+        space.gradients = take_tiles(&next, step);
+        space.output_bias_gradient = take(&next, step->heads * sizeof(float));
+        space.clamped = take(&next, tile_count(step) * sizeof(Clamped));
+        space.deltas = take(&next, (BLOCK + 1) * STRIP * sizeof(float));
+        space.cursors = take(&next, row_count(step) * sizeof(uint32_t));
+        space.block = take(&next, sizeof(Block));
+        space.unsorted = take(&next, positions * sizeof(Entry));
+        space.order = take(&next, positions * sizeof(Entry));
+    }
+    space.bytes = next - (uintptr_t)step->workspace;
+    return space;
+}
+
+size_t stoker_step_workspace_bytes(const StokerStep *step) {
+    return workspace_of(step, step->threads - 1).bytes;
+}
+
+void clear_gradients(const StokerStep *step, const Workspace *space) {
+    memset(space->gradients.input, 0, input_floats(step) * sizeof(float));
+    memset(space->gradients.output, 0, output_floats(step) * sizeof(float));
+    memset(space->output_bias_gradient, 0, step->heads * sizeof(float));
+    memset(space->deltas + BLOCK * STRIP, 0, STRIP * sizeof(float));
+    memset(space->cursors, 0, row_count(step) * sizeof(uint32_t));
+}
+
+// The columns that a strip stands for. The last tile's strips may be part padding.
+typedef struct {
+    int first, count;
+} Columns;
+
+static Columns columns_of(const StokerStep *step, int tile, int strip) {
+    const int half = step->hidden / 2, left = half - tile * STRIP;
+    return (Columns){strip * half + tile * STRIP, left < STRIP ? left : STRIP};
+}
+
+INLINE void pack_strip(float *strip, const float *row, Columns columns) {
+    if (columns.count == STRIP) {
+        memcpy(strip, row + columns.first, STRIP * sizeof(float));
+    } else {
+        memset(strip, 0, STRIP * sizeof(float));
+        memcpy(strip, row + columns.first, columns.count * sizeof(float));
+    }
+}
+
+// Where a head's weights for one side start, in the network's own layout.
+static size_t output_start(const StokerStep *step, int head, int side) {
+    return (size_t)(2 * head + side) * (step->pairwise ? step->hidden / 2 : step->hidden);
+}
+
+static void pack_row(const StokerStep *step, Tiles tiles, int row, const float *weights) {
+    for (int strip = 0; strip < 2; strip++)
+        for (int tile = 0; tile < tile_count(step); tile++)
+            pack_strip(input_tile(step, tiles, tile) + row * TILE + strip * STRIP, weights,
+                       columns_of(step, tile, strip));
+}
+
+// A pair's output weight goes into both of its strips.
+static void pack_head(const StokerStep *step, Tiles tiles, int head, int side) {
+    const float *weights = step->weights.output_weight + output_start(step, head, side);
+    for (int strip = 0; strip < 2; strip++)
+        for (int tile = 0; tile < tile_count(step); tile++)
+            pack_strip(output_tile(step, tiles, tile, side) + head * TILE + strip * STRIP, weights,
+                       columns_of(step, tile, step->pairwise ? 0 : strip));
+}
+
+void stoker_step_pack(const StokerStep *step, int thread) {
+    const Tiles tiles = workspace_of(step, 0).weights;
+    const int end = share(step, zero_row(step), thread + 1);
+    for (int row = share(step, zero_row(step), thread); row < end; row++)
+        pack_row(step, tiles, row, step->weights.input_weight + (size_t)row * step->hidden);
+    if (thread > 0)
+        return;
+    for (int tile = 0; tile < tile_count(step); tile++)
+        memset(input_tile(step, tiles, tile) + zero_row(step) * TILE, 0, TILE * sizeof(float));
+    pack_row(step, tiles, bias_row(step), step->weights.input_bias);
+    for (int head = 0; head < step->heads; head++)
+        for (int side = 0; side < 2; side++)
+            pack_head(step, tiles, head, side);
+}
+
+// The threads' gradients lie a fixed distance apart, and are always added in the same order.
+typedef struct {
+    int count;
+    size_t distance; // in floats
+} Copies;
+
+INLINE void unpack_strip(float *row, const float *strip, Columns columns, Copies copies) {
+    Floats sum[STRIP_VECTORS] = {0};
+    for (int copy = 0; copy < copies.count; copy++)
+        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) sum[v] +=
+            load(strip + copy * copies.distance + v * LANES);
+    float last[STRIP], *whole = columns.count == STRIP ? row + columns.first : last;
+    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) store(whole + v * LANES, sum[v]);
+    if (whole == last)
+        memcpy(row + columns.first, last, columns.count * sizeof(float));
+}
+
+static void unpack_row(const StokerStep *step, Tiles tiles, Copies copies, int row, float *to) {
+    for (int strip = 0; strip < 2; strip++)
+        for (int tile = 0; tile < tile_count(step); tile++)
+            unpack_strip(to, gradient_strip(step, tiles, tile, strip) + row * STRIP,
+                         columns_of(step, tile, strip), copies);
+}
+
+static void unpack_head(const StokerStep *step, const Workspace *space, Copies copies, int head) {
+    for (int side = 0; side < 2; side++)
+        for (int strip = 0; strip < (step->pairwise ? 1 : 2); strip++)
+            for (int tile = 0; tile < tile_count(step); tile++)
+                unpack_strip(step->gradients.output_weight + output_start(step, head, side),
+                             output_tile(step, space->gradients, tile, side) + head * TILE +
+                                 strip * STRIP,
+                             columns_of(step, tile, strip), copies);
+    float bias = 0;
+    for (int copy = 0; copy < copies.count; copy++)
+        bias += space->output_bias_gradient[copy * copies.distance + head];
+    step->gradients.output_bias[head] = bias;
+}
+
+void stoker_step_unpack(const StokerStep *step, int thread) {
+    const Workspace space = workspace_of(step, 0);
+    const Copies copies = {step->threads,
+                           (workspace_of(step, 1).bytes - space.bytes) / sizeof(float)};
+    const int end = share(step, zero_row(step), thread + 1);
+    for (int row = share(step, zero_row(step), thread); row < end; row++)
+        unpack_row(step, space.gradients, copies, row,
+                   step->gradients.input_weight + (size_t)row * step->hidden);
+    if (thread > 0)
+        return;
+    unpack_row(step, space.gradients, copies, bias_row(step), step->gradients.input_bias);
+    for (int head = 0; head < step->heads; head++)
+        unpack_head(step, &space, copies, head);
+}
