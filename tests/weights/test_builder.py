@@ -129,6 +129,9 @@ def test_mistakes_are_explained(vb, ask, message):
 
 
 def test_bad_arguments_are_refused_at_once(vb):
+    for options in {"init": "kaiming"}, {"dtype": "bfloat16"}:
+        with pytest.raises(ConfigError, match=r"a\.b: expected a"):
+            vb.pp("a").get("b", **options)
     with pytest.raises(SetupError, match="'gpu'"):
         vb.to("gpu")
     for bad in (

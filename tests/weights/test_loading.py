@@ -127,6 +127,26 @@ def test_two_copies_in_the_checkpoint_are_refused_until_one_is_chosen(trained, s
         assert values(model) == values(trained)
 
 
+def test_a_second_copy_is_a_rival_even_without_its_buffers(trained, state):
+    stored = {f"model.{name}": tensor for name, tensor in state.items()}
+    stored |= {f"ema.{name}": tensor for name, tensor in trained.named_parameters()}
+    with pytest.raises(WeightsError, match=r"ambiguous.*model\.head\.bias or ema\.head\.bias"):
+        load_weights(empty(), stored)
+
+
+def test_a_training_checkpoint_loads_from_memory_as_from_its_file(trained, state):
+    arrays = {name: tensor.numpy() for name, tensor in state.items()}
+    for stored in state, arrays:
+        assert load_weights(model := empty(), {"model": stored, "epoch": 3}).unused == []
+        assert values(model) == values(trained)
+
+
+def test_ignored_attention_is_initialised():
+    load_weights(attention := empty(lambda: nn.MultiheadAttention(4, 2)), {}, ignore="*")
+    assert 0 < attention.in_proj_weight.abs().max() < 1
+    assert not attention.in_proj_bias.any()
+
+
 def test_two_places_in_the_module_are_refused():
     twins = nn.ModuleDict({"student": Trunk(), "teacher": Trunk()})
     with pytest.raises(WeightsError, match="ambiguous"):

@@ -74,7 +74,7 @@ def test_shards_open_by_index_folder_or_list(tmp_path, kind):
     index, shards = write_shards(tmp_path, *kind)
     index.write_bytes(b"\xef\xbb\xbf" + b"\r\n" * 20 + index.read_bytes())
     torch.save({"unrelated": torch.ones(1)}, tmp_path / "training_args.bin")
-    for location in index, tmp_path, shards:
+    for location in index, tmp_path, shards, tmp_path.glob("*-of-*"):
         assert contents(VarBuilder.open(location)) == EXPECTED
 
 
@@ -176,6 +176,11 @@ def test_random_damage_raises_nothing_but_a_weights_error(tmp_path, name):
         except WeightsError:
             refused += 1
     assert refused > 10
+
+
+def test_an_archive_in_a_buffer_is_named():
+    with pytest.raises(WeightsError, match="found a zip archive"):
+        VarBuilder.from_bytes(FILES["W.PT"])
 
 
 def test_an_array_cannot_claim_more_than_its_file_holds(tmp_path):

@@ -76,6 +76,14 @@ def test_without_transformers_table_former_names_are_missing(tmp_path, monkeypat
         load_weights(model, tmp_path)
 
 
+def test_a_tensor_that_transformers_would_split_is_not_taken_whole(tmp_path):
+    sizes = {"hidden_size": 4, "num_attention_heads": 2, "num_hidden_layers": 1, "image_size": 28}
+    model = transformers.Dinov2Model(transformers.Dinov2Config(**sizes, use_swiglu_ffn=True))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(WeightsError, match=r"gate_proj\.weight: missing"):
+        load_weights(model, tmp_path)
+
+
 def test_an_ignored_tensor_starts_as_transformers_starts_it():
     state = small_vit().state_dict()
     with empty_weights():

@@ -19,6 +19,8 @@ from stoker.weights.header import GET_AGAIN, Entry
 from stoker.weights.names import join
 from stoker.weights.sources import Request, Source, Tensors, from_array
 
+_NUMERIC_KINDS = "biufc"
+
 
 class Pickle(Tensors):
     def __init__(self, path: Path) -> None:
@@ -31,17 +33,12 @@ class Pickle(Tensors):
 
 
 def _pickled_tensors(path: Path) -> dict[str, torch.Tensor]:
-    """Nested dictionaries give dotted names, and whatever is not a tensor is left out."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of pickle protocols and TorchScript
             content = _unpickle(path)
     except Exception as error:  # a damaged pickle can raise anything
         raise WeightsError(_explain_pickle(path, error)) from None
-    tensors: dict[str, torch.Tensor] = {}
-    for name, tensor in _flatten(content, path):
-        if tensors.setdefault(name, tensor) is not tensor:
-            raise WeightsError(f"{path} holds two tensors under the name {name!r}.")
-    if not tensors:
+    if not (tensors := tensors_in(content, str(path))):
         raise WeightsError(
             f"{path}: expected a dictionary of tensors, found a {type(content).__name__} "
             "with none. Save the model's state_dict()."
@@ -77,7 +74,22 @@ def _explain_pickle(path: Path, error: Exception) -> str:
     )
 
 
-def _flatten(content: object, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(content: object, where: str) -> dict[str, torch.Tensor]:
+    """Nested dictionaries give dotted names, and whatever is not a tensor is left out."""
+    tensors: dict[str, torch.Tensor] = {}
+    for name, value in _flatten(content, where):
+        if isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS:
+            tensor = from_array(value)
+        elif isinstance(value, torch.Tensor):
+            tensor = value
+        else:
+            continue
+        if tensors.setdefault(name, tensor) is not tensor:
+            raise WeightsError(f"{where} holds two tensors under the name {name!r}.")
+    return tensors
+
+
+def _flatten(content: object, where: str) -> Iterator[tuple[str, object]]:
     level: list[tuple[str, Mapping[object, object]]] = []
     if isinstance(content, Mapping):
         level.append(("", content))
@@ -88,11 +100,11 @@ def _flatten(content: object, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
         if budget < 0:
             break
         items = [(join(at, key), value) for at, mapping in level for key, value in mapping.items()]
-        yield from ((name, value) for name, value in items if isinstance(value, torch.Tensor))
+        yield from items
         level = [(name, value) for name, value in items if isinstance(value, dict)]
     if level:
         raise WeightsError(
-            f"{path}: its dictionaries pass the limit of {limits.PICKLE_DEPTH} levels or "
+            f"{where}: its dictionaries pass the limit of {limits.PICKLE_DEPTH} levels or "
             f"{limits.PICKLE_ENTRIES:,} entries."
         )
 
@@ -134,7 +146,7 @@ class Npz(Source):
                 f"{self.label}: {name!r} is cut short: expected {nbytes:,} bytes, found "
                 f"{member.file_size:,}. {GET_AGAIN}"
             )
-        if dtype.kind in "biufc":
+        if dtype.kind in _NUMERIC_KINDS:
             self._entries[name] = Entry(dtype.name, shape, nbytes)
 
     @contextmanager

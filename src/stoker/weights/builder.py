@@ -184,6 +184,7 @@ class VarBuilder:
         says how `fresh` fills it: a number stands for a Constant, and the default is zeros.
         """
         expected = None if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
+        _check_arguments(join(self.prefix, name), init, dtype)
         request = Request(self.device or CPU, dtype, self.dtype, shard)
         for view in self._views:
             source, stored = view.source, view.stored_name(name)
@@ -226,6 +227,14 @@ class VarBuilder:
         labels = " or ".join(source.label for source in self._stored())
         nearest = suggest(stored, self.root().names())
         return WeightsError(f"There is no tensor {stored}{renamed} in {labels}.{nearest}")
+
+
+def _check_arguments(name: str, init: object, dtype: object) -> None:
+    """Even a hint that this source ignores, since the constructor will meet other sources."""
+    if not (init is None or isinstance(init, int | float) or callable(init)):
+        raise ConfigError(f"{name}: expected a number or a hint such as Normal(), found {init!r}.")
+    if not (dtype is None or isinstance(dtype, torch.dtype)):
+        raise ConfigError(f"{name}: expected a dtype such as torch.bfloat16, found {dtype!r}.")
 
 
 def _usable(device: Device) -> torch.device:

@@ -64,7 +64,7 @@ def format_of(path: Path) -> Literal["safetensors", "torch", "npz"]:
             raise WeightsError(f"{path} is not an ordinary file. Save the weights to one first.")
         with path.open("rb") as file:
             start = file.read(SNIFF_BYTES)
-        if start.startswith(_ZIP_MAGIC) and not _is_safetensors(start):
+        if is_zip(start):
             return "npz" if _holds_arrays(path) else "torch"
     if start.startswith(_PICKLE_STARTS) and not _is_safetensors(start):
         return "torch"
@@ -87,6 +87,10 @@ def read_header(file: BinaryIO, where: str) -> Header:
     length = header_length(file.read(SNIFF_BYTES), size, where)
     file.seek(LENGTH_BYTES)
     return parse_header(file.read(length), size, where)
+
+
+def is_zip(start: bytes) -> bool:
+    return start.startswith(_ZIP_MAGIC) and not _is_safetensors(start)
 
 
 def _is_safetensors(start: bytes) -> bool:

@@ -76,21 +76,23 @@ class Repository:
     def _explain(self, error: Exception) -> str:
         from huggingface_hub import errors
 
-        refusal = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        if isinstance(error, errors.GatedRepoError):
-            return "it is gated on the Hub. Accept its terms there, then run `hf auth login`."
-        if isinstance(error, errors.RevisionNotFoundError):
-            return f"the Hub has no revision {self._revision!r} of it."
-        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-            return (
-                "the Hub has no such model. Check the spelling; if it is private, run "
-                "`hf auth login`."
-            )
-        if isinstance(refusal, errors.HfHubHTTPError):
-            return f"the Hub refused it: {' '.join(str(refusal).split())}"
-        if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
-            return (
-                "the Hub can't be asked: this machine is offline (or HF_HUB_OFFLINE is set), and "
-                "the model is not in the cache. Connect, or name a folder that holds it."
-            )
+        match error:
+            case errors.GatedRepoError():
+                return "it is gated on the Hub. Accept its terms there, then run `hf auth login`."
+            case errors.RevisionNotFoundError():
+                return f"the Hub has no revision {self._revision!r} of it."
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                return (
+                    "the Hub has no such model. Check the spelling; if it is private, run "
+                    "`hf auth login`."
+                )
+            case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as refusal) | (
+                errors.HfHubHTTPError() as refusal
+            ):
+                return f"the Hub refused it: {' '.join(str(refusal).split())}"
+            case errors.LocalEntryNotFoundError() | errors.OfflineModeIsEnabled():
+                return (
+                    "the Hub can't be asked: this machine is offline (or HF_HUB_OFFLINE is set), "
+                    "and the model is not in the cache. Connect, or name a folder that holds it."
+                )
         return f"its download from the Hub failed: {error}"

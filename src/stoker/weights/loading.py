@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from stoker.errors import WeightsError
+from stoker.weights.archives import tensors_in
 from stoker.weights.builder import CPU, Device, VarBuilder, View
 from stoker.weights.former_names import present_names
 from stoker.weights.fresh import Fresh
@@ -52,7 +53,7 @@ def _builder_for(source: Loadable) -> VarBuilder:
     if isinstance(source, VarBuilder):
         return source
     if isinstance(source, Mapping):
-        return VarBuilder.from_tensors(source)
+        return VarBuilder.from_tensors(tensors_in(source, "the dictionary"))
     if isinstance(source, bytes | bytearray | memoryview):
         return VarBuilder.from_bytes(source)
     return VarBuilder.open(source)

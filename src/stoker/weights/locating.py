@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import TypeAlias
@@ -13,7 +13,7 @@ from stoker.weights import hub
 from stoker.weights.formats import SNIFF_BYTES, naming_failures, refuse_impostor
 from stoker.weights.header import parse_object, string_map
 
-Location: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Location: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 INDEX_SUFFIX = ".index.json"
 OTHER_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".npz")
@@ -137,12 +137,13 @@ def _require_shards(where: Path, missing: list[str]) -> None:
         )
 
 
-def _locate_all(locations: Sequence[str | os.PathLike[str]]) -> Files:
-    if not isinstance(locations, list | tuple) or not locations:
+def _locate_all(locations: Iterable[str | os.PathLike[str]]) -> Files:
+    listed = list(locations) if isinstance(locations, Iterable) else []
+    if not listed or not all(isinstance(location, str | os.PathLike) for location in listed):
         raise WeightsError(
             f"Expected a path, a Hub id or a list of files, found {locations!r:.60}."
         )
-    parts = [locate(Path(location)) for location in locations]
+    parts = [locate(Path(location)) for location in listed]
     paths = list(dict.fromkeys(path for part in parts for path in part.paths))
     label = parts[0].label + (f" and {len(parts) - 1} more" if len(parts) > 1 else "")
     return Files(label, paths, parts[0].index if len(parts) == 1 else None)

@@ -17,6 +17,7 @@ from stoker.errors import WeightsError
 from stoker.weights.formats import (
     SNIFF_BYTES,
     HeldFile,
+    is_zip,
     naming_failures,
     read_header,
     refuse_impostor,
@@ -81,6 +82,11 @@ class SafetensorsBuffer(_Safetensors):
         self._bytes = data = buffer.cast("B")
         start = bytes(data[:SNIFF_BYTES])
         refuse_impostor(start, label)
+        if is_zip(start):
+            raise WeightsError(
+                "Expected safetensors in the buffer, found a zip archive, as torch.save and "
+                "numpy.savez write. Put it in a file, and use VarBuilder.open."
+            )
         text = data[LENGTH_BYTES:][: header_length(start, len(data), label)]
         super().__init__(label, parse_header(bytes(text), len(data), label))
 

@@ -7,6 +7,7 @@ base prefix is added or removed. What could be paired in two ways is not paired.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 _WRAPPERS = ("module", "_orig_mod")  # from DistributedDataParallel and torch.compile
@@ -107,7 +108,7 @@ def _propose(
 def _best_shifts(
     proposals: Mapping[_Shift, dict[str, list[str]]], matching: Matching
 ) -> dict[_Shift, dict[str, list[str]]]:
-    """The shifts that pair the most names.
+    """The shifts that pair the most names, and their rivals.
 
     A base prefix covers most of a model, and nothing that is already paired. That keeps a missing
     `head.weight` from being filled with `ema.head.weight`.
@@ -120,7 +121,16 @@ def _best_shifts(
         and all(name not in matching.found and taken.isdisjoint(offers[name]) for name in offers)
     }
     most = max(map(len, sound.values()), default=0)
-    return {shift: offers for shift, offers in sound.items() if len(offers) == most}
+    best = {shift: offers for shift, offers in sound.items() if len(offers) == most}
+    first = next(iter(best.values()), {})
+    return best | {shift: offers for shift, offers in sound.items() if _is_copy(offers, first)}
+
+
+def _is_copy(offers: Mapping[str, list[str]], best: Mapping[str, list[str]]) -> bool:
+    """Whether they are other tensors for most of the same names, as an EMA without buffers is."""
+    if 2 * sum(name in best for name in offers) <= len(best):
+        return False
+    return set(chain(*offers.values())).isdisjoint(chain(*best.values()))
 
 
 def _accept(matching: Matching, proposals: Mapping[_Shift, dict[str, list[str]]]) -> None:

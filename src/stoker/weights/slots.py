@@ -87,7 +87,8 @@ def _initialiser(module: nn.Module, layer: nn.Module) -> Callable[[nn.Module], o
     """torch's `reset_parameters`, or the `_init_weights` of a transformers model."""
     models = [m for m in module.modules() if hasattr(m, "_init_weights") and layer in m.modules()]
     of_the_model = getattr(models[-1], "_init_weights", None) if models else None
-    return getattr(type(layer), "reset_parameters", of_the_model)
+    of_attention = getattr(type(layer), "_reset_parameters", of_the_model)
+    return getattr(type(layer), "reset_parameters", of_attention)
 
 
 def _unset(tensor: torch.Tensor, device: str) -> torch.Tensor:
