@@ -71,7 +71,7 @@ class Scratch:
         }
 
 
-def tiny_release(version, *, start="", step=STEPS):
+def tiny_release(version, *, start="", step=STEPS, more=()):
     """The files of a stand-in for bitsandbytes, with a true RECORD."""
     info = f"bitsandbytes-{version}.dist-info"
     files = {
@@ -80,6 +80,7 @@ def tiny_release(version, *, start="", step=STEPS):
         "bitsandbytes/libbitsandbytes_cpu.so": version,
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: bitsandbytes\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        **dict(more),
     }
     lines = [f"{info}/RECORD,,\n"]
     for name, content in files.items():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.doctor.bnb.faults import check_bitsandbytes
+from stoker.doctor.bnb.advice import check_bitsandbytes
 from stoker.doctor.bnb.install import Install
 from stoker.doctor.interpreter import Outcome
 from tests.doctor.scratch import codes, tiny_release
@@ -38,7 +38,7 @@ def install(environment, version, error, output="", *, files=(), **step):
             "no-cuda-binary",
         ),
         (
-            "0.50.2",
+            "0.50.0",
             "RuntimeError: Attempted",
             "No compatible CUDA binary found at",
             "no-cuda-binary",
@@ -59,7 +59,7 @@ def install(environment, version, error, output="", *, files=(), **step):
         ),
         ("0.45.0", NO_LIBRARY, "libbitsandbytes_cpu.so: cannot open shared object", "unbuilt"),
         ("0.41.1", "ModuleNotFoundError: No module named 'scipy'", NO_SYMBOL, "missing-dependency"),
-        ("0.50.2", "crashed with SIGSEGV", "", "step-failed"),
+        ("0.49.0", "crashed with SIGSEGV", "", "step-failed"),
     ],
 )
 def test_each_symptom_gets_its_cause_and_a_command(environment, version, error, output, code):
@@ -117,6 +117,28 @@ def test_the_release_fits_the_torch_that_is_there(environment, python, torch, de
     assert (
         install(environment, "0.35.0", "x", torch=torch, device=device).working_release == release
     )
+
+
+@pytest.mark.parametrize(
+    ("error", "cuda", "way"),
+    [
+        ("No module named 'scipy'", "12.4", "/env/python -m pip install scipy"),
+        ("libcusparse.so.11: cannot open", "11.8", "holds libcusparse.so.11 to LD_LIBRARY_PATH"),
+        ("CUDA binary not found", "12.6", "set BNB_CUDA_VERSION=124"),
+        ("CUDA binary not found", "13.0", "bitsandbytes==0.50.2"),
+        (NO_SYMBOL, None, "install a torch that is built for CUDA"),
+    ],
+)
+def test_the_last_way_keeps_a_pinned_release_if_it_can(environment, error, cuda, way):
+    (finding,) = check_bitsandbytes(install(environment, "0.43.3", error, cuda=cuda))
+    assert finding.fix.endswith(way)
+
+
+def test_the_same_files_are_not_offered_again(environment):
+    (finding,) = check_bitsandbytes(install(environment, "0.50.2", "crashed with SIGSEGV"))
+    assert finding.fix == "use stoker.AdamW8bit instead"
+    edited = install(environment, "0.50.2", "SyntaxError", files={"changed": ["a.py"]})
+    assert "--fix" in next(check_bitsandbytes(edited)).fix
 
 
 def test_a_clean_import_is_not_health(scratch):

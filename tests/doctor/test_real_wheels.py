@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.doctor.bnb.faults import check_bitsandbytes
+from stoker.doctor.bnb.advice import check_bitsandbytes
 from stoker.doctor.bnb.install import Install
 from stoker.doctor.environment import Environment
 from stoker.doctor.interpreter import Interpreter

@@ -1,10 +1,12 @@
 import os
 import shutil
+from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
 
-from stoker.doctor.bnb import repair
+from stoker.doctor.bnb import patch, repair
 from stoker.doctor.bnb.backups import Backup
 from tests.doctor.scratch import codes, tiny_release, write_wheel
 
@@ -128,4 +130,39 @@ def test_the_patch_is_only_for_known_files_on_windows(scratch, tmp_path):
     scratch.pretend_to_be_windows()
     before = scratch.contents()
     assert "not safe to patch" in scratch.doctor("--fix", "-y", "--dll", "any.dll")[0].stderr
+    assert scratch.contents() == before
+
+
+def test_the_patch_on_a_stand_in(scratch, tmp_path, monkeypatch):
+    """The short form of the test on the real files."""
+    start = "from . import cextension\nfrom .cuda_setup import main\ncextension.load(main)"
+    sources = {
+        "bitsandbytes/cextension.py": "from pathlib import Path\n"
+        "def open_library(name): assert 'MZ' in name + open(name).read()\n"
+        "def load(main):\n"
+        "    binary_path = Path(__file__).with_name(main.evaluate_cuda_setup())\n"
+        "    open_library(binary_path)\n",
+        "bitsandbytes/cuda_setup/main.py": "def evaluate_cuda_setup(): return 'linux.so'\n",
+    }
+    scratch.write(tiny_release("0.35.0", start=start, more=sources))
+    scratch.pretend_to_be_windows()
+
+    def knowing_the_stand_in(edit):
+        source = sources[edit.name].encode()
+        original, patched = (sha256(each).hexdigest() for each in (source, edit.change(source)))
+        return replace(edit, original=original, patched=patched)
+
+    def fix(dll):
+        (tmp_path / "my.dll").write_text(dll)
+        return scratch.doctor("--fix", "--yes", "--dll", "my.dll")
+
+    monkeypatch.setattr(patch, "_EDITS", list(map(knowing_the_stand_in, patch._EDITS)))
+    before = scratch.contents()
+    assert "Rolled back" in fix("no library")[0].stderr
+    assert scratch.contents() == before
+    assert fix("MZ")[1][0]["detail"].endswith("with stoker's patch")
+    patched = scratch.contents()
+    assert "already patched" in fix("MZ")[0].stderr
+    assert scratch.contents() == patched
+    scratch.doctor("--undo")
     assert scratch.contents() == before

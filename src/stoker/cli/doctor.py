@@ -6,7 +6,7 @@ import click
 
 from stoker.doctor import examine
 from stoker.doctor.bnb import repair
-from stoker.doctor.bnb.faults import check_bitsandbytes
+from stoker.doctor.bnb.advice import check_bitsandbytes
 from stoker.doctor.environment import Environment
 from stoker.doctor.findings import Finding, passed, to_json, to_table
 from stoker.doctor.interpreter import Interpreter

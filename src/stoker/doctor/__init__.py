@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from stoker.doctor.bnb.faults import check_bitsandbytes
+from stoker.doctor.bnb.advice import check_bitsandbytes
 from stoker.doctor.bnb.install import Install
 from stoker.doctor.environment import Environment
 from stoker.doctor.findings import Finding

@@ -22,6 +22,7 @@ from datetime import timedelta
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 
 def python() -> Iterator[dict[str, object]]:
@@ -95,10 +96,15 @@ def rendezvous(rank: str, port: str, seconds: str) -> Iterator[dict[str, object]
     for _, name in socket.if_nameindex():
         if name in ("lo", "lo0"):  # or gloo would listen on the address of the host's name
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    if sys.platform == "win32":
-        os.environ.setdefault("USE_LIBUV", "0")  # which torch's Windows builds lack
-    address, timeout = f"tcp://127.0.0.1:{port}", timedelta(seconds=float(seconds))
-    dist.init_process_group("gloo", address, timeout, world_size=2, rank=int(rank))
+    timeout, known = timedelta(seconds=float(seconds)), dist.TCPStore.__init__.__doc__ or ""
+    options: dict[str, Any] = {}  # of those that this torch knows
+    if sys.platform == "win32" and "use_libuv" in known:
+        options["use_libuv"] = False  # which torch's Windows builds lack
+    elif sys.platform != "win32" and rank == "0" and "master_listen_fd" in known:
+        # Left to itself, the store listens on every interface.
+        options["master_listen_fd"] = socket.create_server(("127.0.0.1", int(port))).detach()
+    store = dist.TCPStore("127.0.0.1", int(port), 2, rank == "0", timeout, **options)
+    dist.init_process_group("gloo", store=store, timeout=timeout, world_size=2, rank=int(rank))
     total = torch.tensor(int(rank) + 1)
     dist.all_reduce(total)
     if total.item() != 3:

@@ -2,18 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from stoker.doctor.bnb import patch
 from stoker.doctor.bnb.install import FIRST_WITH_CPU_OPTIMIZERS, Install
-from stoker.doctor.findings import Finding, shell_line
 
-_CHECK = "bitsandbytes"
 _FIRST_FOR_WINDOWS = (0, 43)  # also the first whose wheels say which platform they are for
 _FIRST_TO_REFUSE_EMPTY_OVERRIDE = (0, 50)
-_OWN_OPTIMIZER = "use stoker.AdamW8bit instead"
 
 
 @dataclass(frozen=True)
@@ -21,10 +16,11 @@ class Fault:
     code: str
     cause: str
     fix: str | None = None  # if installing another release won't cure it
+    subject: str = ""  # the module or library that is missing
 
 
 # What stops the import outright. Old releases first print guesses that mislead, so these are
-# sought in the exception alone. A cause may quote the groups of its pattern.
+# sought in the exception alone. A cause may quote the group of its pattern.
 _EXCEPTIONS = [
     (
         r"No module named '?triton\.ops",
@@ -73,17 +69,6 @@ _MESSAGES = [
 ]
 
 
-def check_bitsandbytes(install: Install) -> Iterator[Finding]:
-    fault = find_fault(install)
-    if fault is None:
-        detail = f"{install.name}; an 8-bit step on {install.step.facts['device']} works"
-        yield Finding(_CHECK, "ok", detail + (", with stoker's patch" * _is_patched(install)))
-    else:
-        detail = f"{install.name}: {fault.cause}\n{install.step.error}"
-        yield Finding(_CHECK, "fail", detail, fault.code, fault.fix or _replacement(install))
-    yield from _warnings(install, fault)
-
-
 def find_fault(install: Install) -> Fault | None:
     """Why the optimizer didn't step, or None if it did."""
     step = install.step
@@ -94,7 +79,7 @@ def find_fault(install: Install) -> Fault | None:
     return (
         _misplaced(install)
         or _match(_EXCEPTIONS, step.error)
-        or (_overridden(install) if install.has_gpu else None)
+        or (stale_override(install) if install.has_gpu else None)
         or _match(_MESSAGES, f"{step.error}\n{step.output}")
         or _unexplained(install)
     )
@@ -119,7 +104,7 @@ def _misplaced(install: Install) -> Fault | None:
     return None
 
 
-def _overridden(install: Install) -> Fault | None:
+def stale_override(install: Install) -> Fault | None:
     value, cuda = os.environ.get("BNB_CUDA_VERSION"), install.step.facts.get("cuda") or ""
     if value is None or (not value and (install.release or ()) < _FIRST_TO_REFUSE_EMPTY_OVERRIDE):
         return None
@@ -133,14 +118,15 @@ def _overridden(install: Install) -> Fault | None:
 def _match(symptoms: list[tuple[str, Fault]], text: str) -> Fault | None:
     for pattern, fault in symptoms:
         if found := re.search(pattern, text):
-            return Fault(fault.code, fault.cause.format(*found.groups()))
+            subject = "".join(found.groups())
+            return Fault(fault.code, fault.cause.format(subject), subject=subject)
     return None
 
 
 def _unexplained(install: Install) -> Fault:
     if not install.files.get("libraries"):
         return Fault("unbuilt", "it has no native library, as in a checkout that was never built")
-    if install.files.get("changed") and not _is_patched(install):
+    if install.files.get("changed") and not patch.is_only_change(install):
         return Fault("broken-patch", "its files were changed after it was installed")
     if install.step.facts.get("imported") and "error" in install.step.facts:
         if not install.has_gpu and (install.release or ()) < FIRST_WITH_CPU_OPTIMIZERS:
@@ -149,44 +135,3 @@ def _unexplained(install: Install) -> Fault:
             return Fault("cpu-library-loaded", "it missed the GPU, and loaded its CPU library")
     doing = "an optimizer step" if install.step.facts.get("imported") else "its import"
     return Fault("step-failed", f"{doing} failed")
-
-
-def _replacement(install: Install) -> str:
-    environment = install.environment
-    ways = []
-    if release := install.working_release:
-        by_hand = shell_line(*install.install_command(release))
-        ways.append(f"{environment.doctor_line('--fix')}\nor: {by_hand}")
-    if patch.suits(install):
-        ways.append(
-            f"to stay on {patch.RELEASE}: {environment.doctor_line('--fix', '--dll', 'FILE')}"
-        )
-    if not install.has_wheels:
-        platform = f"{environment.system} {environment.machine}"
-        ways.append(f"there is no wheel for {platform}: build it from source, or {_OWN_OPTIMIZER}")
-    return "\n".join(ways) or "move to Python 3.10 and torch 2.4 or later, which 0.50 needs"
-
-
-def _warnings(install: Install, fault: Fault | None) -> Iterator[Finding]:
-    changed = install.files.get("changed")
-    if changed and not _is_patched(install):
-        names = ", ".join(name.removeprefix("bitsandbytes/") for name in changed[:5])
-        detail = f"{len(changed)} file(s) differ from what pip installed (RECORD): {names}"
-        again = shell_line(*install.install_command(install.name))
-        fix = f"to have this release's own files back: {again}"
-        yield Finding(_CHECK, "warn", detail, "patched-by-hand", fix)
-    if (override := _overridden(install)) and override != fault:
-        yield Finding(_CHECK, "warn", override.cause, override.code, override.fix)
-    # Probes don't import from the working folder, but the user's scripts there will.
-    shadows = [] if fault and fault.code == "shadowed" else [install.shadow]
-    for here in (Path("bitsandbytes/__init__.py"), Path("bitsandbytes.py")):
-        if here.is_file() and str(here.absolute().parent) != install.files.get("folder"):
-            shadows.append(Path(here.parts[0]).absolute())
-    for shadow in filter(None, shadows):
-        detail = f"scripts may import {shadow} instead of what pip installed"
-        yield Finding(_CHECK, "warn", detail, "shadowed", f"move {shadow} away")
-
-
-def _is_patched(install: Install) -> bool:
-    changed = set(install.files.get("changed", ()))
-    return changed == patch.CHANGED_FILES and patch.is_applied(Path(install.files["site"]))

@@ -75,6 +75,15 @@ class Install:
         return None
 
     @property
+    def replacement(self) -> str | None:
+        """The release to install, unless that would only bring the same files again."""
+        is_whole = self.files.get("libraries") and not self.files.get("changed")
+        is_same = (
+            is_whole and not self.files.get("is_editable") and self.name == self.working_release
+        )
+        return None if is_same else self.working_release
+
+    @property
     def site(self) -> Path:
         """Where a new release goes. One in a folder that other environments share is left alone."""
         own, user = self.environment.site, self.environment.user_site

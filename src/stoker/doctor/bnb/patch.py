@@ -49,7 +49,7 @@ _EDITS = [
         _skip_detection,
     ),
 ]
-CHANGED_FILES = {DLL, *(edit.name for edit in _EDITS)}
+_CHANGED_FILES = {DLL, *(edit.name for edit in _EDITS)}
 
 
 def sha256(path: Path) -> str | None:
@@ -66,6 +66,12 @@ def suits(install: Install) -> bool:
 
 def is_applied(site: Path) -> bool:
     return all(sha256(site / edit.name) == edit.patched for edit in _EDITS)
+
+
+def is_only_change(install: Install) -> bool:
+    """Whether the install differs from its release by this patch, and by nothing else."""
+    changed = set(install.files.get("changed", ()))
+    return changed == _CHANGED_FILES and is_applied(Path(install.files["site"]))
 
 
 def unknown_files(site: Path) -> list[Path]:

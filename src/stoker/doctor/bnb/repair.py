@@ -66,7 +66,7 @@ def undo(environment: Environment) -> None:
 
 
 def _plan_install(install: Install) -> _Plan | None:
-    fault, release = find_fault(install), install.working_release
+    fault, release = find_fault(install), install.replacement
     if fault is None:
         say(f"bitsandbytes {install.name} works. No fix or patch is needed.")
         return None
