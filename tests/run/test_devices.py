@@ -54,6 +54,7 @@ def cuda(nvml, monkeypatch):
         ({"memory": "40 GiB"}, [1]),
         ({"idle": True}, [2, 0]),
         ({"prefer": [0, 7, 2]}, [0, 2, 1]),
+        ({"prefer": 2}, [2, 1, 0]),
         ({"prefer": [0], "memory": "20GB"}, [1, 2]),
     ],
 )
@@ -160,7 +161,8 @@ def test_runs_started_together_take_different_cards_until_they_end(cuda):
 
 
 @pytest.mark.parametrize(
-    "need", [{"memory": "lots"}, {"memory": -1}, {"otherwise": "gpu"}, {"timeout": -1}]
+    "need",
+    [{"memory": "lots"}, {"memory": -1}, {"otherwise": "gpu"}, {"timeout": -1}, {"prefer": "0,1"}],
 )
 def test_bad_arguments(nvml, need):
     with pytest.raises(ConfigError, match=next(iter(need))):

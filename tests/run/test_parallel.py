@@ -61,3 +61,7 @@ def test_one_core_does_the_work_in_this_process(monkeypatch, jobs):
 def test_no_jobs_is_refused():
     with pytest.raises(ConfigError, match="jobs"):
         parallel_map(int, "12", jobs=0)
+
+
+def test_one_item_starts_no_process():
+    assert parallel_map(lambda _: os.getpid(), ["only"], jobs=8) == [os.getpid()]

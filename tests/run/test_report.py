@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
-from stoker.run.curves import loss_panels
+from stoker.run.curves import loss_panels, save_panels
 from stoker.run.report import History
 
 
@@ -95,3 +95,10 @@ def test_any_name_can_be_drawn():
     pytest.importorskip("matplotlib")
     assert report("a", "_$b^$", "-o", "plots/curves.PNG")[0].exit_code == 0
     assert Path("plots/curves.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_other_panels_join_the_curves():
+    pytest.importorskip("matplotlib")
+    panels = loss_panels([History.read(Path("a"))])
+    save_panels([*panels, lambda axes: axes.set_title("A third")], Path("more.svg"))
+    assert all(title in Path("more.svg").read_text() for title in ("Training loss", "A third"))

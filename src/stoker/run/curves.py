@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Panel = Callable[["Axes"], None]
+"""Draws on the axes that it is given. A recipe's own panels go to `save_panels` with the rest."""
 
 _FORMATS = ("png", "svg", "pdf")
 _PANELS_IN_A_ROW = 2

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
@@ -26,7 +27,7 @@ _claims: dict[str, BaseFileLock] = {}
 
 
 def free_gpus(
-    *, memory: int | str = 0, idle: bool = False, prefer: Iterable[int] = ()
+    *, memory: int | str = 0, idle: bool = False, prefer: int | Iterable[int] = ()
 ) -> list[int]:
     """The free GPUs, as N in this process's `cuda:N`, with the most free memory first.
 
@@ -34,7 +35,7 @@ def free_gpus(
     such as "10GB". With `idle`, no other process may be computing on it either. Those in
     `prefer` come first, in that order.
     """
-    need = _Need(_to_bytes(memory), idle, tuple(prefer))
+    need = _Need(_to_bytes(memory), idle, _to_indices(prefer))
     cards = _visible_cards()
     return [index for index in need.ranked(cards) if not _is_taken(cards[index])]
 
@@ -43,7 +44,7 @@ def pick_device(
     *,
     memory: int | str = 0,
     idle: bool = False,
-    prefer: Iterable[int] = (),
+    prefer: int | Iterable[int] = (),
     otherwise: Literal["cpu", "wait", "fail"] = "cpu",
     timeout: float | None = None,
 ) -> torch.device:
@@ -56,7 +57,7 @@ def pick_device(
         raise ConfigError(f"otherwise: expected 'cpu', 'wait' or 'fail', found {otherwise!r}.")
     if timeout is not None and not timeout >= 0:
         raise ConfigError(f"timeout: expected seconds, at least 0, found {timeout!r}.")
-    need = _Need(_to_bytes(memory), idle, tuple(prefer))
+    need = _Need(_to_bytes(memory), idle, _to_indices(prefer))
     if torch.cuda.is_available():
         patience = float("inf") if timeout is None and otherwise == "wait" else timeout or 0.0
         index = _wait_and_claim(need, patience)
@@ -113,6 +114,13 @@ def _to_bytes(memory: int | str) -> int:
         raise ConfigError(
             f"memory: expected bytes, or text such as '10GB', found {memory!r}."
         ) from None
+
+
+def _to_indices(prefer: int | Iterable[int]) -> Sequence[int]:
+    indices = tuple(prefer) if isinstance(prefer, Iterable) else (prefer,)
+    if not all(isinstance(index, Integral) and int(index) >= 0 for index in indices):
+        raise ConfigError(f"prefer: expected GPU numbers, such as [2, 0], found {prefer!r}.")
+    return indices
 
 
 def _wait_and_claim(need: _Need, seconds: float) -> int | None:

@@ -35,7 +35,7 @@ def parallel_map(
         raise ConfigError(f"jobs: expected a whole number other than 0, or None, found {jobs!r}.")
     total = len(items) if isinstance(items, Sized) else None
     workers = joblib.Parallel(
-        n_jobs=1 if total in (0, 1) else jobs or -1,
+        n_jobs=_worker_count(jobs or -1, total),
         backend="threading" if threads else "loky",
         return_as="generator_unordered",
         mmap_mode="c",  # large arrays are shared, and copied only if a worker writes to them
@@ -47,6 +47,12 @@ def parallel_map(
             results[index] = result
             progress.advance()
     return [results[index] for index in range(len(results))]
+
+
+def _worker_count(jobs: int, items: int | None) -> int:
+    """No more than there are items, since joblib would start them all."""
+    count = jobs if jobs > 0 else int(joblib.cpu_count()) + 1 + jobs
+    return max(1, count if items is None else min(count, items))
 
 
 @dataclass

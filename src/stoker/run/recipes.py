@@ -57,7 +57,7 @@ class Recipe:
         for name in key.split("."):
             if not isinstance(section, BaseModel):
                 break
-            if _is_marked(type(section), name):
+            if is_marked_adjustable(type(section), name):
                 return True
             section = getattr(section, name, None)
         return False
@@ -101,7 +101,7 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
-def _is_marked(section: type[BaseModel], name: str) -> bool:
+def is_marked_adjustable(section: type[BaseModel], name: str) -> bool:
     """A subclass that only changes a setting's default keeps the mark of its parent."""
     fields = (each.model_fields for each in section.__mro__ if issubclass(each, BaseModel))
     return any(name in each and Adjustable in each[name].metadata for each in fields)

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -37,6 +38,10 @@ def _resolve_path(value: object) -> object:
         return value
     if value == "":
         raise PydanticKnownError("string_too_short", {"min_length": 1})
+    if re.search(r"[\x00-\x1f]", os.fspath(value)):  # as "D:\new" gives, in double quotes
+        raise ValueError(
+            "found a control character in a path. Put a path with backslashes in single quotes"
+        )
     folder = (value.folder if isinstance(value, WrittenText) else Path()).absolute()
     path = os.path.expanduser(value)  # noqa: PTH111, as Path's raises on a name such as ~draft
     if glob.escape(path) != path and not os.path.lexists(folder / path):

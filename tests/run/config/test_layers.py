@@ -52,8 +52,9 @@ def test_defaults_that_multiply_are_refused(write):
         ),
         ("defaults:\n  - [a]\n", "line 2: defaults: expected a path or `group: name`"),
         (f"defaults: [{'x' * 5000}]", "line 1: defaults: there is no file"),
+        (r'defaults: ["~\0"]', "line 1: defaults: there is no file"),
     ],
-    ids=["missing", "list", "long"],
+    ids=["missing", "list", "long", "zero"],
 )
 def test_bad_defaults(write, text, message):
     with pytest.raises(ConfigError, match=message):

@@ -51,6 +51,7 @@ GOOD = "recipe: x\ntrain: {steps: 10}\ndata:\n  train: [a]\n"
         ("optim:\n  betas:\n  - 0.9\n  - 1", "line 8: optim.betas.1: expected a number (at least"),
         ("optim: 3", "line 5: optim: expected a section, found 3."),
         ("run: {dir: ''}", "line 5: run.dir: expected a path or null, found ''."),
+        (r'run: {dir: "D:\new"}', "line 5: run.dir: found a control character in a path. Put"),
         ("  wdl: 2", "line 5: data.wdl: expected a number (at least 0, at most 1) or a section"),
         ("  wdl:\n    start: 0\n    end: 2", "line 7: data.wdl.end: expected a number (at least"),
         ("  wdl: {start: 0}", "line 5: data.wdl.end is missing. Set it to a number (at least 0"),

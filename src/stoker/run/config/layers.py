@@ -49,6 +49,8 @@ def warn_of_slips(root: Setting) -> None:
 
 
 def _find(name: str, folder: Path) -> Path | None:
+    if "\0" in name:
+        return None
     start = folder / os.path.expanduser(name)  # noqa: PTH111, as Path's raises on ~draft
     for path in (start, Path(f"{start}.yaml"), Path(f"{start}.yml"), start / "config.yaml"):
         if os.path.exists(path) and not path.is_dir():  # noqa: PTH110, as Path's raises too

@@ -11,7 +11,6 @@ from stoker.run.config.tree import Key, Keys
 _NOUNS = {
     "integer": "a whole number",
     "number": "a number",
-    "boolean": "true or false",
     "string": "text",
     "object": "a section",
     "null": "null",
@@ -67,6 +66,7 @@ class Outline:
     def describe(self) -> str:
         """Such as "a whole number (at least 1) or auto". Empty if the schema doesn't say."""
         phrases = list(dict.fromkeys(text for form in self._forms for text in self._phrases(form)))
+        phrases.sort(key=lambda text: ", each " in text)  # what followed would seem an item's
         return " or ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
 
     def _forms_of(self, node: object) -> Iterator[dict[str, Any]]:
@@ -83,6 +83,8 @@ class Outline:
     def _phrases(self, form: dict[str, Any]) -> list[str]:
         if choices := [form["const"]] if "const" in form else form.get("enum"):
             return [each if isinstance(each, str) else json.dumps(each) for each in choices]
+        if form.get("type") == "boolean":
+            return ["true", "false"]
         if "pattern" in form:
             return [f"text such as {', '.join(form.get('examples', [form['pattern']]))}"]
         if str(form.get("format")).endswith("path"):
