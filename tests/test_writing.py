@@ -1,0 +1,65 @@
+import os
+
+import pytest
+
+from stoker import StokerError
+from stoker.writing import atomic_path, refuse_overwriting, remove_partials, write_atomically
+
+
+def test_the_target_changes_only_when_the_block_ends(tmp_path):
+    target = tmp_path / "new" / "file"
+    write_atomically(target, "old")
+    with atomic_path(target) as partial:
+        partial.write_text("new")
+        assert target.read_text() == "old"
+    assert target.read_text() == "new"
+    assert list(target.parent.iterdir()) == [target]
+
+
+def test_an_interrupted_folder_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt), atomic_path(tmp_path / "folder") as partial:
+        partial.mkdir()
+        (partial / "half").write_text("x")
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_sync_keeps_the_old_file_and_names_it(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    target = tmp_path / "file"
+    target.write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(StokerError, match=r"file: No space left"):
+        write_atomically(target, "new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "file")
+    write_atomically(tmp_path / "link", b"new")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "file").read_bytes() == b"new"
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(StokerError, match="device or a pipe"):
+        write_atomically(tmp_path / "pipe", "x")
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_only_partial_files_are_cleared_away(tmp_path):
+    for name in (".file.1234.partial", "notes.partial", ".hidden"):
+        (tmp_path / name).touch()
+    remove_partials(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"notes.partial", ".hidden"}
+
+
+def test_an_input_is_recognised_under_another_name(tmp_path):
+    (tmp_path / "input").touch()
+    (tmp_path / "alias").hardlink_to(tmp_path / "input")
+    refuse_overwriting(tmp_path / "other", [tmp_path / "input"])
+    with pytest.raises(StokerError, match="also an input"):
+        refuse_overwriting(tmp_path / "alias", [tmp_path / "input"])
