@@ -14,12 +14,13 @@ from torch.optim import Optimizer
 
 from benchmarks.timing import median_seconds
 from stoker import AdamW8bit, native
-from stoker.optim.gpu import KERNEL
 from stoker.terminal import format_bytes, format_table
 
+Shapes = list[tuple[int, int]]
+
 FUSED, BITSANDBYTES = "torch fused", "bitsandbytes"
-TIME_GOALS = {"stoker avx512": 1.1, "stoker avx2": 1.9, "stoker cuda": 1.0}  # times fused
-SPEEDUP_GOAL = 20  # over bitsandbytes, on a CPU
+TIME_GOALS = {"stoker avx512": 1.1, "stoker avx2": 1.9}  # times fused
+SPEEDUP_GOAL = 20  # over bitsandbytes
 STATE_GOAL = 2.05  # bytes a parameter
 
 
@@ -34,13 +35,8 @@ def import_bitsandbytes() -> ModuleType:
             del sys.modules["kernels"]
 
 
-def temporary_bytes(step: Callable[[], object], device: torch.device) -> int:
+def temporary_bytes(step: Callable[[], object]) -> int:
     """The most memory that torch holds during a call, beyond what it held before."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        step()
-        return torch.cuda.max_memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
@@ -76,13 +72,25 @@ def stepper(name: str, optimizer: Optimizer, device: torch.device) -> Callable[[
     return step
 
 
-def compare(shapes: list[tuple[int, int]], device: torch.device, rounds: int) -> str:
+def layouts(parameters: int) -> dict[str, Shapes]:
+    """The same parameters as a few big tensors, and as many small ones."""
+    both = [(parameters // 4096, 1024)] * 4, [(128, 128)] * (parameters // 128**2)
+    return {f"{len(each):,} tensors of {each[0][0]} x {each[0][1]}": each for each in both}
+
+
+def make_steps(
+    shapes: Shapes, device: torch.device
+) -> tuple[dict[str, Optimizer], dict[str, Callable[[], None]]]:
     parameters = [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter)
-    count = sum(parameter.numel() for parameter in parameters)
     optimizers = contestants(parameters, device)
-    steps = {name: stepper(name, optimizer, device) for name, optimizer in optimizers.items()}
+    return optimizers, {name: stepper(name, each, device) for name, each in optimizers.items()}
+
+
+def compare(shapes: Shapes, rounds: int) -> str:
+    count, cpu = sum(rows * columns for rows, columns in shapes), torch.device("cpu")
+    optimizers, steps = make_steps(shapes, cpu)
     seconds = median_seconds(steps, rounds)
     rows = [("", "ns/param", "time/fused", "goal", "speed/bnb", "state B/param", "temporary")]
     for name, optimizer in optimizers.items():
@@ -94,7 +102,7 @@ def compare(shapes: list[tuple[int, int]], device: torch.device, rounds: int) ->
                 TIME_GOALS.get(name, ""),
                 f"{seconds[BITSANDBYTES] / seconds[name]:.1f}" if BITSANDBYTES in seconds else "",
                 f"{state_bytes(optimizer) / count:.3f}",
-                format_bytes(temporary_bytes(steps[name], device)),
+                format_bytes(temporary_bytes(steps[name])),
             )
         )
     return format_table(rows, right=range(1, len(rows[0])))
@@ -102,26 +110,15 @@ def compare(shapes: list[tuple[int, int]], device: torch.device, rounds: int) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--parameters", type=int, default=30_000_000)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    device = options.device
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a CUDA device, and torch sees none")
     torch.set_num_threads(options.threads)
-    if device.type == "cpu":
-        print(f"Threads: {options.threads}. Goal: {SPEEDUP_GOAL}x as fast as bitsandbytes (bnb).")
-    else:
-        print(f"{torch.cuda.get_device_name(device)}. {KERNEL.choice(device)}")
+    print(f"Threads: {options.threads}. Goal: {SPEEDUP_GOAL}x as fast as bitsandbytes (bnb).")
     print(f"Goal: at most {STATE_GOAL} bytes of state a parameter, and no full-size temporary.")
-    for shapes in (
-        [(options.parameters // 4096, 1024)] * 4,
-        [(128, 128)] * (options.parameters // 128**2),
-    ):
-        print(f"\n{len(shapes):,} tensors of {shapes[0][0]} x {shapes[0][1]}")
-        print(compare(shapes, device, options.rounds), flush=True)
+    for title, shapes in layouts(options.parameters).items():
+        print(f"\n{title}\n{compare(shapes, options.rounds)}", flush=True)
 
 
 if __name__ == "__main__":

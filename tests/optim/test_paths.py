@@ -120,7 +120,7 @@ def test_temporary_memory_does_not_grow_with_the_tensor(each_path, strided, monk
 
     def temporary(rows):
         weights = torch.zeros(1024, rows).t() if strided else torch.zeros(rows, 1024)
-        return temporary_bytes(train(AdamW8bit([weights]), 1).step, weights.device)
+        return temporary_bytes(train(AdamW8bit([weights]), 1).step)
 
     assert temporary(160) == temporary(32) < 160 * 1024 * 4
 
