@@ -36,6 +36,7 @@ def train(run: Run, config: NnueConfig) -> None:
         rank=run.rank,
         world_size=run.world_size,
         holdout=data.holdout,
+        device=run.device,
         **data.loader_options(),
     ) as loader:
         total_steps = config.train.steps or loader.count_batches() * (config.train.epochs or 1)
@@ -77,7 +78,7 @@ def _take_steps(
     for step in run.steps(loader, steps=total_steps, unit="positions"):
         optimizer.param_groups[0]["lr"] = learning_rate(config.optim, run.step, total_steps)
         for batch in step:
-            run.backward(objective(batch.to(run.device)), count=batch.size)
+            run.backward(objective(batch), count=batch.size)
         optimizer.step()
         optimizer.zero_grad()
         if config.model.clip:
@@ -119,7 +120,7 @@ def _draw_sample(run: Run, loader: BatchLoader) -> SparseBatch:
     """The next training positions, whole on every rank."""
     batches: list[SparseBatch] = []
     while sum(map(len, batches)) < _POSITIONS_TO_SUM_UP and len(batches) < _MOST_BATCHES_TO_SUM_UP:
-        _, own = loader.next_batch()
+        _, own = loader.next_batch("cpu")
         batches.append(SparseBatch(*run.gather((own.stm, own.nstm, own.target))))
     return join(batches)
 

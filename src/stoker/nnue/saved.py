@@ -12,8 +12,7 @@ from stoker.nnue.network import Network
 from stoker.nnue.quantised.file import Description, read_description, read_net
 from stoker.nnue.schema import NnueConfig
 from stoker.run.checkpoints.packing import unpack
-from stoker.run.checkpoints.store import CheckpointStore
-from stoker.run.checkpoints.store import _read as read_checkpoint
+from stoker.run.checkpoints.store import CheckpointStore, read_checkpoint
 from stoker.run.config import load_config
 from stoker.weights import VarBuilder, save_weights
 
