@@ -1,12 +1,14 @@
 """Embedding proteins with ESM-2 in float32, against transformers.
 
-    python -m benchmarks.esm [FASTA] [--model 8M] [--residues 8000]
+    python -m benchmarks.esm [FASTA] [--model 8M] [--proteins 32] [--rounds 2]
 
-It takes the file's first proteins, in whole batches of 16 and cut to 1,022 residues. Without a
-file it makes sequences whose lengths are log-normal, as those of real proteins roughly are.
+It takes the file's first proteins, cut to 1,022 residues. The default file is the one in
+STOKER_TEST_DATA. Without any, it makes sequences whose lengths are log-normal, as those of real
+proteins roughly are.
 """
 
 import argparse
+import os
 import random
 from collections.abc import Iterator
 from functools import partial
@@ -25,6 +27,11 @@ from stoker.terminal import format_table
 
 USUAL = "transformers, 16 in file order"
 GOAL_OVER_USUAL, GOAL_OVER_BEST = 2.5, 1.15
+
+
+def real_fasta() -> Path | None:
+    folder = os.environ.get("STOKER_TEST_DATA")
+    return Path(folder, "protein/deeploc_our_val_set.fasta") if folder else None
 
 
 def made_up_proteins() -> Iterator[str]:
@@ -50,7 +57,7 @@ def embed_with_transformers(model, tokenizer, sequences, batch_size, by_length=F
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("fasta", nargs="?", type=Path)
+    parser.add_argument("fasta", nargs="?", type=Path, default=real_fasta())
     parser.add_argument("--model", default="8M")
     parser.add_argument("--proteins", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=2)
@@ -91,7 +98,8 @@ def main() -> None:
         )
         for name, time in seconds.items()
     ]
-    print(f"{len(sequences)} proteins, {residues:,} residues, {torch.get_num_threads()} threads")
+    kind, threads = "real" if options.fasta else "made-up", torch.get_num_threads()
+    print(f"{len(sequences)} {kind} proteins, {residues:,} residues, {threads} threads")
     print(format_table([("", "residues/s", "stoker's lead", "goal"), *rows], right={1, 2, 3}))
     print(f"Largest difference between the embeddings: {difference:.1e}")
 

@@ -145,6 +145,28 @@ def test_a_killed_job_resumes_on_any_number_of_processes(tiny, tmp_path):
     assert not folder.exists()
 
 
+def die_while_writing(*arguments):
+    results = parts.Parts.results
+
+    def first_result_then_die(self):
+        yield next(results(self))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    parts.Parts.results = first_result_then_die
+    stoker_main(*arguments)
+
+
+@needs_fork
+def test_a_kill_while_writing_spares_the_old_output_and_leaves_no_litter(tiny, fasta, tmp_path):
+    (output := tmp_path / "out.npz").write_text("old")
+    command = ["esm", "embed", fasta, "--model", tiny, "-o", output]
+    assert run_ranks(die_while_writing, *command).codes == [-signal.SIGKILL]
+    assert output.read_text() == "old"
+    assert "Resuming: 100% was done" in stoker(*command).stderr
+    assert read_back(output)[0] == IDS
+    assert sorted(tmp_path.iterdir()) == [output, fasta]
+
+
 @needs_fork
 def test_nproc_passes_every_option_on(tiny, fasta, tmp_path):
     command = ["esm", "embed", fasta, "--model", tiny, "--layer", 0, "--per-residue", "-o"]

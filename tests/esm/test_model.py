@@ -4,6 +4,7 @@ from itertools import islice
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 
 from stoker import StokerError, VarBuilder, save_weights
 from stoker.esm import MODELS, Esm2
@@ -29,25 +30,34 @@ def assert_matches(model, oracle, sequences, ids):
     torch.testing.assert_close(model.logits(model(batch)), expected.logits[real], rtol=0, atol=1e-4)
 
 
-def assert_matches_published(sequences):
+@pytest.fixture
+def published():
+    try:
+        snapshot_download(HUB_ID, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"needs {HUB_ID} from the Hub: {error}")
+    return Esm2.load("8M")
+
+
+def assert_matches_published(model, sequences):
     from transformers import AutoTokenizer, EsmForMaskedLM
 
     ids = AutoTokenizer.from_pretrained(HUB_ID)(sequences, padding=True, return_tensors="pt")
     oracle = EsmForMaskedLM.from_pretrained(HUB_ID)
-    assert_matches(Esm2.load("8M"), oracle, sequences, ids["input_ids"])
+    assert_matches(model, oracle, sequences, ids["input_ids"])
 
 
 @pytest.mark.hub
-def test_published_model_matches_transformers():
-    assert_matches_published([UBIQUITIN, MASKED, "M"])
+def test_published_model_matches_transformers(published):
+    assert_matches_published(published, [UBIQUITIN, MASKED, "M"])
 
 
 @pytest.mark.hub
-def test_published_model_matches_transformers_on_real_proteins(real_data):
+def test_published_model_matches_transformers_on_real_proteins(real_data, published):
     proteins = ProteinFile(real_data / "protein/deeploc_our_val_set.fasta", 1022, "cut")
     assert (proteins.count, max(len(protein.sequence) for protein in proteins)) == (1678, 1022)
     [first] = islice(proteins, 1)
-    assert_matches_published([first.sequence[:500] + "<mask>" + first.sequence[501:]])
+    assert_matches_published(published, [first.sequence[:500] + "<mask>" + first.sequence[501:]])
 
 
 @pytest.mark.parametrize("token_dropout", [False, True])

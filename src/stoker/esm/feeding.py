@@ -73,7 +73,7 @@ class Feed:
     def outputs(self) -> Tensor:
         """The predictor's output for each sample, in order and on the CPU."""
         means = self._frozen_means if self._is_frozen else self._embed()
-        outputs: Tensor = self._predictor(means.to(self._run.device))
+        outputs: Tensor = self._predictor(means)
         return outputs.cpu()
 
     @cached_property
@@ -91,7 +91,7 @@ class Feed:
         with Progress(title, residues, "residues", show=run.rank == 0) as progress:
             for own in run.shard(plan):
                 with torch.autocast(run.device.type, torch.bfloat16, enabled=self._bf16):
-                    found = self._predictor.embed(self._pack(own).to(run.device))
+                    found = self._predictor.embed(self._pack(own))
                 indices, rows = run.gather((own, found.float().cpu()))
                 means[indices] = rows
                 progress.advance(sum(len(self.sequences[index]) for index in indices))

@@ -13,7 +13,7 @@ from stoker.esm.metrics import values_of
 from stoker.esm.model import Trunk
 from stoker.esm.outputs import Results, write_embeddings, write_table
 from stoker.esm.packing import Packed
-from stoker.esm.parts import Parts, open_job
+from stoker.esm.parts import Parts, open_job, staged
 from stoker.esm.predictor import Predictor
 from stoker.esm.source import ProteinFile
 from stoker.weights import VarBuilder
@@ -56,7 +56,8 @@ def embed(
         parts.compute(rows_of, resources.batch_tokens, "Embedding")
         if run.rank == 0:
             width = architecture.width
-            write_embeddings(output, proteins, parts.results(), width, per_residue=per_residue)
+            with staged(run, output) as path:
+                write_embeddings(path, proteins, parts.results(), width, per_residue=per_residue)
             rows = proteins.residues if per_residue else proteins.count
             run.print(f"Wrote {rows:,} x {width} embeddings to {output}")
 
@@ -74,7 +75,8 @@ def predict(proteins: ProteinFile, output: Path, folder: Path, resources: Resour
         parts.compute(rows_of, resources.batch_tokens, "Predicting")
         if run.rank == 0:
             header = ["id", "prediction", *(f"p({name})" for name in task.classes)]
-            write_table(output, header, _predictions(parts.results(), task))
+            with staged(run, output) as path:
+                write_table(path, header, _predictions(parts.results(), task))
             run.print(f"Wrote the predictions to {output}")
 
 

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -76,19 +77,16 @@ def make_task(classes: tuple[str, ...], training_targets: Sequence[float]) -> Ta
 
 def _classes(labels: Sequence[Label]) -> tuple[tuple[str, ...], list[float]]:
     """Spellings that differ only in case or spacing are one class, named by the commonest."""
-
-    def key(text: str) -> str:
-        return " ".join(text.casefold().split())
-
+    texts = [unicodedata.normalize("NFC", " ".join(label.text.split())) for label in labels]
     names: dict[str, str] = {}
-    for text, _ in Counter(label.text for label in labels).most_common():
-        names.setdefault(key(text), text)
-    for text, line, findings, _ in labels:
-        if text != (name := names[key(text)]):
-            finding = "labels that differ only in case or spacing were taken for one class."
+    for text, _ in Counter(texts).most_common():
+        names.setdefault(text.casefold(), text)
+    for text, (_, line, findings, _) in zip(texts, labels, strict=True):
+        if text != (name := names[text.casefold()]):
+            finding = "labels that differ only in case were taken for one class."
             findings.note(line, finding, f"{text} as {name}")
     indices = {name: index for index, name in enumerate(sorted(names))}
-    return tuple(names[name] for name in indices), [indices[key(label.text)] for label in labels]
+    return tuple(names[name] for name in indices), [indices[text.casefold()] for text in texts]
 
 
 def _readings(text: str) -> dict[str, float]:

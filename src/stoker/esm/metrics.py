@@ -5,13 +5,15 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
 from stoker.esm.labels import Task
+from stoker.native.transfer import send
 
 
 def loss_of(outputs: Tensor, targets: Tensor, task: Task) -> Tensor:
     """`targets` are float64 on the CPU, so that a large mean costs the labels no precision."""
     if task.classes:
-        return cross_entropy(outputs, targets.long().to(outputs.device))
-    return mse_loss(outputs[:, 0], ((targets - task.mean) / task.deviation).to(outputs))
+        return cross_entropy(outputs, send(targets.long(), outputs.device))
+    scaled = ((targets - task.mean) / task.deviation).to(outputs.dtype)
+    return mse_loss(outputs[:, 0], send(scaled, outputs.device))
 
 
 def values_of(outputs: Tensor, task: Task) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stoker.errors import DataError
 from stoker.esm.alphabet import CLS, CONTEXT, EOS, MASK, encode
+from stoker.native.transfer import send
 
 T = TypeVar("T")
 
@@ -73,9 +74,9 @@ class Packed:
     def to(self, device: torch.device) -> Self:
         return replace(
             self,
-            tokens=self.tokens.to(device),
-            masked_share=self.masked_share.to(device),
-            residue_rows=self.residue_rows.to(device),
+            tokens=send(self.tokens, device),
+            masked_share=send(self.masked_share, device),
+            residue_rows=send(self.residue_rows, device),
         )
 
     def per_residue(self, per_token: Tensor) -> list[Tensor]:

@@ -49,6 +49,15 @@ def open_job(output: Path, device: str) -> Iterator[Run]:
         raise
 
 
+@contextmanager
+def staged(run: Run, output: Path) -> Iterator[Path]:
+    """Where to write `output` first, so that a kill leaves no half of it outside the job."""
+    path = run.dir / f"output{output.suffix}"
+    yield path
+    with atomic_path(output) as partial:
+        shutil.move(path, partial)
+
+
 class _Part(NamedTuple):
     path: Path
     proteins: list[Protein]

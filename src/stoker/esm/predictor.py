@@ -16,6 +16,7 @@ from stoker.esm.architecture import (
 from stoker.esm.model import Trunk
 from stoker.esm.packing import Packed
 from stoker.esm.usage import WEIGHTS_NAME, Usage, read_usage
+from stoker.native.transfer import send
 from stoker.weights import VarBuilder, linear, save_weights
 from stoker.writing import write_atomically
 
@@ -51,11 +52,12 @@ class Predictor(nn.Module):
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def embed(self, batch: Packed) -> Tensor:
+        batch = batch.to(self.esm.device)
         return batch.mean(self.esm(batch))
 
     def forward(self, batch: Packed | Tensor) -> Tensor:
-        """[sequences, outputs], from sequences or from their mean embeddings."""
-        means = batch if isinstance(batch, Tensor) else self.embed(batch)
+        """[sequences, outputs], from sequences or from their mean embeddings, on any device."""
+        means = send(batch, self.esm.device) if isinstance(batch, Tensor) else self.embed(batch)
         with torch.autocast(means.device.type, enabled=False):  # bfloat16 would tie predictions
             outputs: Tensor = self.head(means.float())
         return outputs

@@ -52,8 +52,7 @@ def train(run: Run, config: EsmConfig) -> None:
         for group in optimizer.param_groups:
             group["lr"] = rate * (config.optim.head_lr_scale if group["is_head"] else 1)
         for inputs, targets in step:
-            outputs = model(inputs.to(run.device))
-            run.backward(loss_of(outputs, targets, dataset.task), count=len(targets))
+            run.backward(loss_of(model(inputs), targets, dataset.task), count=len(targets))
         nn.utils.clip_grad_norm_(trained.values(), _MOST_GRADIENT_NORM)
         optimizer.step()
         optimizer.zero_grad()
