@@ -1,8 +1,10 @@
+import ast
 import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -30,12 +32,14 @@ def test_this_environment_is_healthy(tmp_path):
 
 def test_it_works_when_its_own_torch_is_broken(tmp_path):
     (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open')")
-    done = subprocess.run(
-        [sys.executable, "-m", "stoker", "doctor"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path), "STOKER_ISA": "mmx"},
-        capture_output=True,
-        text=True,
+    variables = os.environ | {"PYTHONPATH": str(tmp_path), "STOKER_ISA": "mmx"}
+    helped, done = (
+        subprocess.run(
+            [sys.executable, "-m", "stoker", word], env=variables, capture_output=True, text=True
+        )
+        for word in ("--help", "doctor")
     )
+    assert (helped.returncode, "doctor" in helped.stdout) == (0, True)
     assert done.returncode == 1
     assert "won't start: OSError: libcudnn.so.9" in done.stdout
     assert "fix: unset STOKER_ISA" in done.stdout
@@ -158,3 +162,16 @@ def test_the_table():
         "          \\x1b[2J",
         "          fix: do it",
     ]
+
+
+def test_the_manual_lists_every_code():
+    source = "".join(path.read_text() for path in Path(gpus.__file__).parent.rglob("*.py"))
+    calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    places = {"Fault": slice(0, 1), "Finding": slice(3, 4)}
+    given = [
+        node for call in calls for node in call.args[places.get(ast.unparse(call.func), slice(0))]
+    ]
+    found = {node.value for node in given if isinstance(node, ast.Constant)}
+    manual = (Path(__file__).parents[2] / "docs/doctor.md").read_text("utf-8")
+    assert len(found) > 30
+    assert {code for code in found if f"`{code}`" not in manual} == set()
