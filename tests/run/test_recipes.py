@@ -121,3 +121,12 @@ def test_the_command_reports_a_mistake_plainly(config):
     assert (result.exit_code, result.stdout) == (1, "")
     assert "seed: expected a whole number" in result.stderr
     assert "\x1b" not in result.stderr
+
+
+def test_a_built_in_recipe_in_any_letter_case():
+    assert load_recipe("nnue-demo", "recipe=NNUE") == load_recipe("nnue-demo")
+
+
+def test_what_a_bundled_config_lacks_is_asked_for_as_an_override():
+    with pytest.raises(ConfigError, match=r"Add data\.train=\.\.\. to the command"):
+        load_recipe("esm-finetune")

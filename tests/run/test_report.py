@@ -36,13 +36,11 @@ def runs(tmp_path, monkeypatch):
 
 
 def test_the_table_compares_results_and_settings():
+    metrics = ["loss", "val_loss", "best val_loss", "accuracy"]
     assert report("a", "_$b^$")[1] == [
-        [
-            *["run", "steps", "samples", "time", "samples/s", "loss", "val_loss", "accuracy"],
-            "best val_loss",
-        ],
-        ["a", "3,000", "372k", "1:02:05", "100", "0.12346", "0.3", "-", "0.25 at 2,000"],
-        ["_$b^$", "6", "-", "-", "-", "2", "-", "0.5", "-"],
+        ["run", "steps", "samples", "time", "samples/s", *metrics],
+        ["a", "3,000", "372k", "1:02:05", "100", "0.12346", "0.3", "0.25 at 2,000", "-"],
+        ["_$b^$", "6", "-", "-", "-", "2", "-", "-", "0.5"],
         [""],
         ["setting", "a", "_$b^$"],
         ["optim.lr", "0.1", "0.2"],

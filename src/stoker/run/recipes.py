@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
@@ -67,6 +67,9 @@ def load_recipe(path: str | os.PathLike[str], *overrides: str) -> Recipe:
     """`path` is a config file, a run's folder, or a bundled name such as nnue-demo."""
     root = read_layers(path, overrides)
     named = root.children.get("recipe", Setting(None, root.source))
+    if (name := named.text.lower()) in _BUILT_IN:
+        named = replace(named, value=name, text=name)
+        root = replace(root, value=root.children | {"recipe": named})
     schema = _schema_of(named, root.source.folder)
     declared = schema.model_fields if schema else {}
     own = root.without(*(key for key in LaunchSettings.model_fields if key not in declared))

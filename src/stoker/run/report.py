@@ -87,9 +87,10 @@ def compare(runs: Sequence[History]) -> str:
         "time": partial(_position, key="seconds", show=_clock),
         "samples/s": _rate,
     }
-    columns |= {name: partial(_last, name=name) for name in sorted(logged, key=_loss_first)}
-    if "val_loss" in logged:
-        columns["best val_loss"] = _best
+    for name in sorted(logged, key=_loss_first):
+        columns[name] = partial(_last, name=name)
+        if name == "val_loss":
+            columns["best val_loss"] = _best
     rows = [[str(run.folder), *(cell(run) for cell in columns.values())] for run in runs]
     table = format_table([["run", *columns], *rows], right=range(1, len(columns) + 1))
     return "\n\n".join(filter(None, [table, _differences([run for run in runs if run.settings])]))

@@ -1,7 +1,6 @@
 import re
 
 import pytest
-import yaml
 
 from docs.config_reference import PAGE, RECIPES, render
 from stoker.run.recipes import flatten, load_recipe
@@ -18,11 +17,13 @@ def test_it_agrees_with_what_a_config_resolves_to(write, name):
     _, shared, *own = render().split("\n## ")
     text = shared + next(part for part in own if part.startswith(f"`recipe: {name}`"))
     rows = {key: rest for key, *rest in ROW.findall(text)}
-    recipe = load_recipe(write(f"recipe: {name}\ndata: {{train: x}}\ntrain: {{steps: 1}}\n"))
+    least = write(f"recipe: {name}\ndata: {{train: x}}\ntrain: {{steps: 1}}\n")
+    recipe, defaults = load_recipe(least), []
     settings = dict(flatten(recipe.settings))
     assert rows.keys() == settings.keys()
     for key, (mark, default, takes, meaning) in rows.items():
         assert takes and meaning, key
         assert bool(mark) == recipe.is_adjustable(key), key
         if key not in ("recipe", "data.train", "train.steps"):
-            assert yaml.safe_load(default.strip("`")) == settings[key], key
+            defaults.append(f"{key}={default.strip('`')}")
+    assert load_recipe(least, *defaults).settings == recipe.settings

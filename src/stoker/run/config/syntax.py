@@ -28,6 +28,8 @@ _DIGITS = r"[0-9]+(_[0-9]+)*"
 _DECIMAL = re.compile(rf"[-+]?{_DIGITS}")
 _OTHER_BASE = re.compile(r"[-+]?0(x[0-9a-fA-F]+|o[0-7]+|b[01]+)")
 _FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+# Text pasted from a web page has these, and the parser would take them for letters.
+_ODD_SPACE = re.compile(r"[ \t-]*+(?:[\w.-]+:)?([^\S \t])")
 _LONGEST_NUMBER = 100  # characters
 _STANDARD = "tag:yaml.org,2002:"
 _DATA_TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
@@ -63,7 +65,7 @@ class Reader:
                 if self._bytes > limits.CONFIG_BYTES:
                     problem = f"a config may be at most {limits.CONFIG_BYTES:,} bytes long."
                     raise Setting(None, source, number).error(problem)
-                lines.append(line and _checked_indent(line, source, number))
+                lines.append(line and _checked_spaces(line, source, number))
         except DataError as error:
             raise ConfigError(str(error)) from error
         return self.read_text("\n".join([*lines, ""]), source)
@@ -83,15 +85,14 @@ class Reader:
         return root
 
 
-def _checked_indent(line: str, source: Source, number: int) -> str:
+def _checked_spaces(line: str, source: Source, number: int) -> str:
     content = line.lstrip()
     indent = line[: len(line) - len(content)]
     if not content or (content[0] == "#" and indent.startswith("\t")):
         return ""  # the parser would refuse a tab even here
-    if odd := indent.strip(" \t"):
-        # Text pasted from a web page has these. The parser would make them part of the key.
-        found = f"U+{ord(odd[0]):04X}"
-        raise Setting(None, source, number).error(f"indent with plain spaces, not with {found}.")
+    if odd := _ODD_SPACE.match(line):
+        found = f"U+{ord(odd[1]):04X}"
+        raise Setting(None, source, number).error(f"expected a plain space, found {found}.")
     return line
 
 
@@ -103,6 +104,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: Source) -> Con
     index = min(error.problem_mark.line, len(lines) - 2)
     if re.match(r"[ -]*\t", lines[index]):
         problem = "found a tab. Indent with spaces"
+    elif lines[index].startswith("```"):
+        problem = "found a Markdown fence. Remove the lines that start with ```"
     elif error.context and error.context_mark and error.context_mark.line < index:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     if "escape" in problem or "hexdecimal" in problem:

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
+from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, RootModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from stoker.errors import ConfigError
+from stoker.run.config.layers import bundled_configs
 from stoker.run.config.outline import Outline
 from stoker.run.config.tree import Keys, Setting, dotted
 from stoker.run.schema import RecipeConfig, WrittenText
@@ -125,6 +127,8 @@ def _mistake(keys: Keys, problem: ErrorDetails, setting: Setting, outline: Outli
         while required := outline.at(keys).required:
             keys = (*keys, required[0])
         expected = outline.at(keys).describe()
+        if Path(setting.source.name) in bundled_configs().values():  # not the user's to edit
+            return f"{dotted(keys)} is missing. Add {dotted(keys)}=... to the command."
         return f"{dotted(keys)} is missing." + (f" Set it to {expected}." if expected else "")
     subject = f"{dotted(keys)}: " if keys else ""
     if kind in _OWN_WORDS:
