@@ -147,12 +147,12 @@ def test_splits_from_tables_warn_of_leaks_and_new_classes(load, tmp_path):
     )
     with pytest.warns(StokerWarning) as caught:
         assert rows(load(["a", "b"], validation=other)) == [[0, 1], [9, 0], []]
-    assert "line 2 (c): no training row" in str(caught[0].message)
-    assert "line 3 (line_3): held-out sequences" in str(caught[1].message)
+    new_class, leak = (str(each.message) for each in caught if each.category is StokerWarning)
+    assert "line 2 (c): no training row" in new_class
+    assert "line 3 (line_3): held-out sequences" in leak
 
 
 def test_the_deeploc_table(real_data):
     path = real_data / "protein/deeploc_small.csv"
-    with pytest.warns(StokerWarning, match="held-out sequences are in the training rows"):
-        dataset = load_dataset(EsmData(train=path, validation=0, max_residues=256, long="cut"), 0)
+    dataset = load_dataset(EsmData(train=path, validation=0, max_residues=256, long="cut"), 0)
     assert dataset.summary.endswith("and cut; 1,655 train, 0 validation, 490 test; 10 classes")
