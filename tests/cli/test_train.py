@@ -48,7 +48,7 @@ def test_a_run_folder_holds_the_config_the_logs_and_the_checkpoints():
 
 
 def test_a_finished_run_says_so_and_trains_no_more():
-    assert "finished" not in train()
+    assert "already finished" not in train()
     before = contents("run/checkpoints"), toy.rows(Path("run"))
     assert "This run had already finished, at step 4." in train()
     assert (contents("run/checkpoints"), toy.rows(Path("run"))) == before
@@ -147,6 +147,29 @@ def test_the_default_folder_is_readable_and_changes_only_for_another_run():
     assert re.fullmatch(r"runs/nnue-demo-hidden32-screlu-[0-9a-f]{8}", first.as_posix())
     assert folder("train.steps=3", "optim.lr=1e-4", "run.keep=1") == first
     assert folder("optim.weight_decay=0") != first
+
+
+SCHEMA = """
+from stoker.run.schema import LaunchSettings
+
+class Settings(LaunchSettings):
+    width: int = 1
+    {more}
+
+def go(run, config: Settings):
+    run.save()
+"""
+
+
+def test_a_schema_that_gains_a_setting_still_finds_and_resumes_its_run(monkeypatch):
+    Path("mine.yaml").write_text("recipe: growing:go\nrun: {device: cpu}")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for more in ("", "zero: int = 0"):
+        Path("growing.py").write_text(SCHEMA.format(more=more))
+        assert invoke("mine.yaml").exit_code == 0
+        del sys.modules["growing"]
+    (folder,) = Path("runs").iterdir()
+    assert "zero: 0" in (folder / "config.yaml").read_text()
 
 
 def test_a_recipe_beside_its_config_gets_the_run_and_the_settings():

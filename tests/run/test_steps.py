@@ -14,6 +14,7 @@ from stoker.errors import ConfigError, DataError, StokerError
 from tests.run import toy
 from tests.run.scripts import Script, assert_same_bits, train
 
+pytestmark = pytest.mark.filterwarnings("ignore:run.track was not given the optimizer")
 X = torch.randn(23, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 

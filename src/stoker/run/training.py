@@ -4,7 +4,10 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePath
+
+from pydantic import BaseModel
 
 from stoker.errors import CheckpointError, ConfigError
 from stoker.run.checkpoints.store import CheckpointStore
@@ -29,13 +32,22 @@ def train(recipe: Recipe, *, restart: bool) -> None:
 def default_folder(recipe: Recipe) -> Path:
     """A name such as runs/nnue-games-hidden256-screlu-3fa9c1d2, which a resume doesn't change."""
     fixed = {key: value for key, value in flatten(recipe.settings) if not recipe.is_adjustable(key)}
-    digest = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:8]
+    chosen = {key: fixed[key] for key in fixed.keys() - _at_default(recipe)}
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
     data = [key for key in ("data.train", "data") if key in fixed]
     rest = [key for key in fixed if key.startswith("model")] or sorted(fixed)
     main = [key for key in dict.fromkeys([*data, *rest]) if key not in ("recipe", "seed")]
     words = [word for key in main if (word := _word(key, fixed[key]))][:3]
     name = "-".join([re.split(r"[.:]", recipe.name)[-2:][0], *words, digest])
     return Path("runs", re.sub(r"[^\w.-]+", "_", name))
+
+
+def _at_default(recipe: Recipe) -> set[str]:
+    """A schema may gain such keys later, and its runs must then still be found and resumed."""
+    if not isinstance(recipe.config, BaseModel):
+        return set()
+    dump = partial(recipe.config.model_dump, mode="json", by_alias=True)
+    return dict(flatten(dump())).keys() - dict(flatten(dump(exclude_defaults=True))).keys()
 
 
 def _word(key: str, value: object) -> str:
@@ -108,9 +120,10 @@ class _ConfiguredRun(Run):
     def _changes(self, path: Path) -> Iterator[tuple[str, str]]:
         old = dict(flatten(FreeForm.of(read_layers(path, ()))))
         new = dict(flatten(self._recipe.settings))
+        gained = _at_default(self._recipe) - old.keys()
         for key in old | new:
             then, now = old.get(key, _UNSET), new.get(key, _UNSET)
-            if then != now:
+            if then != now and key not in gained:
                 yield key, f"{key}: {_show(then)} -> {_show(now)}"
 
 

@@ -153,11 +153,12 @@ def test_a_new_rate_moves_the_whole_schedule_once(tmp_path, kind):
                 model = nn.Linear(1, 1)
                 optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
                 scheduler = SCHEDULERS[kind](optimizer)
-                run.track(scheduler=scheduler, optimizer=optimizer)
+                run.track(model=model, scheduler=scheduler, optimizer=optimizer)
                 for step in run.steps(run.shard([torch.ones(1)]), steps=steps):
                     for x in step:
                         run.backward(model(x).sum())
                     optimizer.step()
+                    optimizer.zero_grad()
                     scheduler.step(*[1.0] * (kind == "plateau"))
         return [row["lr"] for row in toy.rows(folder)]
 

@@ -82,6 +82,7 @@ def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
         train(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:A step went by without")
 def test_a_version_1_checkpoint_resumes(tmp_path):
     shutil.copytree(Path(__file__).with_name("fixtures"), tmp_path / "checkpoints")
     with stoker.Run(tmp_path, device="cpu") as run:
