@@ -30,7 +30,7 @@ class Environment:
         if outcome.error:
             raise SetupError(f"{python.path} is not a working Python 3.8 or later: {outcome.error}")
         facts = {name: value for name, value in outcome.facts.items() if name != "error"}
-        return cls(python, **facts | {"version": tuple(facts["version"])})
+        return cls(python, tuple(facts.pop("version")), **facts)
 
     def pip(self, action: str, *arguments: str) -> list[str]:
         """The command that runs pip for this environment, which may have none of its own."""

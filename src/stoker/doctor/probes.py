@@ -19,7 +19,7 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import timedelta
-from importlib import metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -91,7 +91,8 @@ def kernels() -> Iterator[dict[str, object]]:
 
 def rendezvous(rank: str, port: str, seconds: str) -> Iterator[dict[str, object]]:
     import torch
-    import torch.distributed as dist
+
+    dist: Any = import_module("torch.distributed")
 
     for _, name in socket.if_nameindex():
         if name in ("lo", "lo0"):  # or gloo would listen on the address of the host's name
@@ -145,7 +146,7 @@ def bnb_step() -> Iterator[dict[str, object]]:
     device = _devices()[:2][-1]
     yield {"torch": str(torch.__version__), "cuda": torch.version.cuda, "device": device}
     sys.modules["kernels"] = None  # type: ignore[assignment]  # or the import fetches a kernel
-    optim = __import__("bitsandbytes.optim").optim
+    optim = import_module("bitsandbytes.optim")
     yield {"imported": True}
     weights = torch.zeros(8192, device=device, requires_grad=True)  # too large to keep float32
     weights.grad = torch.ones_like(weights)

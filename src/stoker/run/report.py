@@ -25,7 +25,7 @@ _NOTHING = "-"
 class Series:
     """One metric's values, and the position of each: its step, samples and seconds."""
 
-    values: "array[float]" = field(default_factory=partial(array, "d"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))
     at: dict[str, "array[float]"] = field(
         default_factory=lambda: {p: array("d") for p in _POSITIONS}
     )
