@@ -1,5 +1,7 @@
 """The meta device stands in for a GPU: nothing may be left on the host, or waited for."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from click.testing import CliRunner
@@ -72,6 +74,28 @@ def test_modules_follow_the_default_device(card):
     assert all(tensor.is_meta for module in modules for tensor in module.parameters())
 
 
+@pytest.mark.parametrize("how", ["builder", "load_weights"])
+def test_weights_reach_a_device_in_small_pieces(tmp_path, monkeypatch, how):
+    path, on_host = tmp_path / "model.safetensors", []
+    stoker.save_weights(torch.nn.Linear(256, 256, bias=False), path)
+    monkeypatch.setattr("stoker.weights.mapped.WINDOW_BYTES", 4096)
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **(kwargs or {}))
+            tensors = filter(torch.is_tensor, tree_leaves((args, result)))
+            on_host.extend(tensor.nbytes for tensor in tensors if tensor.is_cpu)
+            return result
+
+    layer = torch.nn.Linear(256, 256, bias=False, device=META)
+    with Watch():
+        if how == "builder":
+            stoker.VarBuilder.open(path, device=META, dtype=torch.bfloat16).get("weight")
+        else:
+            stoker.load_weights(layer, path, device=META)
+    assert max(on_host) == 4096
+
+
 def test_esm(tmp_path):
     folder, sequences = save_tiny_model(tmp_path), random_proteins([5, 5, 1100])
     with Card() as card:
@@ -117,6 +141,7 @@ def test_a_recipe_waits_only_to_log(recipe, monkeypatch):
 
     monkeypatch.setattr(stoker.AdamW8bit, "step", counting_step)
     monkeypatch.setattr("stoker.run.context.take_device", lambda *_: META)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
     monkeypatch.setattr("stoker.esm.predictor.Predictor.save", lambda *_: None)
     with card, pytest.raises(Enough):
         main(["train", *recipe], standalone_mode=False)

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from importlib.machinery import PathFinder
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -50,7 +50,7 @@ def run_part(part: str, options: list[str], seconds: float | None) -> tuple[list
             problem = child.returncode and f"FAILED with status {child.returncode}"
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGKILL)
-            output, problem = child.communicate()[0], f"FAILED to end in {seconds} s"
+            output, problem = child.communicate()[0], f"FAILED to end in {seconds:.0f} s"
         except KeyboardInterrupt:
             os.killpg(child.pid, signal.SIGKILL)
             raise
@@ -61,16 +61,16 @@ def run_part(part: str, options: list[str], seconds: float | None) -> tuple[list
 def use_this_checkout(parser: argparse.ArgumentParser) -> None:
     if missing := [name for name in NEEDED if not find_spec(name)]:
         parser.error(f"this Python can't import {', '.join(missing)}: see docs/gpu.md")
-    if PathFinder.find_spec("stoker") or not find_spec("stoker"):  # not an editable install
-        source = str(ROOT / "src")
-        sys.path.insert(0, source)
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [source, os.getenv("PYTHONPATH")]))
-        if not (ROOT / "src/stoker/native/lib").is_dir():
-            print("Building the C library", file=sys.stderr)
-            try:
-                build_library()
-            except (OSError, subprocess.CalledProcessError) as error:
-                parser.error(f"building the C library needs cmake, and gcc or clang: {error}")
+    source = str(ROOT / "src")
+    sys.path.insert(0, source)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [source, os.getenv("PYTHONPATH")]))
+    probe = [sys.executable, "-c", "from stoker import native; native.load()"]
+    if subprocess.run(probe, capture_output=True).returncode:
+        print("Building the C library", file=sys.stderr)
+        try:
+            build_library()
+        except (OSError, subprocess.CalledProcessError) as error:
+            parser.error(f"building the C library needs cmake, and gcc or clang: {error}")
 
 
 def main() -> None:
@@ -89,10 +89,13 @@ def main() -> None:
 
     if not (options.rehearse or torch.cuda.is_available()):
         parser.error("torch sees no CUDA device. To try this command without one, pass --rehearse")
-    table, all_passed = [["", "found", "goal"]], True
+    table, all_passed, deadline = [["", "found", "goal"]], True, time.monotonic()
     for part in options.parts or SECONDS:
         say(f"Running {part}")
-        device, seconds = ("cpu", None) if options.rehearse else ("cuda", SECONDS[part])
+        deadline += SECONDS[part]  # so that it also gets what earlier parts left over
+        device, seconds = (
+            ("cpu", None) if options.rehearse else ("cuda", deadline - time.monotonic())
+        )
         rows, passed = run_part(part, [device], seconds)
         table, all_passed = table + rows, all_passed and passed
     print(format_table(table))

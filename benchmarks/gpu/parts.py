@@ -25,7 +25,8 @@ def paths(device: torch.device) -> Iterator[Row]:
     yield "Device", f"{name}, torch {torch.__version__}", ""
     choices = [kernel.choice(device) for kernel in (sparse_gpu.KERNEL, gpu.KERNEL)]
     for choice in choices:
-        yield "Path", str(choice), "Triton"
+        path = f"Triton {choice.triton_version}" if choice.triton_version else "not Triton"
+        yield f"Path of {choice.kernel}", choice.problem or path, "Triton"
     if any(choice.problem for choice in choices):
         sys.exit(1)
 

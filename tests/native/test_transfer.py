@@ -46,13 +46,14 @@ def test_the_order_of_a_transfer_to_a_made_up_card(monkeypatch):
             elif function is torch.Tensor.to:
                 calls.append(f"copy on {streams[-1].name}, {kwargs}")
                 return args[0]
-            elif function is torch.Tensor.record_stream:
-                return calls.append(f"keep for {args[1].name}")
             return function(*args, **kwargs)
 
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: streams[-1])
     monkeypatch.setattr(torch.cuda, "stream", using)
     monkeypatch.setattr(transfer, "_side_stream", lambda device: Stream("side"))
+    monkeypatch.setattr(
+        torch.Tensor, "record_stream", lambda _, s: calls.append(f"keep for {s.name}")
+    )
     original = torch.arange(3)
     with Card():
         under_way = Transfer([original], "cuda")

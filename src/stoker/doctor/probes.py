@@ -64,7 +64,7 @@ def native() -> Iterator[dict[str, object]]:
 
 
 def kernels() -> Iterator[dict[str, object]]:
-    """Step stoker's optimizer on each device, beside torch's own."""
+    """Run stoker's optimizer and sparse layer on each device, beside torch's own."""
     import torch
 
     from stoker.native import gpu
@@ -82,11 +82,23 @@ def kernels() -> Iterator[dict[str, object]]:
         error = ((ours - theirs).norm() / (theirs - start.to(device)).norm()).item()
         if not error < 0.05:  # well above what 8-bit rounding explains
             raise ArithmeticError(f"three steps are {error:.0%} off those of torch's AdamW")
+        _try_sparse_layer(device)
         choices = [choice for choice in gpu.choices() if str(choice.device) == device]
         if device == "cpu":
-            paths.append(("AdamW8bit on cpu: C", None))
+            paths.append(("SparseLinear and AdamW8bit on cpu: C", None))
         paths += [(str(choice), choice.problem) for choice in choices]
         yield {"paths": paths}
+
+
+def _try_sparse_layer(device: str) -> None:
+    import torch
+
+    import stoker  # as a user would: the doctor itself knows no recipe
+
+    layer = stoker.nnue.SparseLinear(64, 48).to(device)
+    indices = torch.arange(60, device=device).view(12, 5)
+    if not torch.allclose(layer(indices), layer.weight[indices].sum(dim=1), atol=1e-5):
+        raise ArithmeticError("SparseLinear's sums are not those of its rows")
 
 
 def rendezvous(rank: str, port: str, seconds: str) -> Iterator[dict[str, object]]:
