@@ -111,3 +111,14 @@ def test_the_manuals_example_trains_the_same_on_one_process_and_on_three(tmp_pat
     assert_close(*found, rtol=0, atol=1e-5)
     moved = found[0]["model/embed.weight"] - stand_in[f"{EMBEDDING}.weight"]
     assert 1e-4 < moved.abs().max() < 1e-2
+
+
+@needs_fork
+@pytest.mark.hub
+def test_the_manuals_example_trains_the_published_weights(tmp_path):
+    try:
+        published = stoker.VarBuilder.open("facebook/esm2_t6_8M_UR50D").get(f"{EMBEDDING}.weight")
+    except stoker.StokerError as error:
+        pytest.skip(f"needs a model from the Hub: {error}")
+    moved = check_manuals_example(tmp_path, 1)["model/embed.weight"] - published
+    assert 1e-4 < moved.abs().max() < 1e-2

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import stoker
@@ -61,6 +62,35 @@ def means_and_traffic(run):
 def test_a_gradient_is_the_mean_over_real_samples_and_is_exchanged_once(tmp_path):
     on_ranks(means_and_traffic, tmp_path).check()
     assert toy.rows(tmp_path)[-1]["samples"] == 6 * 23
+
+
+def adversaries(run):
+    """Two models and two passes a step, with a sparse gradient and an activation checkpoint."""
+    networks = [nn.Embedding(23, 3, sparse=True), nn.Sequential(nn.Dropout(), nn.Linear(3, 1))]
+    maker, judge = (run.wrap(network.double()) for network in networks)
+    making, judging = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (maker, judge))
+    run.track(maker=maker, judge=judge, making=making, judging=judging)
+    for step in run.steps(run.shard(DataLoader(range(23), 5)), epochs=2, batches_per_step=4):
+        judging.zero_grad()
+        for index in step:
+            loss = (judge(maker(index).detach()) - judge(X[index])).tanh().mean()
+            run.backward(loss, count=len(index))
+        judging.step()
+        making.zero_grad()
+        for index in step:
+            made = checkpoint(torch.sin, maker(index), use_reentrant=False)
+            run.backward(-judge(made).tanh().mean(), count=len(index))
+        making.step()
+    run.log(
+        **{f"sum{n}": sum(map(torch.sum, each.parameters())) for n, each in enumerate(networks)}
+    )
+
+
+def test_two_models_in_two_passes_train_as_on_one_process(tmp_path):
+    for world_size in (1, 3):
+        outcome = on_ranks(adversaries, tmp_path / str(world_size), world_size).check()
+        assert StokerWarning.__name__ not in outcome.outputs[0]
+    assert toy.rows(tmp_path / "3")[-1] == pytest.approx(toy.rows(tmp_path / "1")[-1], rel=1e-12)
 
 
 def gathers(run):
@@ -161,6 +191,9 @@ def test_ranks_that_part_ways_end_the_others_long_before_the_timeout(tmp_path, s
     for rank in (0, 2):
         assert outcome.codes[rank] == 1
         assert message in outcome.outputs[rank]
+    log = (tmp_path / "log.txt").read_text()
+    assert message in log
+    assert "Traceback" not in log
 
 
 def starts_on_rank_0_alone(folder):
@@ -171,6 +204,15 @@ def starts_on_rank_0_alone(folder):
 def test_the_timeout_is_a_setting(tmp_path):
     outcome = run_ranks(starts_on_rank_0_alone, tmp_path, world_size=2)
     assert "Waited 0.5 s for the other ranks" in outcome.outputs[0]
+
+
+def adds_its_rank_to_the_seed(folder):
+    stoker.Run(folder, seed=7 + int(os.environ["RANK"]))
+
+
+def test_a_seed_for_each_rank_is_refused(tmp_path):
+    outcome = run_ranks(adds_its_rank_to_the_seed, tmp_path, world_size=2)
+    assert all("same on every rank, found [7, 8]" in output for output in outcome.outputs)
 
 
 def brings_a_process_group(folder):

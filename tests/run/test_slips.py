@@ -88,6 +88,15 @@ def test_an_update_amid_the_batches_is_refused(run):
                 script.take([batch])
 
 
+def test_two_counts_for_one_batch_are_refused(run):
+    model = run.wrap(nn.Linear(3, 1))
+    with pytest.raises(StokerError, match="count=3 and then count=40"):
+        for step in run.steps(run.shard([X])):
+            for x in step:
+                run.backward(model(x).sum(), count=3)
+                run.backward(model(x).sum(), count=40)
+
+
 def test_leaving_a_step_half_way_is_refused(run):
     script = Script(run)
     with pytest.raises(StokerError, match="before its last batch"):

@@ -22,7 +22,7 @@ from stoker.run.checkpoints.keeper import Keeper
 from stoker.run.checkpoints.tracking import Tracked
 from stoker.run.folder import lock_folder
 from stoker.run.gathering import gather
-from stoker.run.group import Group
+from stoker.run.group import Group, Meeting
 from stoker.run.launch import end_with_launcher
 from stoker.run.logs import Journal, Metric, MetricsLog
 from stoker.run.loops import Loop, Source
@@ -87,7 +87,7 @@ class Run:
         try:
             self._open()
         except BaseException as error:
-            self._release(error)
+            self._release(error, record=False)  # the folder may be another run's
             raise
 
     def __enter__(self) -> Self:
@@ -102,10 +102,7 @@ class Run:
             error.args = (f"{error} {where} Lower the learning rate, or check the data.",)
         elif error is None and self._keeper.loops_begun:
             self._tell_how_it_stands()
-        if isinstance(error, Exception):
-            shown = str(error) if isinstance(error, StokerError) else traceback.format_exc()
-            self._journal.record(f"Error: {shown.rstrip()}", force=True)
-        self._release(error)
+        self._release(error, record=True)
 
     @property
     def step(self) -> int:
@@ -123,7 +120,7 @@ class Run:
 
     def shard(self, loader: Iterable[T], **options: Any) -> ShardedLoader[T]:
         """`stoker.shard` with this run's rank, world size and seed."""
-        own = {"rank": self.rank, "world_size": self.world_size, "seed": self.seed}
+        own: dict[str, Any] = {"rank": self.rank, "world_size": self.world_size, "seed": self.seed}
         sharded = shard(loader, **own | options)
         self._shards.add(sharded)
         return sharded
@@ -229,6 +226,11 @@ class Run:
         self._held.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(thread_count(settings.threads, group.seat))
         group.connect(self.device)
+        if len(set(seeds := group.collect(Meeting.START, self.seed))) > 1:
+            raise ConfigError(
+                f"seed: expected the same on every rank, found {seeds}. Don't add the rank to it: "
+                "each batch gets a seed of its own."
+            )
         self._claim_folder()
         self._journal.record(
             f"Started by process {os.getpid()} on {socket.gethostname()}: {self.world_size} x "
@@ -262,8 +264,11 @@ class Run:
         ]
         return dict.fromkeys([*found, *self._tracked.optimized()])
 
-    def _release(self, error: BaseException | None) -> None:
+    def _release(self, error: BaseException | None, *, record: bool) -> None:
         explained = self._group.explain(error) if isinstance(error, Exception) else error
+        if record and isinstance(explained, Exception):
+            shown = explained if isinstance(explained, StokerError) else traceback.format_exc()
+            self._journal.record(f"Error: {shown}".rstrip(), force=True)
         self._is_over = True
         self._held.close()
         self._group.close(failed=error is not None)

@@ -31,16 +31,11 @@ class MeanGradient:
         return self.total is None and bool(self._counts)
 
     def backward(self, loss: torch.Tensor, count: float, round_: int, is_last: bool) -> None:
-        if self.total is None and self._witness is not None and self._witness.grad is None:
-            raise StokerError(
-                "The gradients were cleared between two batches of one step. optimizer.step() and "
-                "zero_grad() belong after `for batch in step`, not inside it."
-            )
-        self._counts[round_] = self._counts.get(round_) or count
+        self._note(count, round_)
         if is_last and self.total is None:
             self._settle()
         if not count:
-            _Weightless.apply(loss).backward()
+            _Weightless.apply(loss).backward()  # type: ignore[no-untyped-call]
             return
         if self.total is None and not self._guess:
             self._begin(count)
@@ -58,6 +53,18 @@ class MeanGradient:
                     "share their gradients. To leave a batch out, pass count=0."
                 )
             self._settle()
+
+    def _note(self, count: float, round_: int) -> None:
+        if self.total is None and self._witness is not None and self._witness.grad is None:
+            raise StokerError(
+                "The gradients were cleared between two batches of one step. optimizer.step() and "
+                "zero_grad() belong after `for batch in step`, not inside it."
+            )
+        if (first := self._counts.setdefault(round_, count)) != count:
+            raise StokerError(
+                f"run.backward got count={first:g} and then count={count:g} for one batch. Give a "
+                "mean over other things a `for batch in step` of its own."
+            )
 
     def _begin(self, count: float) -> None:
         self._guess = count * self._rounds

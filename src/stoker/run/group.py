@@ -1,6 +1,7 @@
 """The processes of one run: how they find each other, agree, and learn that one has failed."""
 
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -12,11 +13,13 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from stoker.errors import SetupError, StokerError
 from stoker.run.launch import PeerError, Seat
 
 T = TypeVar("T")
+_Store = Any  # torch exports its stores to Python, but not to type checkers
 
 _MOST_VALUES = 3  # that one meeting adds up
 
@@ -42,7 +45,7 @@ class Group:
         self.rank, self.world_size = self.seat.rank, self.seat.world_size
         self._timeout = timedelta(seconds=timeout)
         self._channel: dist.ProcessGroup | None = None
-        self._store: dist.Store | None = None  # None too if the user made the process group
+        self._store: _Store | None = None  # None too if the user made the process group
 
     def connect(self, device: torch.device) -> None:
         if self.world_size == 1:
@@ -146,7 +149,9 @@ class Group:
                 return PeerError(f"Stopping, because {self._store.get('cause').decode()}")
         if "timed out" in text or "timeout" in text:
             return self._timed_out()
-        return PeerError(f"Stopping, because another rank died or can't be reached ({error})")
+        # gloo puts its source file before what happened, and general advice after it.
+        detail = re.sub(r"^\[\S+\] ", "", str(error)).partition(". ")[0]
+        return PeerError(f"Stopping, because another rank died or can't be reached ({detail}).")
 
     def _post_cause(self, cause: str) -> None:
         """Leave word for the ranks that are about to miss this one. The first word stays."""
@@ -164,13 +169,13 @@ class Group:
             "longer, raise the run's timeout."
         )
 
-    def _fresh_store(self) -> dist.Store:
+    def _fresh_store(self) -> _Store:
         """An empty corner of the launcher's store, which outlives restarts.
 
         What an earlier attempt left there would send ranks to dead addresses, and restart counts
         differ between machines. So each rank asks under a new name, and rank 0 answers.
         """
-        store = dist.PrefixStore("stoker", _launcher_store(self.seat, self._timeout))
+        store = _corner("stoker", _launcher_store(self.seat, self._timeout))
         name = secrets.token_hex(8)
         if self.rank:
             store.set(f"asks/{self.rank}", name)
@@ -185,15 +190,19 @@ class Group:
                 if store.check([key]):
                     store.set(f"answers/{store.get(key).decode()}", name)
             time.sleep(0.02)
-        return dist.PrefixStore(name, store)
+        return _corner(name, store)
+
+
+def _corner(name: str, store: _Store) -> _Store:
+    return dist.PrefixStore(name, store)  # type: ignore[attr-defined]
 
 
 @cache  # rank 0 may be the store's server, which the process's next run needs as well
-def _launcher_store(seat: Seat, timeout: timedelta) -> dist.Store:
+def _launcher_store(seat: Seat, timeout: timedelta) -> _Store:
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise SetupError(
             "RANK is set, but MASTER_ADDR or MASTER_PORT is not. Start the processes with "
             "torchrun, or unset RANK to run one."
         )
-    store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size, timeout=timeout))
+    store, _, _ = next(rendezvous("env://", seat.rank, seat.world_size, timeout=timeout))
     return store

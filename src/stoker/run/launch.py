@@ -1,5 +1,6 @@
 """Starting the processes of a run, and what a launcher tells each of them."""
 
+import logging
 import os
 import socket
 import sys
@@ -73,6 +74,7 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
         rdzv_endpoint="127.0.0.1:0",
         local_addr="127.0.0.1",
     )
+    logging.disable(logging.WARNING)  # the agent tells of each signal, where the ranks say enough
     try:
         elastic_launch(config, sys.executable)("-m", "stoker", *arguments)
     except SignalException as stop:
@@ -83,6 +85,8 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
             rank = min(killed, key=lambda rank: killed[rank].timestamp)
             say(f"Error: rank {rank} was killed by {killed[rank].signal_name()}.")
         return 1
+    finally:
+        logging.disable(logging.NOTSET)
     return 0
 
 

@@ -42,6 +42,17 @@ class Replicas:
         for model in self._parallel:
             stack.enter_context(model.no_sync())
 
+    def fill_sparse_gradients(self) -> None:
+        """DDP takes a missing dense gradient for zeros, but fails on a missing sparse one."""
+        for layer in (layer for model in self._parallel for layer in model.modules()):
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+                weight = layer.weight
+                if weight.requires_grad and weight.grad is None:
+                    rows = weight.new_empty((1, 0), dtype=torch.long)
+                    weight.grad = torch.sparse_coo_tensor(
+                        rows, weight.detach()[:0], weight.shape, check_invariants=False
+                    )
+
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that a checkpoint holds."""
         by_type = defaultdict(list)

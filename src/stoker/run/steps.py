@@ -116,6 +116,8 @@ class StepWork(Generic[T]):
         count = 0 if draw.is_filler else count
         if count:
             stage.meter.add_loss(loss, count)
+        elif draw.is_last:
+            stage.replicas.fill_sparse_gradients()
         with ExitStack() as stack:
             if stage.bf16:
                 stack.enter_context(torch.autocast(stage.device.type, enabled=False))

@@ -34,6 +34,8 @@ def default_folder(recipe: Recipe) -> Path:
     fixed = {key: value for key, value in flatten(recipe.settings) if not recipe.is_adjustable(key)}
     chosen = {key: fixed[key] for key in fixed.keys() - _at_default(recipe)}
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+    if earlier := min(Path("runs").glob(f"*-{digest}"), default=None):
+        return earlier  # perhaps under other words
     data = [key for key in ("data.train", "data") if key in fixed]
     rest = [key for key in fixed if key.startswith("model")] or sorted(fixed)
     main = [key for key in dict.fromkeys([*data, *rest]) if key not in ("recipe", "seed")]
@@ -65,7 +67,8 @@ class _ConfiguredRun(Run):
 
     def __init__(self, recipe: Recipe, restart: bool) -> None:
         self._recipe, self._restart = recipe, restart
-        settings = dict(recipe.run) | {"dir": recipe.run.dir or default_folder(recipe)}
+        settings = dict(recipe.run)
+        settings["dir"] = recipe.run.dir or default_folder(recipe)
         super().__init__(**settings, seed=recipe.seed)
 
     def _claim_folder(self) -> None:

@@ -51,7 +51,7 @@ class Packer:
             return self._pack_numpy(value, path)
         if isinstance(value, Mapping):
             return self._pack_mapping(value, path)
-        if isinstance(value, (list, deque, *_COLLECTIONS.values())):
+        if isinstance(value, list | deque | tuple | set | frozenset):
             items = [self.pack(item, f"{path}/{index}") for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return {"$": "deque", "items": items, "maxlen": value.maxlen}
