@@ -61,6 +61,17 @@ class ShufflesItself(parts.Rows):
         return self.ids[index]
 
 
+class MultiScale:
+    def __init__(self):
+        self.batches, self.scale = 0, 1
+
+    def __call__(self, samples):
+        self.batches += 1
+        if self.batches % 10 == 0:
+            self.scale = random.choice([1, 2])
+        return torch.tensor(samples) * self.scale
+
+
 def in_closure():
     rng = random.Random()
     return lambda: rng.random()
@@ -91,6 +102,25 @@ def test_generators_are_seeded_wherever_they_are_kept(transform):
 def test_a_generator_that_cannot_be_seeded_is_warned_of():
     with pytest.warns(StokerWarning, match="Mapped uses a SystemRandom"):
         list(stoker.shard(DataLoader(Mapped(random.SystemRandom().random))))
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=forks)])
+def test_a_generator_made_without_a_seed_for_each_sample_is_warned_of(workers):
+    dataset = Mapped(lambda: np.random.default_rng().random())
+    with pytest.warns(StokerWarning, match="Mapped, or its collate_fn, gave two different"):
+        assert len(list(stoker.shard(DataLoader(dataset, num_workers=workers)))) == 6
+
+
+def test_a_dataset_that_ignores_the_index_for_an_iterator_is_warned_of():
+    dataset = Mapped(lambda: next(dataset.source))
+    dataset.source = iter(range(6))
+    with pytest.warns(StokerWarning, match="Mapped takes samples from an iterator"):
+        assert epoch(stoker.shard(DataLoader(dataset, None))) == list(range(6))
+
+
+def test_a_count_of_batches_that_decides_their_content_is_warned_of():
+    with pytest.warns(StokerWarning, match=r"MultiScale.batches counts what has been loaded"):
+        list(stoker.shard(DataLoader(range(4), collate_fn=MultiScale())))
 
 
 @forks

@@ -5,6 +5,7 @@ import pytest
 from benchmarks.sharding.checks import CHECKS, Stoker, real_batches, record, score
 from benchmarks.sharding.loaders import KINDS, UNEVEN
 from benchmarks.sharding.parts import NOISE
+from tests.data.projects import PROJECTS
 
 pytestmark = [
     pytest.mark.filterwarnings("error::stoker.StokerWarning"),
@@ -16,9 +17,9 @@ def ranks(kind, world_size):
     return (Stoker(kind, UNEVEN, rank, world_size) for rank in range(world_size))
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", KINDS | PROJECTS)
 def test_six_checks_hold_on_one_two_and_three_ranks(name):
-    kind = KINDS[name]
+    kind = (KINDS | PROJECTS)[name]
     records = {size: [record(rank, size) for rank in ranks(kind, size)] for size in (1, 2, 3)}
     alone = records[1][0]
     states = [record.state for recorded in records.values() for record in recorded]

@@ -177,6 +177,14 @@ def test_a_home_made_distributed_sampler_is_undone_or_refused():
         on_ranks(lambda: loader(SlicedForGood(1, 2)), 2)
 
 
+def test_a_sampler_whose_length_is_undone_but_not_its_order_is_refused():
+    from transformers.trainer_pt_utils import ShardSampler
+
+    sampler = ShardSampler(range(12), batch_size=3, num_processes=2, process_index=1)
+    with pytest.raises(DataError, match=r"ShardSampler divides.*gives 6 items"):
+        on_ranks(lambda: loader(sampler), 2)
+
+
 def test_the_user_may_change_a_sampler_between_epochs():
     sampler = WeightedRandomSampler([1.0, 0.0], num_samples=3)
     sharded = stoker.shard(loader(sampler))

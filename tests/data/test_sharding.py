@@ -20,14 +20,13 @@ pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 @pytest.mark.parametrize("world_size", [1, 2, 3, 5])
 @pytest.mark.parametrize("per_step", [1, 2, 4, 6])
 def test_a_step_is_consecutive_batches_on_any_number_of_ranks(world_size, per_step):
-    views, seeds = [], {}
+    views = []
     for rank in range(world_size):
         sharded = stoker.shard(DataLoader(range(11)), rank=rank, world_size=world_size)
         sharded.batches_per_step = per_step
         length, steps, step = len(sharded), [], []
         for batch in sharded:
             assert sharded.batch_index == batch.item()
-            assert seeds.setdefault(batch.item(), sharded.batch_seed) == sharded.batch_seed
             step.append(None if sharded.is_filler else batch.item())
             if sharded.ends_step:
                 steps.append((step, sharded.state_dict()))
@@ -36,7 +35,6 @@ def test_a_step_is_consecutive_batches_on_any_number_of_ranks(world_size, per_st
         assert not sharded.is_filler
         views.append(steps)
 
-    assert len(set(seeds.values())) == 11
     for first, shares in zip(range(0, 11, per_step), zip(*views, strict=True), strict=True):
         real = sorted(batch for step, _ in shares for batch in step if batch is not None)
         assert real == list(range(11)[first : first + per_step])

@@ -13,6 +13,7 @@ import stoker
 from benchmarks.sharding import parts
 from stoker.errors import CheckpointError, DataError, StokerWarning
 from tests.data.loaders import assert_resumes_anywhere, epoch, ids, on_ranks, resumed
+from tests.data.projects import WITH_WORKERS
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks workers")
@@ -57,6 +58,12 @@ class StartsWhereTold(IterableDataset):
 
     def load_state_dict(self, state):
         self.start = state["position"]
+
+
+class ForgetsItsOrder(parts.SeekingStream):
+    def __iter__(self):
+        order = random.sample(range(self.size), self.size)
+        return (order[int(row[0])] for row in super().__iter__())
 
 
 class OwnShuffle(IterableDataset):
@@ -107,6 +114,12 @@ def test_a_stream_with_a_state_resumes_anywhere(stream, options):
     assert len(epochs[1]) == len(list(DataLoader(stream(), **options)))
 
 
+def test_a_stream_whose_state_is_incomplete_is_replayed():
+    with pytest.warns(StokerWarning, match="ForgetsItsOrder gives other batches after load_state"):
+        epochs = assert_resumes_anywhere(lambda: DataLoader(ForgetsItsOrder(9), 2), epochs=1)
+    assert sorted(itertools.chain(*epochs[0])) == list(range(9))
+
+
 def test_a_stream_with_a_state_is_not_replayed():
     collated = []
 
@@ -149,6 +162,42 @@ def test_workers_agree_on_a_streams_own_shuffle(stream):
 
 
 @forks
+@pytest.mark.parametrize("name", WITH_WORKERS)
+def test_workers_that_divide_a_stream_give_each_sample_once(name):
+    [batches] = on_ranks(WITH_WORKERS[name], 1)
+    assert sorted(ids(batches)) == list(range(22))
+    sharded = stoker.shard(WITH_WORKERS[name](), rank=1, world_size=3)
+    assert epoch(sharded, 1) == batches[1:2]
+    assert epoch(resumed(WITH_WORKERS[name](), sharded)) == batches[3:]
+
+
+@forks
+def test_a_generator_that_worker_init_fn_seeds_is_left_to_it():
+    def seed_worker(_worker):
+        info = get_worker_info()
+        info.dataset.rng.seed(info.seed)
+
+    def make():
+        stream = Made(lambda: (stream.rng.random() for _ in range(3)))
+        stream.rng = random.Random()
+        return DataLoader(stream, None, num_workers=2, worker_init_fn=seed_worker)
+
+    epochs = on_ranks(make, 1, epochs=2)
+    assert len(np.unique(epochs)) == 12
+    assert on_ranks(make, 1) == epochs[:1]
+
+
+@forks
+def test_a_wrapped_loader_keeps_its_order_whatever_the_workers_timing():
+    def collate(samples):
+        time.sleep(0.2 * (samples == [0]))
+        return samples[0]
+
+    inner = DataLoader(range(4), collate_fn=collate, num_workers=2, in_order=False)
+    assert on_ranks(lambda: parts.Repeat(inner), 1, limit=4) == [[0, 1, 2, 3]]
+
+
+@forks
 @pytest.mark.parametrize(
     ("samples", "evidence"),
     [
@@ -161,11 +210,12 @@ def test_a_stream_that_repeats_in_each_worker_is_warned_of(samples, evidence):
         list(stoker.shard(DataLoader(Made(samples), batch_size=50, num_workers=2)))
 
 
-def test_a_stream_that_seems_to_shard_itself_is_warned_of():
-    stream = parts.Stream(4)
-    stream.rank, stream.world_size = 0, 2
-    with pytest.warns(StokerWarning, match="Stream has a rank.*presharded=True"):
-        on_ranks(lambda: DataLoader(stream), 2)
+@pytest.mark.parametrize("kind", [parts.Stream, parts.Rows])
+def test_a_dataset_that_seems_to_shard_itself_is_warned_of(kind):
+    dataset = kind(4)
+    dataset.rank, dataset.world_size = 0, 2
+    with pytest.warns(StokerWarning, match=f"{kind.__name__} has a rank.*presharded=True"):
+        on_ranks(lambda: DataLoader(dataset), 2)
 
 
 def test_live_or_shortened_data_is_not_replayed():

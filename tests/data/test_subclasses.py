@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import stoker
 from benchmarks.sharding import parts
-from stoker.data.overrides import Override, judge
+from stoker.data.sources.overrides import Override, judge
 from stoker.errors import StokerWarning
 from tests.data.loaders import assert_resumes_anywhere, epoch, on_ranks
 
@@ -158,6 +158,13 @@ def test_a_subclass_means_what_it_means_alone(kind):
     expected = [[int(batch) for batch in alone] for _ in range(2)]
     epochs = on_ranks(lambda: kind(range(7)), 3, epochs=2)
     assert [[batch[0] for batch in batches] for batches in epochs] == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["_get_iterator", "_index_sampler", "_auto_collation", "_iterator"]
+)
+def test_torch_still_has_the_private_names_that_are_relied_on(name):
+    assert hasattr(DataLoader([]), name)
 
 
 def test_each_pass_within_an_epoch_is_shuffled_anew():

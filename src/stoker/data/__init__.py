@@ -1,4 +1,9 @@
-"""Shard and resume any DataLoader."""
+"""Shard and resume any DataLoader.
+
+An epoch is the sequence of batches that one process would see for a seed. One of the `sources`
+makes a loader give that sequence again at will, `dealing` hands it to the ranks in turn, and
+`sharding` keeps the position in it.
+"""
 
 from stoker.data.sharding import ShardedLoader, shard
 

@@ -11,13 +11,12 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.data.dealing import Position, Seat, Source, Terms, Turn
-from stoker.data.indexed import IndexedSource
-from stoker.data.overrides import Override, judge
-from stoker.data.presharded import PreshardedSource
-from stoker.data.randomness import derive_seed
+from stoker.data.sources.indexed import IndexedSource
+from stoker.data.sources.overrides import Override, judge
+from stoker.data.sources.presharded import PreshardedSource
+from stoker.data.sources.streams import StreamSource
+from stoker.data.sources.subclasses import SubclassSource
 from stoker.data.state import VERSION, check_state, describe
-from stoker.data.streams import StreamSource
-from stoker.data.subclasses import SubclassSource
 from stoker.errors import ConfigError, StokerWarning
 
 T = TypeVar("T")
@@ -39,7 +38,6 @@ class ShardedLoader(Generic[T]):
         is_filler: the batch just given repeats another rank's, and must get no weight.
         ends_step: it is this rank's last of the step.
         batch_index: its place in the epoch. Sorting real batches by it restores their order.
-        batch_seed: a seed for work on it, such as dropout, the same on any number of ranks.
 
     Any other attribute, such as `dataset`, is the loader's.
     """
@@ -63,10 +61,6 @@ class ShardedLoader(Generic[T]):
         self._source = self._make_source()
         self._mark: Any = None
         self._open: tuple[Seat, Iterator[Turn]] | None = None  # outlives a `break`
-
-    @property
-    def batch_seed(self) -> int:
-        return derive_seed(self.seed, self.epoch, self.batch_index, "step")
 
     @property
     def batches_per_epoch(self) -> int | None:

@@ -19,11 +19,10 @@ def describe(loader: object, presharded_among: int | None) -> dict[str, Any]:
     if isinstance(loader, DataLoader):
         facts["kind"] = "stream" if isinstance(loader.dataset, IterableDataset) else "indexed"
         facts |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-    if presharded_among is None and not isinstance(loader, DataLoader):
-        facts["batches"] = len(loader) if isinstance(loader, list | tuple | range) else None
-    elif presharded_among is None and isinstance(loader, DataLoader):
-        facts["samples"] = length_of(loader.dataset)
-    return facts
+        size = {"samples": length_of(loader.dataset)}
+    else:
+        size = {"batches": len(loader) if isinstance(loader, list | tuple | range) else None}
+    return facts if presharded_among else facts | size  # a part's size differs with the rank
 
 
 def check_state(state: object, data: Mapping[str, Any], name: str) -> None:
@@ -37,14 +36,21 @@ def check_state(state: object, data: Mapping[str, Any], name: str) -> None:
             f"formats up to {VERSION}. Upgrade stoker."
         )
     for field, kind in _FIELDS.items():
-        is_negative = field in ("epoch", "cursor") and str(state.get(field)).startswith("-")
-        if field not in state or not isinstance(state[field], kind) or is_negative:
-            found = f"{state[field]!r:.80}" if field in state else "missing"
-            raise CheckpointError(
-                f"The saved position in {name} is damaged: its {field} is {found}. "
-                "Load an earlier one."
-            )
+        is_whole = field in state and isinstance(state[field], kind)
+        if not is_whole or (field in ("epoch", "cursor") and state[field] < 0):
+            raise _damage(state, field, name)
     _check_data(state["data"], data, state["cursor"], name)
+    carried = state["carried"].get("0") if data["presharded"] else state["carried"]
+    key, kind = ("longest", int) if data["kind"] == "indexed" else ("counters", list)
+    if not isinstance(carried, dict) or not isinstance(carried.get(key), kind):
+        raise _damage(state, "carried", name)
+
+
+def _damage(state: Mapping[str, Any], field: str, name: str) -> CheckpointError:
+    found = f"{state[field]!r:.80}" if field in state else "missing"
+    return CheckpointError(
+        f"The saved position in {name} is damaged: its {field} is {found}. Load an earlier one."
+    )
 
 
 def _check_data(saved: Mapping[str, Any], now: Mapping[str, Any], cursor: int, name: str) -> None:

@@ -33,8 +33,8 @@ class Override(Enum):
 def judge(kind: type) -> Override:
     if overrides_internals(kind):
         return Override.OTHER
-    ancestors = kind.__mro__[: kind.__mro__.index(DataLoader)]
-    bodies = [_body(vars(each)["__iter__"]) for each in ancestors if "__iter__" in vars(each)]
+    namespaces = map(vars, _subclasses(kind))
+    bodies = [_body(own["__iter__"]) for own in namespaces if "__iter__" in own]
     if not bodies:
         return Override.NONE
     if len(bodies) == 1 and _ENDLESS.fullmatch("\n".join(map(ast.unparse, bodies[0]))):
@@ -43,7 +43,11 @@ def judge(kind: type) -> Override:
 
 
 def overrides_internals(kind: type) -> bool:
-    return any(getattr(kind, name) is not getattr(DataLoader, name) for name in _INTERNALS)
+    return any(name in vars(each) for each in _subclasses(kind) for name in _INTERNALS)
+
+
+def _subclasses(kind: type) -> tuple[type, ...]:
+    return kind.__mro__[: kind.__mro__.index(DataLoader)]
 
 
 def _body(method: FunctionType) -> list[ast.stmt]:

@@ -5,7 +5,7 @@ and arrays in them, which are often shuffled in place. Everything else is shared
 """
 
 import copy
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from stoker.data.reach import SCALARS, attributes, is_library
+from stoker.data.objects.reach import SCALARS, attributes, is_library
 
 _MAX_BYTES = 64 << 20  # containers beyond this hold the data itself, and are shared
 _CONTAINER_BYTES = 256  # a charge for each one, which bounds the time too
@@ -45,6 +45,11 @@ class Copy:
             home, name, _ = self._counters[path]
             home[name] = counters[path]
 
+    def holds_iterator(self) -> bool:
+        """A generator or a file can't be copied, so reading the copy uses up the original's."""
+        held = (part for _, twin in self.twins for part in attributes(twin).values())
+        return any(isinstance(part, Iterator) for part in held)
+
     def _copy(self, thing: Any, path: str) -> Any:
         if type(thing) in SCALARS:
             return thing
@@ -69,6 +74,7 @@ class Copy:
         own.update({name: self._copy(value, f"{path}.{name}") for name, value in own.items()})
         if isinstance(twin, DataLoader):
             own["_iterator"] = None  # the original's persistent workers
+            own["in_order"] = True  # or the order would hang on the workers' timing
         for namespace in (*map(vars, reversed(type(thing).__mro__)), own):
             self._note_counters(namespace, own, path)
         self.twins.append((thing, twin))
@@ -129,7 +135,7 @@ def _is_iterable_object(thing: object, is_root: bool) -> bool:
 
 def _container_bytes(thing: Any) -> int | None:
     """None for what is not a container to copy."""
-    if type(thing) in (list, tuple, set, dict, defaultdict, OrderedDict):
+    if type(thing) in (list, tuple, set, deque, dict, defaultdict, OrderedDict, Counter):
         return 8 * len(thing)
     if type(thing) is np.ndarray:
         return thing.nbytes
@@ -153,5 +159,13 @@ def _shallow_twin(thing: object) -> object:
 
 @cache
 def _without_finalizer(kind: type) -> type:
-    """A copy must not close what it shares with the original."""
-    return type(kind.__name__, (kind,), {"__del__": lambda _: None, "__module__": kind.__module__})
+    """A copy must not close what it shares with the original. Pickled, it is a `kind` again."""
+
+    def reduce(twin: Any, protocol: int) -> tuple[Any, ...]:
+        make, arguments, *state = super(type(twin), twin).__reduce_ex__(protocol)
+        if arguments == (type(twin),):
+            make, arguments = object.__new__, (kind,)
+        return make, arguments, *state
+
+    members = {"__del__": lambda _: None, "__reduce_ex__": reduce, "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)

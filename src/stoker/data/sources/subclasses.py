@@ -4,21 +4,21 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, Self
 
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from stoker.data.copying import Copy
 from stoker.data.dealing import ALONE, Position, Seat, Terms, Turn
-from stoker.data.dice import Dice
-from stoker.data.digest import digest
-from stoker.data.indexed import IndexedSource
-from stoker.data.overrides import overrides_internals
+from stoker.data.objects.copying import Copy
+from stoker.data.objects.dice import Dice
+from stoker.data.objects.digest import digest
+from stoker.data.objects.reach import attributes
 from stoker.data.randomness import derive_seed
-from stoker.data.reach import attributes
-from stoker.data.streams import StreamSource, deal_stream
+from stoker.data.sources.indexed import IndexedSource
+from stoker.data.sources.overrides import overrides_internals
+from stoker.data.sources.streams import StreamSource, deal_stream
 from stoker.errors import DataError, StokerWarning
 
 
@@ -83,8 +83,7 @@ class SubclassSource:
                 dice.seed(derive_seed(stem, turn.place))
                 yield turn.batch
 
-        _connect(loader, batches)
-        for batch in _seeded(loader, dice, lambda _: stem):
+        for batch in _fed(loader, batches, dice, lambda _: stem):
             if len(taken) != 1:
                 raise DataError(
                     f"{self._name}.__iter__ took {len(taken)} batches to give one, though its "
@@ -110,9 +109,10 @@ class SubclassSource:
                 )
             yield from (turn.batch for turn in turns)
 
-        if not overrides_internals(type(loader)):
-            _connect(loader, lambda: watched(inner.turns(Position(epoch, lap=next(laps)), ALONE)))
-        for batch in _seeded(loader, dice, lambda place: derive_seed(stem, place)):
+        def batches() -> Iterator[Any]:
+            return watched(inner.turns(Position(epoch, lap=next(laps)), ALONE))
+
+        for batch in _fed(loader, batches, dice, lambda place: derive_seed(stem, place)):
             yield batch, {}
 
     def _warn(self, what: str) -> None:
@@ -135,6 +135,28 @@ class _Feed:
         return len(self._sampler)
 
 
+def _fed(
+    loader: DataLoader[Any],
+    batches: Callable[[], Iterator[Any]],
+    dice: Dice,
+    seed_at: Callable[[int], int],
+) -> Iterator[Any]:
+    """What the subclass makes of our `batches`, each made under its own seed."""
+    if not overrides_internals(type(loader)):
+        _connect(loader, batches)
+    output = chain(loader)
+    try:
+        for place in count():
+            with dice.borrowed():
+                dice.seed(seed_at(place))
+                taken = list(islice(output, 1))
+            if not taken:
+                return
+            yield taken.pop()
+    finally:
+        attributes(loader).pop("_get_iterator", None)  # a cycle, which would keep workers alive
+
+
 def _connect(loader: DataLoader[Any], batches: Callable[[], Iterator[Any]]) -> None:
     """Have DataLoader.__iter__, and any iterator that the constructor kept from it, give ours."""
     own = attributes(loader)
@@ -148,18 +170,6 @@ def _connect(loader: DataLoader[Any], batches: Callable[[], Iterator[Any]]) -> N
             own[name] = _Feed(on_first_use(), sampler)
     own["_get_iterator"] = lambda: _Feed(batches(), sampler)
     own["persistent_workers"] = False  # the inner loader has them
-
-
-def _seeded(loader: DataLoader[Any], dice: Dice, seed_at: Callable[[int], int]) -> Iterator[Any]:
-    batches: Iterator[Any] | None = None
-    for place in count():
-        with dice.borrowed():
-            dice.seed(seed_at(place))
-            batches = islice(loader, None) if batches is None else batches
-            taken = list(islice(batches, 1))
-        if not taken:
-            return
-        yield taken.pop()
 
 
 def _own_digest(loader: DataLoader[Any]) -> int:

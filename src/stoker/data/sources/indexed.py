@@ -2,23 +2,23 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Subset
 
-from stoker.data.copying import Copy, tell_epoch
 from stoker.data.dealing import Position, Seat, Terms, Turn, deal, length_of
-from stoker.data.dice import Dice
-from stoker.data.digest import digest
+from stoker.data.objects.copying import Copy
+from stoker.data.objects.digest import digest
 from stoker.data.peers import require_agreement
-from stoker.data.plan import CHUNK, Plan
-from stoker.data.randomness import derive_seed, kept_random_state
-from stoker.data.workers import inner_loader
+from stoker.data.randomness import derive_seed
+from stoker.data.sources.fetcher import Fetcher, Task
+from stoker.data.sources.plan import CHUNK, Plan
+from stoker.data.sources.unsharding import warn_if_sharded
+from stoker.data.sources.workers import inner_loader
 from stoker.errors import CheckpointError, DataError, StokerWarning
-
-Task = tuple[int, int, Any]  # epoch, seed, indices
 
 
 class IndexedSource:
@@ -30,7 +30,7 @@ class IndexedSource:
         self.carried: dict[str, Any] = {"longest": 0}
         self._loader, self._terms = loader, terms
         self._plan = Plan(loader, terms, ends_at_length=ends_at_length)
-        self._fetcher = _Fetcher(loader, terms.seed)
+        self._fetcher = Fetcher(loader, terms.seed)
         self._persistent: tuple[DataLoader[Any], _Tasks] | None = None
         self._is_repeatable: bool | None = None
         self._is_open = False
@@ -44,6 +44,7 @@ class IndexedSource:
     def open_epoch(self, epoch: int, seat: Seat) -> Copy:
         """Start an epoch. Returns a copy of the loader that holds the epoch's samplers."""
         if self._is_repeatable is None:
+            warn_if_sharded(self._loader.dataset, seat)
             self._fetcher.set_epoch(epoch)
             self._is_repeatable = self._plan.is_repeatable()
         if not self._is_repeatable:
@@ -77,9 +78,9 @@ class IndexedSource:
     def _object_to_sampler(self, seat: Seat) -> None:
         problem = (
             f"{self._plan.name} gave two different orders for one seed and epoch, as it would if "
-            "it made a generator without a seed"
+            "it made a generator without a seed, or kept its state in another object"
         )
-        advice = "Draw from the global generators, or from one kept in an attribute."
+        advice = "Draw from the global generators, and keep state in its own attributes."
         if seat.world_size > 1:
             raise DataError(f"{problem}, so ranks would repeat and miss samples. {advice}")
         warnings.warn(f"{problem}, so it can't be resumed. {advice}", StokerWarning, stacklevel=2)
@@ -122,14 +123,18 @@ class IndexedSource:
         waiting: deque[Turn] = deque()  # sent to the workers, and not yet back
         stem = derive_seed(self._terms.seed, start.epoch, max(start.lap, 1), "fetch")
 
-        def tasks() -> Iterator[Task]:
+        def tasks() -> Generator[Task, None, None]:
             for turn in turns:
                 waiting.append(turn)
                 seed = derive_seed(stem, self._terms.own_rank or 0, turn.place)
                 yield start.epoch, seed, turn.batch
 
-        for batch in self._inner_loader(tasks(), stem, is_first_lap=start.lap <= 1):
-            yield Turn(batch, *waiting.popleft()[1:])
+        # Left open, the tasks would tie this source to its persistent workers in a cycle.
+        with closing(tasks()) as sent:
+            for batch, problem in self._inner_loader(sent, stem, is_first_lap=start.lap <= 1):
+                if problem:
+                    warnings.warn(problem, StokerWarning, stacklevel=2)
+                yield Turn(batch, *waiting.popleft()[1:])
 
     def _inner_loader(
         self, tasks: Iterator[Task], seed: int, is_first_lap: bool
@@ -154,59 +159,3 @@ class _Tasks:
 
     def __iter__(self) -> Iterator[Task]:
         return self.tasks
-
-
-class _Fetcher(Dataset[Any]):
-    """Loads and collates one batch under that batch's seed, in whichever process it is asked."""
-
-    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
-        self.dataset: Any = loader.dataset
-        self._seed, self._epoch, self._in_worker = seed, -1, False
-        self.refresh(loader)
-
-    def refresh(self, loader: DataLoader[Any]) -> None:
-        """Take up what the user has changed since the last epoch."""
-        self._collate, self._is_batched = loader.collate_fn, loader.batch_sampler is not None
-        self._dice: Dice | None = None
-
-    def start_worker(self, worker: int) -> int:
-        self._dice, self._in_worker = None, True
-        return worker
-
-    def set_epoch(self, epoch: int) -> None:
-        """Go through every epoch on the way, for a dataset that shuffles itself in place."""
-        if epoch == self._epoch:
-            return
-        dice = Dice(self.dataset)
-        with kept_random_state(), dice.borrowed():
-            for passed in range(min(self._epoch + 1, epoch), epoch + 1):
-                dice.seed(derive_seed(self._seed, passed, "dataset"))
-                if not tell_epoch(self.dataset, passed):
-                    break
-        self._epoch, self._dice = epoch, None
-
-    def __getitem__(self, task: Task) -> Any:
-        epoch, seed, indices = task
-        self.set_epoch(epoch)
-        if self._dice is not None:
-            return self._fetch(self._dice, seed, indices)
-        known = Dice(self.dataset, self._collate)
-        batch = self._fetch(known, seed, indices)
-        self._dice = Dice(self.dataset, self._collate)
-        made_a_generator = len(self._dice) > len(known)  # on first use, and so without our seed
-        return self._fetch(self._dice, seed, indices) if made_a_generator else batch
-
-    def _fetch(self, dice: Dice, seed: int, indices: Any) -> Any:
-        if self._in_worker:  # where nothing else draws
-            dice.seed(seed)
-            return self._load(indices)
-        with dice.borrowed():
-            dice.seed(seed)
-            return self._load(indices)
-
-    def _load(self, indices: Any) -> Any:
-        if not self._is_batched:
-            return self._collate(self.dataset[indices])
-        if getattr(self.dataset, "__getitems__", None):
-            return self._collate(self.dataset.__getitems__(indices))
-        return self._collate([self.dataset[index] for index in indices])

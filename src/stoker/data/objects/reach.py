@@ -50,6 +50,10 @@ def reachable(*roots: object, skip: Iterable[object] = ()) -> Iterator[tuple[str
                 queue.append((f"{path}.{name}", part, depth))
 
 
+def reachable_code(*roots: object) -> list[CodeType]:
+    return [thing.__code__ for _, thing in reachable(*roots) if type(thing) is FunctionType]
+
+
 def names_in(code: CodeType) -> list[str]:
     """The globals and attributes that a function, or one nested in it, mentions."""
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))

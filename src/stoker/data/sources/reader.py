@@ -3,17 +3,17 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, graph_settings
 
-from stoker.data.copying import Copy, tell_epoch
 from stoker.data.dealing import Terms
-from stoker.data.dice import Dice
+from stoker.data.objects.copying import Copy, tell_epoch
+from stoker.data.objects.dice import Dice
 from stoker.data.randomness import derive_seed, seed_random
-from stoker.data.unsharding import unshard_samplers
+from stoker.data.sources.unsharding import unshard_samplers
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,6 @@ class Reading(NamedTuple):
     counters: dict[str, float] | None = None
 
 
-def has_own_state(stream: object) -> bool:
-    return all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
 @dataclass(eq=False)
 class Reader(IterableDataset[Reading]):
     """The lists have an entry for each worker, or one if there are none."""
@@ -57,12 +53,23 @@ class Reader(IterableDataset[Reading]):
     counters: list[dict[str, float]]
     bookmarks: list[Bookmark | None]
     first_worker: int  # whose batch is due
+    has_workers: bool
+    seeks: bool  # whether to keep the stream's own state with each batch
     worker: int = 0
     working: Copy | None = None
 
+    @property
+    def seed(self) -> int:
+        return derive_seed(self.terms.seed, self.epoch, max(self.lap, 1), "stream")
+
     def start_worker(self, worker: int) -> int:
-        """A DataLoader always asks its worker 0 first, so that one plays whichever is due."""
+        """A DataLoader always asks its worker 0 first, so that one plays whichever is due.
+
+        This runs before the user's `worker_init_fn`, which may seed the stream's generators anew.
+        """
         self.worker = (worker + self.first_worker) % len(self.bookmarks)
+        Dice(self.dataset, self.batching.collate).seed(self.seed)
+        self._seed_globals("start")
         return self.worker
 
     def __iter__(self) -> Iterator[Reading]:
@@ -77,17 +84,18 @@ class Reader(IterableDataset[Reading]):
             return
         self.working = Copy(self.dataset)
         dice = Dice(self.working.root, self.batching.collate)
-        stem = derive_seed(self.terms.seed, self.epoch, max(self.lap, 1), "stream")
         with dice.borrowed():
-            dice.seed(stem)
-            self._prepare(self.working, stem)
+            if not self.has_workers:
+                dice.seed(self.seed)
+            seed_random(self.seed)
+            self._prepare(self.working)
             owned = dice.get_state()
         batches = bookmark.batches if bookmark else 0
         readings = self._readings(self.working, batches)
         for number in count(batches):
             with dice.borrowed():
                 dice.set_state(owned)
-                seed_random(derive_seed(stem, self.terms.own_rank or 0, self.worker, number))
+                self._seed_globals(number)
                 reading = next(readings, None)
                 owned = dice.get_state()
             if reading is None:
@@ -95,7 +103,13 @@ class Reader(IterableDataset[Reading]):
             yield reading
         yield Reading(self.worker, counters=self.working.counters())
 
-    def _prepare(self, working: Copy, seed: int) -> None:
+    def _seed_globals(self, moment: int | str) -> None:
+        seed = derive_seed(self.seed, self.terms.own_rank or 0, moment)
+        seed_random(derive_seed(seed, self.worker))
+        # As in torch's workers, `torch.initial_seed() - id` is the same in all: streams rely on it.
+        torch.default_generator.manual_seed(seed + self.worker)
+
+    def _prepare(self, working: Copy) -> None:
         stream = working.root
         working.set_counters(self.counters[self.worker])
         if self.terms.own_rank is None:
@@ -103,14 +117,15 @@ class Reader(IterableDataset[Reading]):
         tell_epoch(stream, self.epoch)
         if isinstance(stream, IterDataPipe):  # torch does this for the pipe that it is given
             graph_settings.apply_sharding(stream, len(self.bookmarks), self.worker)
-            graph_settings.apply_random_seed(stream, torch.Generator().manual_seed(seed))
+            graph_settings.apply_random_seed(stream, torch.Generator().manual_seed(self.seed))
         if bookmark := self.bookmarks[self.worker]:
             stream.load_state_dict(copy.deepcopy(bookmark.state))
 
     def _readings(self, working: Copy, batches: int) -> Iterator[Reading]:
         stream = working.root
-        size, collate, seeks = self.batching.size, self.batching.collate, has_own_state(stream)
-        samples, ended = iter(stream), False
+        size, collate = self.batching.size, self.batching.collate
+        # Each islice calls iter(), which would rewind a stream that is its own iterator.
+        samples, ended = chain(stream), False
         while not ended:
             taken = list(islice(samples, size or 1))
             ended, batches = len(taken) < (size or 1), batches + 1
@@ -118,7 +133,7 @@ class Reader(IterableDataset[Reading]):
                 return
             batch = taken if size else taken[0]
             bookmark = None
-            if seeks:
+            if self.seeks:
                 state = copy.deepcopy(stream.state_dict())
                 bookmark = Bookmark(batches, state, working.counters() if ended else None)
             yield Reading(self.worker, collate(batch) if collate else batch, bookmark)

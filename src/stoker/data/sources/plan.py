@@ -9,18 +9,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Sampler
 
-from stoker.data.copying import Copy, tell_epoch
 from stoker.data.dealing import Terms, length_of
-from stoker.data.dice import Dice
-from stoker.data.digest import digest
+from stoker.data.objects.copying import Copy, tell_epoch
+from stoker.data.objects.dice import Dice
+from stoker.data.objects.digest import digest
+from stoker.data.objects.reach import is_library
 from stoker.data.randomness import (
     derive_seed,
     get_random_state,
     kept_random_state,
     set_random_state,
 )
-from stoker.data.reach import attributes, is_library
-from stoker.data.unsharding import unshard
+from stoker.data.sources.unsharding import unshard
 from stoker.errors import StokerWarning
 
 CHUNK = 64  # batches drawn at a time: a sampler may never end, and swapping random state is slow
@@ -158,9 +158,8 @@ class Plan:
         return all(is_library(type(old)) for old, _ in twins) and not self._holds_iterator()
 
     def _holds_iterator(self) -> bool:
-        """A generator can't be copied, and its place can't be seen."""
-        held = [part for _, twin in self._samplers.twins for part in attributes(twin).values()]
-        return any(isinstance(part, Iterator) for part in (*held, *self._samplers.root.samplers))
+        are_iterators = (isinstance(part, Iterator) for part in self._samplers.root.samplers)
+        return any(are_iterators) or self._samplers.holds_iterator()
 
 
 class _Samplers(Sampler[Any]):

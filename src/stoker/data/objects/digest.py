@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from stoker.data.reach import SCALARS, attributes, is_library
+from stoker.data.objects.reach import SCALARS, attributes, is_library
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 256  # taken evenly from a list of anything but scalars

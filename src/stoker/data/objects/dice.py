@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.data.objects.reach import reachable
 from stoker.data.randomness import derive_seed, seed_random, torch_generators
-from stoker.data.reach import reachable
 from stoker.errors import StokerWarning
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)

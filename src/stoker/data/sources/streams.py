@@ -3,20 +3,21 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from types import FunctionType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe
 
-from stoker.data.copying import Copy
 from stoker.data.dealing import Position, Seat, Terms, Turn, deal, length_of
-from stoker.data.digest import digest
+from stoker.data.objects.copying import Copy
+from stoker.data.objects.digest import digest
+from stoker.data.objects.reach import names_in, reachable_code
 from stoker.data.peers import require_agreement
-from stoker.data.reach import names_in, reachable
-from stoker.data.reader import Batching, Bookmark, Reader, Reading, has_own_state
-from stoker.data.unsharding import declared_world_size, unshard_samplers
-from stoker.data.workers import inner_loader
+from stoker.data.sources.reader import Batching, Bookmark, Reader, Reading
+from stoker.data.sources.unsharding import unshard_samplers, warn_if_sharded
+from stoker.data.sources.workers import inner_loader
 from stoker.errors import CheckpointError, DataError, StokerWarning
+
+_DRAWS = frozenset({"random", "rng", "shuffle", "permutation", "randperm"})
 
 
 class StreamSource:
@@ -27,6 +28,7 @@ class StreamSource:
         self._loader, self._terms = loader, terms
         self._stream = loader.dataset if isinstance(loader, DataLoader) else loader
         self._name = type(self._stream).__name__
+        self._seeks: bool | None = None
         self._reader: Reader | None = None
         self._final_counters: dict[int, dict[str, float]] = {}
 
@@ -40,14 +42,11 @@ class StreamSource:
         return Copy(self._loader, [(self._stream, self._stream)])
 
     def turns(self, start: Position, seat: Seat) -> Iterator[Turn]:
-        self._warn_of_lost_samples(seat)
-        reader = self._reader = self._make_reader(start)
-        self._final_counters = {}
-        readings: Iterable[Reading] = reader
-        if isinstance(self._loader, DataLoader):
-            readings = inner_loader(self._loader, reader, self._terms.seed + start.epoch)
-        marked = self._marked(readings, [saved and vars(saved) for saved in reader.bookmarks])
-        has_sought = any(reader.bookmarks)
+        warn_if_sharded(self._stream, seat)
+        has_sought = "bookmarks" in (start.mark or {}) and _has_own_state(self._stream)
+        if self._seeks is None and not has_sought:
+            self._seeks = _has_own_state(self._stream) and self._state_suffices(start.epoch)
+        marked = self._read(start, seeks=has_sought or (bool(self._seeks) and not start.cursor))
         return deal_stream(self._name, marked, start, seat, has_sought=has_sought)
 
     def leave_epoch(self) -> None:
@@ -56,22 +55,48 @@ class StreamSource:
             return
         if reader.working is not None:  # it ran in this process
             self.carried = {"counters": [reader.working.counters()]}
-        elif self._keeps_counters():
+        elif getattr(self._loader, "persistent_workers", False):  # others start afresh each epoch
             counters = [self._final_counters.get(*old) for old in enumerate(reader.counters)]
             self.carried = {"counters": counters}
 
-    def _keeps_counters(self) -> bool:
-        """Workers that don't persist start each epoch from the user's stream as it is."""
-        loader = self._loader
-        return (
-            not (isinstance(loader, DataLoader) and loader.num_workers) or loader.persistent_workers
-        )
-
     def _workers(self) -> int:
-        return max(self._loader.num_workers, 1) if isinstance(self._loader, DataLoader) else 1
+        return self._loader.num_workers if isinstance(self._loader, DataLoader) else 0
 
-    def _make_reader(self, start: Position) -> Reader:
-        loader, workers, mark = self._loader, self._workers(), start.mark or {}
+    def _read(self, start: Position, *, seeks: bool) -> Iterator[tuple[Any, dict[str, Any]]]:
+        reader = self._reader = self._make_reader(start, seeks)
+        self._final_counters = {}
+        readings: Iterable[Reading] = reader
+        if isinstance(self._loader, DataLoader):
+            readings = inner_loader(self._loader, reader, reader.seed)
+        return self._marked(readings, [saved and vars(saved) for saved in reader.bookmarks])
+
+    def _state_suffices(self, epoch: int) -> bool:
+        """Try a seek on a stream that draws at random: its state may leave out a shuffle buffer."""
+        draws = any(_DRAWS.intersection(names_in(code)) for code in reachable_code(self._stream))
+        if not draws or Copy(self._stream).holds_iterator():
+            return True
+
+        def opening(start: Position, batches: int) -> list[tuple[int, Any]]:
+            marked = islice(self._read(start, seeks=True), batches)
+            return [(digest(batch), mark) for batch, mark in marked]
+
+        unbroken = opening(Position(epoch), self._workers() + 3)
+        if len(unbroken) < 2:
+            return True
+        sought = opening(Position(epoch, 1, unbroken[0][1]), len(unbroken) - 1)
+        if [checksum for checksum, _ in sought] == [checksum for checksum, _ in unbroken[1:]]:
+            return True
+        warnings.warn(
+            f"{self._name} gives other batches after load_state_dict than without a stop, so a "
+            "resume will replay the epoch instead. That is exact, but slower. To seek, its "
+            "state_dict must hold its order, its buffers and its generators.",
+            StokerWarning,
+            stacklevel=2,
+        )
+        return False
+
+    def _make_reader(self, start: Position, seeks: bool) -> Reader:
+        loader, workers, mark = self._loader, max(self._workers(), 1), start.mark or {}
         if mark.get("workers", workers) != workers:
             raise CheckpointError(
                 f"{self._name} was stopped mid-epoch with num_workers={mark['workers']}, and now "
@@ -82,7 +107,7 @@ class StreamSource:
             batching = Batching(loader.batch_size, loader.drop_last, loader.collate_fn)
         carried = self.carried["counters"] or [{}]
         counters = [carried[worker % len(carried)] for worker in range(workers)]
-        bookmarks = mark.get("bookmarks") if has_own_state(self._stream) else None
+        bookmarks = mark.get("bookmarks") if seeks else None
         return Reader(
             self._stream,
             batching,
@@ -92,6 +117,8 @@ class StreamSource:
             counters,
             [Bookmark(**saved) if saved else None for saved in bookmarks or [None] * workers],
             first_worker=mark["due"] if bookmarks else 0,
+            has_workers=self._workers() > 0,
+            seeks=seeks,
         )
 
     def _marked(
@@ -127,15 +154,6 @@ class StreamSource:
             StokerWarning,
             stacklevel=2,
         )
-
-    def _warn_of_lost_samples(self, seat: Seat) -> None:
-        if seat.world_size > 1 and declared_world_size(self._stream) > 1:
-            warnings.warn(
-                f"{self._name} has a rank and a world size of its own. If it gives only this "
-                "rank's part, pass presharded=True: sharding it again would drop samples.",
-                StokerWarning,
-                stacklevel=2,
-            )
 
 
 def deal_stream(
@@ -182,8 +200,11 @@ def _replay(name: str, marked: Iterator[Any], start: Position, opening: int) -> 
         )
 
 
+def _has_own_state(stream: object) -> bool:
+    return all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
 def _knows_of_workers(stream: object, worker_init_fn: object) -> bool:
     return isinstance(stream, IterDataPipe) or any(
-        type(thing) is FunctionType and "get_worker_info" in names_in(thing.__code__)
-        for _, thing in reachable(stream, worker_init_fn)
+        "get_worker_info" in names_in(code) for code in reachable_code(stream, worker_init_fn)
     )

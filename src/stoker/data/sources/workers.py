@@ -42,8 +42,10 @@ class _WorkerStart:
         _leave_signals_to_parent()
         info: Any = get_worker_info()
         reader = info.dataset
-        object.__setattr__(info, "dataset", reader.dataset)  # the record is frozen
-        object.__setattr__(info, "id", reader.start_worker(worker))
+        part = reader.start_worker(worker)
+        shown = {"dataset": reader.dataset, "id": part, "seed": info.seed - worker + part}
+        for name, value in shown.items():
+            object.__setattr__(info, name, value)  # the record is frozen
         if self.worker_init_fn is not None:
             self.worker_init_fn(info.id)
 
