@@ -55,7 +55,8 @@ def test_means_and_residues_in_every_format(tiny, fasta, tmp_path, suffix):
     np.testing.assert_allclose(means, model.embed(SEQUENCES), atol=1e-5)
 
     options = ["--per-residue", "--layer", 1, "--long", "cut"]
-    stoker("esm", "embed", fasta, "-o", output, "--model", tiny, *options)
+    result = stoker("esm", "embed", fasta, "-o", output, "--model", tiny, *options)
+    assert "1 of them longer than 1,022 residues and cut" in result.stderr
     ids, rows, lengths = read_back(output)
     assert (ids, list(lengths)) == (IDS, [30, 5, 1022, 30, 64])
     with torch.no_grad():
@@ -111,6 +112,11 @@ def test_the_input_is_never_overwritten(tiny, tmp_path):
     assert "also an input" in result.stderr
 
 
+def without_transformers(*arguments):
+    sys.modules["transformers"] = None  # which makes its import fail
+    stoker_main(*arguments)
+
+
 def die_after_parts(count, *arguments):
     save, saved = parts._save, []
 
@@ -128,7 +134,7 @@ def test_a_killed_job_resumes_on_any_number_of_processes(tiny, tmp_path):
     fasta = write_fasta(tmp_path / "a.fasta", random_proteins(range(60, 340)))  # seven parts
     whole, broken, folder = (tmp_path / name for name in ("a.npz", "b.npz", "b.npz.parts"))
     command = ["esm", "embed", fasta, "--model", tiny, "-o"]
-    run_ranks(stoker_main, *command, whole).check()
+    run_ranks(without_transformers, *command, whole).check()
     assert run_ranks(die_after_parts, 3, *command, broken).codes == [-signal.SIGKILL]
     assert not broken.exists()
 

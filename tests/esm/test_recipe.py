@@ -100,6 +100,13 @@ def test_transformers_reads_the_tuned_trunk(settings, tmp_path):
     assert_close(ours(batch), theirs(batch.tokens[None]).last_hidden_state[0])
 
 
+def test_predicted_labels_are_no_formulas(settings, tmp_path):
+    folder, table = tmp_path / "run", tmp_path / "table.csv"
+    table.write_text(table.read_text().replace("acidic", "=1+1"))
+    stoker("train", *settings, f"run.dir={folder}", "model.tune=head")
+    assert {row["prediction"] for row in predictions(folder, table)} == {"'=1+1", "basic", "oily"}
+
+
 def test_an_edited_table_refuses_the_resume(settings, tmp_path):
     arguments = ["train", *settings, f"run.dir={tmp_path / 'run'}", "train.epochs=1"]
     stoker(*arguments)

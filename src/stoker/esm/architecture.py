@@ -61,12 +61,12 @@ class _Family(BaseModel):
 
 def _published(layers: int, width: int, heads: int) -> Architecture:
     return Architecture(
-        num_hidden_layers=layers,
-        hidden_size=width,
-        num_attention_heads=heads,
-        intermediate_size=4 * width,
+        layers=layers,
+        width=width,
+        heads=heads,
+        feed_forward=4 * width,
         token_dropout=True,
-        layer_norm_eps=1e-5,
+        eps=1e-5,
     )
 
 

@@ -173,7 +173,8 @@ def _split_at_random(entries: list[_Entry], settings: EsmData, seed: int) -> Non
         {entry.protein.sequence for entry in pool},
         key=lambda sequence: hashlib.sha256(f"{seed} {sequence}".encode()).digest(),
     )
-    total, drawn = len(sequences), {}
+    total = len(sequences)
+    drawn: dict[str, str] = {}
     for split in ("test", "validation"):
         share = getattr(settings, split)
         if isinstance(share, float) and share and all(entry.split != split for entry in entries):

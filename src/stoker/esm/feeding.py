@@ -4,10 +4,11 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from stoker.data import ShardedLoader
 from stoker.esm.dataset import Sample
@@ -65,9 +66,9 @@ class Feed:
         def collate(indices: list[int]) -> Batch:
             return self._pack(indices) if means is None else means[indices], self.targets[indices]
 
-        return self._run.shard(
-            DataLoader(range(len(self.sequences)), batch_sampler=buckets, collate_fn=collate)
-        )
+        # Anything with a length and items is a dataset, whatever torch's annotation says.
+        dataset = cast(Dataset[int], range(len(self.sequences)))
+        return self._run.shard(DataLoader(dataset, batch_sampler=buckets, collate_fn=collate))
 
     @torch.no_grad()
     def outputs(self) -> Tensor:

@@ -59,8 +59,8 @@ class Layer(nn.Module):
     def forward(self, hidden: Tensor, positions: Positions) -> Tensor:
         hidden = hidden + self.attention(hidden, positions)
         widened = gelu(self.intermediate["dense"](self.LayerNorm(hidden)))
-        change: Tensor = self.output["dense"](widened)
-        return hidden + change
+        output: Tensor = hidden + self.output["dense"](widened)
+        return output
 
 
 class Encoder(nn.Module):

@@ -42,50 +42,62 @@ _Share = Annotated[float, Field(ge=0, lt=1)]
 
 class IdFiles(Section):
     train: InputPath | None = Field(
-        None, description="A text file of the ids to train on. By default, all the other rows."
+        default=None,
+        description="A text file of the ids to train on. By default, all the other rows.",
     )
-    validation: InputPath | None = Field(None, description="A text file of the ids to validate on.")
-    test: InputPath | None = Field(None, description="A text file of the ids to test on.")
+    validation: InputPath | None = Field(
+        default=None, description="A text file of the ids to validate on."
+    )
+    test: InputPath | None = Field(default=None, description="A text file of the ids to test on.")
 
 
 class EsmData(Section):
     train: _Tables = Field(description="A CSV or TSV of sequences and labels, or a list of them.")
     validation: _Share | _Tables = Field(
-        0.1,
+        default=0.1,
         description="Tables, or the share of the training rows that is drawn at random when "
         "neither a `set` or `split` column nor `ids` names any. These rows choose the best model.",
     )
     test: _Share | _Tables = Field(
-        0.0, description="The same for the rows on which the best model is scored at the end."
+        default=0.0,
+        description="The same for the rows on which the best model is scored at the end.",
     )
     ids: IdFiles = Field(
         default_factory=IdFiles, description="Splits from lists of ids, in place of a column."
     )
     sequence_column: str | None = Field(
-        None, description="The sequences' header, if not `sequence` or `seq`."
+        default=None, description="The sequences' header, if not `sequence` or `seq`."
     )
     label_column: str | None = Field(
-        None, description="The labels' header, if not `label` or `target`."
+        default=None, description="The labels' header, if not `label` or `target`."
     )
-    id_column: str | None = Field(None, description="The ids' header, if not `id` or `accession`.")
+    id_column: str | None = Field(
+        default=None, description="The ids' header, if not `id` or `accession`."
+    )
     split_column: str | None = Field(
-        None, description="The splits' header, if not `set` or `split`."
+        default=None, description="The splits' header, if not `set` or `split`."
     )
     task: Literal["auto", "classification", "regression"] = Field(
-        "auto", description="`auto` takes text, or up to 10 different whole numbers, for classes."
+        default="auto",
+        description="`auto` takes text, or up to 10 different whole numbers, for classes.",
     )
     max_residues: int = Field(
-        CONTEXT, ge=4, le=CONTEXT, description="The most residues that the model sees at once."
+        default=CONTEXT,
+        ge=4,
+        le=CONTEXT,
+        description="The most residues that the model sees at once.",
     )
-    long: Long = Field("window", description="What to do with a sequence past `max_residues`.")
+    long: Long = Field(
+        default="window", description="What to do with a sequence past `max_residues`."
+    )
     batch_size: int = Field(
-        16,
+        default=16,
         ge=1,
         le=limits.BATCH_SIZE,
         description="Sequences in a step, on all processes together.",
     )
     batches_per_step: PositiveInt = Field(
-        4,
+        default=4,
         description="The batches that a step is cut into. More need less memory, and let more "
         "processes share the work.",
     )
@@ -108,27 +120,28 @@ class EsmData(Section):
 
 class EsmModel(Section):
     name: Annotated[str, BeforeValidator(_resolve_model)] = Field(
-        DEFAULT_MODEL,
+        default=DEFAULT_MODEL,
         validate_default=True,
         description="A size (8M, 35M, 150M, 650M, 3B or 15B), a Hub id or a folder.",
     )
     tune: Literal["head", "all"] | PositiveInt = Field(
-        2, description="What learns: the `head` alone, this many last layers too, or `all`."
+        default=2, description="What learns: the `head` alone, this many last layers too, or `all`."
     )
 
 
 class EsmOptim(OptimSettings):
     lr: Annotated[PositiveFloat, Adjustable] = Field(
-        1e-4, description="The peak learning rate of the pretrained layers."
+        default=1e-4, description="The peak learning rate of the pretrained layers."
     )
     head_lr_scale: Annotated[PositiveFloat, Adjustable] = Field(
-        30.0, description="The head starts from nothing, so it learns at this many times `lr`."
+        default=30.0,
+        description="The head starts from nothing, so it learns at this many times `lr`.",
     )
 
 
 class EsmTrain(TrainSettings):
     validate_every: Annotated[PositiveInt | None, Adjustable] = Field(
-        None, description="Steps between validations. By default, an epoch."
+        default=None, description="Steps between validations. By default, an epoch."
     )
 
 
