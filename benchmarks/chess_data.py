@@ -3,33 +3,58 @@
 import random
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import chess
 
 from tests.nnue.data.encoders import ENCODERS, binpack_chain, chunk
-from tests.nnue.data.games import Turn, play_game, turns_of
+from tests.nnue.data.games import Turn, binpack_keeps, play_game, turns_of
 
-_GAMES = 150  # about 20,000 positions: too many for a branch predictor to learn
+Phase = Literal["endgame", "middlegame"]
+
+PIECES: dict[Phase, int] = {"endgame": 16, "middlegame": 27}  # the mean, after the usual filter
+
+_DIFFERENT_POSITIONS = 8000  # that pass the filter: too many for a branch predictor to learn
 _CHUNK_BYTES = 1 << 20  # as Stockfish writes them
 
 
-@cache
-def games() -> list[list[Turn]]:
-    rng = random.Random(0)
-    return [
-        play_game(rng, chess.Board(), rng.randint(60, 220), wild_scores=0) for _ in range(_GAMES)
-    ]
+def write_file(path: Path, format: str, positions: int, phase: Phase = "endgame") -> Path:
+    """A file from which a loader gets at least this many positions.
 
-
-def write_file(path: Path, format: str, positions: int) -> Path:
-    """At least this many positions, before any filter."""
-    if format == "binpack":
-        chains = b"".join(map(binpack_chain, games()))
-        copies = -(-_CHUNK_BYTES // len(chains))
-        piece = chunk(chains * copies)
-    else:
-        copies, piece = 1, ENCODERS[format](games())
+    Formats of whole games also hold what their usual filter drops, and the others only what it
+    keeps, so that all give like positions.
+    """
+    piece, kept = _piece(format, phase)
     with path.open("wb") as file:
-        for _ in range(0, positions, copies * len(turns_of(games()))):
+        for _ in range(0, positions, kept):
             file.write(piece)
     return path
+
+
+@cache
+def _piece(format: str, phase: Phase) -> tuple[bytes, int]:
+    games = _games(phase)
+    kept = list(filter(binpack_keeps, turns_of(games)))
+    if format == "binpack":
+        chains = b"".join(map(binpack_chain, games))
+        copies = -(-_CHUNK_BYTES // len(chains))
+        return chunk(chains * copies), copies * len(kept)
+    return ENCODERS[format](games if format in ("viri", "plain") else [kept]), len(kept)
+
+
+@cache
+def _games(phase: Phase) -> list[list[Turn]]:
+    """Each game is cut where the mean number of pieces so far falls to the phase's."""
+    rng, games = random.Random(0), []
+    kept = surplus = 0
+    while kept < _DIFFERENT_POSITIONS:
+        game = play_game(rng, chess.Board(), 220 if phase == "endgame" else 60, wild_scores=0)
+        for length, turn in enumerate(game):
+            if binpack_keeps(turn):
+                excess = turn.board.occupied.bit_count() - PIECES[phase]
+                if surplus + excess < 0:
+                    del game[length:]
+                    break
+                kept, surplus = kept + 1, surplus + excess
+        games.append(game)
+    return games

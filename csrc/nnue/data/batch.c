@@ -3,6 +3,7 @@
 #include "nnue/data/nibbles.h"
 
 #define GROUP 64 // samples whose squares are listed before any is read back
+#define INPUT_ON_A1(code) (384 * (code >> 3 & 1) + 64 * (code & 7))
 
 #if defined(__AVX512BW__) && defined(__BMI2__)
 
@@ -18,12 +19,11 @@ INLINE __m512i square_of_each_piece(Bitboard occupied) {
     return squares;
 }
 
-#define STM_INPUT(code) (384 * (code >> 3 & 1) + 64 * (code & 7))
-#define NSTM_INPUT(code) (STM_INPUT((code ^ 8)) + 56)
+#define NSTM_INPUT(code) (INPUT_ON_A1((code ^ 8)) + 56)
 
 static void write_inputs(const ChessSample *samples, size_t count, int16_t *stm, int16_t *nstm) {
     // Twice over, because the lookup reads five bits and the fifth is a neighbour's.
-    static const int16_t inputs[2][32] = {{EACH_OF_16(STM_INPUT, 0), EACH_OF_16(STM_INPUT, 0)},
+    static const int16_t inputs[2][32] = {{EACH_OF_16(INPUT_ON_A1, 0), EACH_OF_16(INPUT_ON_A1, 0)},
                                           {EACH_OF_16(NSTM_INPUT, 0), EACH_OF_16(NSTM_INPUT, 0)}};
     for (size_t i = 0; i < count; i++) {
         __m512i pairs = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)samples[i].pieces));
@@ -62,20 +62,46 @@ INLINE void list_squares(Bitboard occupied, int8_t squares[2 * MOST_PIECES]) {
     memset(squares, -1, MOST_PIECES);
 }
 
+#ifdef __AVX2__
+// An input's low byte holds its square and two bits of its piece, and the high byte the rest.
+#define LOW_BYTE(code) (char)(INPUT_ON_A1(code) & 255)
+#define HIGH_BYTE(code) (char)(INPUT_ON_A1(code) >> 8)
+
+INLINE void write_row(__m256i codes, __m256i squares, __m256i padding, int16_t *row) {
+    const __m256i lows = _mm256_setr_epi8(EACH_OF_16(LOW_BYTE, 0), EACH_OF_16(LOW_BYTE, 0));
+    const __m256i highs = _mm256_setr_epi8(EACH_OF_16(HIGH_BYTE, 0), EACH_OF_16(HIGH_BYTE, 0));
+    __m256i low = _mm256_shuffle_epi8(lows, codes) | squares | padding;
+    __m256i high = _mm256_shuffle_epi8(highs, codes) | padding;
+    _mm256_storeu_si256((__m256i *)row, _mm256_unpacklo_epi8(low, high));
+    _mm256_storeu_si256((__m256i *)row + 1, _mm256_unpackhi_epi8(low, high));
+}
+
+INLINE void write_rows(const uint8_t *pieces, const int8_t *listed, int16_t *stm, int16_t *nstm) {
+    __m256i pairs = _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)pieces));
+    __m256i in_order = (pairs | _mm256_slli_epi16(pairs, 4)) & _mm256_set1_epi8(15);
+    // Unpacking works within each half, so the middle quarters change places first.
+    __m256i codes = _mm256_permute4x64_epi64(in_order, 0xd8);
+    __m256i squares = _mm256_permute4x64_epi64(_mm256_loadu_si256((const __m256i *)listed), 0xd8);
+    __m256i padding = _mm256_cmpgt_epi8(_mm256_setzero_si256(), squares);
+    write_row(codes, squares, padding, stm);
+    write_row(codes ^ _mm256_set1_epi8(8), squares ^ _mm256_set1_epi8(56), padding, nstm);
+}
+#else
 INLINE void write_rows(const uint8_t *restrict pieces, const int8_t *restrict squares,
                        int16_t *restrict stm, int16_t *restrict nstm) {
     uint8_t codes[MOST_PIECES];
-    for (int i = 0; i < MOST_PIECES / 2; i++) {
+    VECTORISED for (int i = 0; i < MOST_PIECES / 2; i++) {
         codes[2 * i] = pieces[i] & 15;
         codes[2 * i + 1] = pieces[i] >> 4;
     }
-    for (int i = 0; i < MOST_PIECES; i++) {
+    VECTORISED for (int i = 0; i < MOST_PIECES; i++) {
         int16_t square = squares[i], code = codes[i], padding = square >> 15;
         int16_t ours = (int16_t)((code & 7) * 64 | square), theirs = code > 7 ? 384 : 0;
         stm[i] = (int16_t)(ours + theirs) | padding;
         nstm[i] = (int16_t)((ours ^ 56) + (theirs ^ 384)) | padding;
     }
 }
+#endif
 
 // Two passes, because a wide read straight after narrow writes would stall.
 static void write_inputs(const ChessSample *samples, size_t count, int16_t *stm, int16_t *nstm) {

@@ -170,9 +170,15 @@ static Fault take_chain(Decoder *d, const uint8_t **place, const uint8_t *end) {
     return NULL;
 }
 
+// Stockfish's reader ignores a tail that is too short for a chain. Only zeros surely hold nothing.
+static bool is_padding(const uint8_t *at, const uint8_t *end) {
+    static const uint8_t zeros[STEM_BYTES];
+    return end - at < STEM_BYTES && !memcmp(at, zeros, (size_t)(end - at));
+}
+
 // Nothing marks where a chain starts, so a fault costs the rest of its chunk.
 static bool take_chunk(Decoder *d, const uint8_t *place, const uint8_t *end) {
-    while (place < end) {
+    while (!is_padding(place, end)) {
         const uint8_t *chain = place;
         DecodeReport before = d->report;
         Fault fault = take_chain(d, &place, end);

@@ -3,8 +3,7 @@
 #include "nnue/data/chess_data_api.h"
 
 #define ROUNDS 4
-#define GROUP 256   // indices computed at a time
-#define PREFETCH 24 // samples on their way from memory at a time
+#define GROUP 16 // samples on their way from memory at a time
 
 // A Feistel network on the cells of a grid that is nearly square, and just large enough.
 typedef struct {
@@ -41,7 +40,7 @@ INLINE uint32_t permute_cell(const Permutation *p, uint32_t cell) {
     return row << p->column_bits | column;
 }
 
-static void permute(Permutation p, uint32_t first, uint32_t count, uint32_t *indices) {
+INLINE void permute(Permutation p, uint32_t first, uint32_t count, uint32_t *indices) {
     for (uint32_t i = 0; i < count; i++)
         indices[i] = permute_cell(&p, first + i);
     for (uint32_t i = 0; i < count; i++)
@@ -54,17 +53,20 @@ void stoker_permutation(uint32_t size, uint64_t seed, uint32_t first, uint32_t c
     permute(make_permutation(size, seed), first, count, indices);
 }
 
+// While one group is fetched, the next one's indices are computed.
 void stoker_draw_samples(const ChessSample *samples, uint32_t size, uint64_t seed, uint32_t first,
                          uint32_t count, ChessSample *drawn) {
     Permutation permutation = make_permutation(size, seed);
-    uint32_t indices[GROUP + PREFETCH];
-    for (uint32_t done = 0; done < count; done += GROUP) {
-        uint32_t known = count - done < GROUP + PREFETCH ? count - done : GROUP + PREFETCH;
-        permute(permutation, first + done, known, indices);
-        for (uint32_t i = 0; i < GROUP && i < known; i++) {
-            if (i + PREFETCH < known)
-                __builtin_prefetch(&samples[indices[i + PREFETCH]], 0, 1);
-            drawn[done + i] = samples[indices[i]];
-        }
+    uint32_t fetched[GROUP], next[GROUP], waiting = 0;
+    for (uint32_t done = 0; done < count || waiting;) {
+        uint32_t known = count - done < GROUP ? count - done : GROUP;
+        permute(permutation, first + done, known, next);
+        for (uint32_t i = 0; i < known; i++)
+            __builtin_prefetch(&samples[next[i]]);
+        for (uint32_t i = 0; i < waiting; i++)
+            *drawn++ = samples[fetched[i]];
+        memcpy(fetched, next, sizeof next);
+        waiting = known;
+        done += known;
     }
 }

@@ -92,6 +92,20 @@ def turns_of(games):
     return [turn for game in games for turn in game]
 
 
+def is_quiet(turn):
+    """What the usual filters of viriformat and of binpack both ask of a position."""
+    board, move = turn.board, turn.move
+    return board.ply() >= 16 and not (board.is_check() or board.is_capture(move) or move.promotion)
+
+
+def viri_keeps(turn):
+    return is_quiet(turn) and abs(turn.score) < 31339 and turn.board.occupied.bit_count() >= 4
+
+
+def binpack_keeps(turn):
+    return is_quiet(turn) and abs(turn.score) <= 10000 and not turn.board.is_castling(turn.move)
+
+
 def inputs(board, viewer):
     """The network's inputs for one side, sorted."""
     return sorted(

@@ -37,6 +37,8 @@ POSITION = np.dtype(
     ]
 )
 
+CACHE_LINE = 64
+
 _OPEN_FILTER = {"max_ply": (1 << 31) - 1, "max_score": 32767, "max_pieces": 32}
 
 
@@ -116,6 +118,17 @@ class Decoder:
             "full_positions": self.dtype == POSITION,
             "skip_bad": settings.skip_bad,
         }
+
+
+def empty_samples(count: int) -> Records:
+    """Aligned, because a sample that straddles two cache lines takes twice as long to draw."""
+    memory = np.empty(count * SAMPLE.itemsize + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][: count * SAMPLE.itemsize].view(SAMPLE)
+
+
+def copy_samples(samples: Records, to: Records) -> None:
+    """To the start of `to`, as bytes: NumPy would copy them field by field."""
+    to.view(np.uint8)[: samples.nbytes] = samples.view(np.uint8)
 
 
 def lenient_decoder(settings: ReadingSettings | None = None) -> Decoder:

@@ -22,16 +22,31 @@ HEAD_BYTES = 1 << 16
 
 _CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\r\n"))
 _BOARD = re.compile(rb"(?:[^/\s]{1,8}/){6}")
+_PART_OF_A_RECORD = re.compile(rb"\|\s*[-+]?\d|\s[wb]\s+[-KQkq]+\s")
 _PLAIN_FEN = re.compile(rb"(?:^|[\r\n]|\xef\xbb\xbf)[ \t]*fen[ \t]+[^/\s]{1,8}/", re.IGNORECASE)
 _PGN_TAG = re.compile(rb'^(?:\xef\xbb\xbf)?\[\w+ ".*"\]\s*$', re.MULTILINE)
 _MOST_HEADING_LINES = 8
+_QUOTED_BYTES = 60
 _FORMATS = "bulletformat, viriformat, marlinformat, binpack, Stockfish plain or lines of FENs"
+_ARCHIVES = {
+    rb"PK\x03\x04": "zip",
+    rb"\xfd7zXZ\x00": "xz",
+    rb"BZh\d1AY&SY": "bzip2",
+    rb"7z\xbc\xaf\x27\x1c": "7z",
+    rb"(?s).{257}ustar[\x00 ]": "tar",
+}
 
 
 def detect(path: Path, head: bytes, decoder: Decoder) -> tuple[Dialect, int]:
     """The dialect of the file that starts with `head`, and the offset of its first record."""
     if head.startswith(b"BINP"):
         return Dialect(BINPACK), 0
+    for start, archive in _ARCHIVES.items():
+        if re.match(start, head):
+            raise DataError(
+                f"{path}, byte 0: expected training data, found {archive} data. Unpack it first. "
+                "Only zstd and gzip are read as they are."
+            )
     # At least one byte in 32 of each binary format is a result of 0, 1 or 2.
     if len(head) - len(head.translate(None, _CONTROL_BYTES)) <= len(head) / 40:
         return _detect_text(path, head, decoder)
@@ -63,10 +78,14 @@ def _detect_text(path: Path, head: bytes, decoder: Decoder) -> tuple[Dialect, in
             f"{path}: expected training data, found PGN. Turn it into some with: "
             "stoker nnue convert FILE -o OUTPUT --to bullet"
         )
+    if not _BOARD.search(head):
+        start = head.strip()[:_QUOTED_BYTES].decode(errors="replace")
+        found = f"text without a FEN: {start!r}" if start else "only blank lines"
+        raise DataError(f"{path}, line 1 (byte 0): expected {_FORMATS}, found {found}.")
     heading = _heading(head)
-    orders: list[Columns] = ["score_result", "result", "score"]
+    orders: list[Columns] = ["score_result", "result", "score", "result_score"]
     if re.search(rb"(result|wdl|outcome).*(score|eval|cp)", heading, re.IGNORECASE):
-        orders[0] = "result_score"
+        orders = ["result_score", "result", "score"]
     candidates = [Dialect(TEXT, order, signed) for order in orders for signed in (False, True)]
     body = head[len(heading) :]
     if len(head) == HEAD_BYTES:
@@ -75,10 +94,10 @@ def _detect_text(path: Path, head: bytes, decoder: Decoder) -> tuple[Dialect, in
 
 
 def _heading(head: bytes) -> bytes:
-    """A title, or the names of the columns: any first few lines with nothing like a board."""
+    """A title, or the names of the columns: any first few lines with nothing like a record."""
     length = 0
     for line in head.splitlines(keepends=True)[: _MOST_HEADING_LINES + 1]:
-        if _BOARD.search(line):
+        if _BOARD.search(line) or _PART_OF_A_RECORD.search(line):
             return head[:length]
         length += len(line)
     return b""

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import native
-from stoker.nnue.data.decoding import NO_SCORE, Records
+from stoker.nnue.data.decoding import CACHE_LINE, NO_SCORE, Records
 
 MOST_PIECES = 32
 
-_CACHE_LINE = 64
 _SPARE_BUFFERS = 4
 
 
@@ -50,12 +49,12 @@ class Expander:
 
         Faulting in fresh pages for each batch would cost more than all the rest of the loader.
         """
-        needed = (size + 1) * _CACHE_LINE  # a row fills one line, and one more allows aligning
+        needed = (size + 1) * CACHE_LINE  # a row fills one line, and one more allows aligning
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) < needed:
             memory = np.empty(needed, np.uint8)
         # Through a memoryview, so that every view of the rows keeps `rows` itself alive.
-        aligned = memory.data[-memory.ctypes.data % _CACHE_LINE :]
+        aligned = memory.data[-memory.ctypes.data % CACHE_LINE :]
         rows = np.frombuffer(aligned, np.int16, size * MOST_PIECES)
         weakref.finalize(rows, self._spare.append, memory)
         return rows.reshape(size, MOST_PIECES)

@@ -67,11 +67,15 @@ def open_files(paths: Sequence[Path], settings: ReadingSettings) -> list[DataFil
     return files
 
 
+def read_head(path: Path, content: Content) -> bytes:
+    if head := content.read(0, HEAD_BYTES):
+        return head
+    raise DataError(f"{path}, byte 0: expected training data, found an empty file.")
+
+
 def _open_file(path: Path, decoder: Decoder, skip_bad: bool) -> tuple[DataFile, bytes]:
     with closing(open_content(path)) as content:
-        head = content.read(0, HEAD_BYTES)
-        if not head:
-            raise DataError(f"{path}, byte 0: expected training data, found an empty file.")
+        head = read_head(path, content)
         dialect, start = detect(path, head, decoder)
         if dialect.format.layout == "chunks":
             edges = _chunk_edges(path, content, skip_bad)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from stoker.errors import ConfigError, DataError
 from stoker.nnue.data.content import StoredContent
-from stoker.nnue.data.detection import HEAD_BYTES
 from stoker.nnue.data.expansion import Arrays
+from stoker.nnue.data.files import read_head
 from stoker.nnue.data.paths import Entry, find_files
 from stoker.nnue.data.settings import FilterSettings, LoaderOptions, LoaderSettings
 from stoker.nnue.data.user_library import UserLibrary
@@ -110,4 +110,4 @@ def _refuse_what_needs_our_decoders(options: LoaderOptions) -> None:
 
 def _measure(path: Path) -> tuple[int, int]:
     with closing(StoredContent(path)) as content:
-        return content.size(), zlib.crc32(content.read(0, HEAD_BYTES))
+        return content.size(), zlib.crc32(read_head(path, content))

@@ -6,10 +6,16 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#ifdef _WIN32
-#define LOADER_API __declspec(dllexport)
+#ifdef __cplusplus
+#define LOADER_LINKAGE extern "C"
 #else
-#define LOADER_API __attribute__((visibility("default")))
+#define LOADER_LINKAGE
+#endif
+
+#ifdef _WIN32
+#define LOADER_API LOADER_LINKAGE __declspec(dllexport)
+#else
+#define LOADER_API LOADER_LINKAGE __attribute__((visibility("default")))
 #endif
 
 // The library defines these as it likes.

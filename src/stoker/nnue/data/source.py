@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.errors import DataError, StokerWarning
-from stoker.nnue.data.decoding import SAMPLE, Decoder, Records, filter_rules
+from stoker.nnue.data.decoding import Decoder, Records, copy_samples, empty_samples, filter_rules
 from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.formats import RECORD_BYTES
 from stoker.nnue.data.permutation import derive_seed, draw_samples
@@ -57,9 +57,7 @@ class Source:
                 seed = derive_seed(self._seed, "window", cursor.lap, cursor.window)
                 draw_samples(window.samples, seed, cursor.offset, drawn)
             else:
-                drawn.view(np.uint8)[:] = window.samples[cursor.offset :][: len(drawn)].view(
-                    np.uint8
-                )
+                copy_samples(window.samples[cursor.offset :][: len(drawn)], drawn)
             count += len(drawn)
             if cursor.offset + len(drawn) < window.size:
                 return cursor._replace(offset=cursor.offset + len(drawn)), count
@@ -105,9 +103,8 @@ class Source:
     def _window(self, cursor: Cursor) -> Window:
         """Wait for the cursor's window, and start on the one after it."""
         current = self._key(cursor.lap, cursor.window)
-        following = self._key(
-            *divmod(cursor.lap * self.planner.windows + cursor.window + 1, self.planner.windows)
-        )
+        laps, window_after = divmod(cursor.window + 1, self.planner.windows)
+        following = self._key(cursor.lap + laps, window_after)
         stale = [
             self._windows.pop(key) for key in list(self._windows) if key not in (current, following)
         ]
@@ -129,20 +126,15 @@ class Source:
             self._dealt = key.lap, self.planner.deal(derive_seed(self._seed, "lap", key.lap))
         blocks = self._dealt[1][key.window]
         if memory is None:
-            memory = np.empty(_SPARE_ROOM * self.planner.positions_in(blocks), SAMPLE)
+            memory = empty_samples(_SPARE_ROOM * self.planner.positions_in(blocks))
         tasks = self._tasks(blocks, key.lap)
         return self._workers.submit(partial(self._window_decoder.fill, Window(memory), tasks))
 
     def _tasks(self, blocks: Blocks, lap: int) -> list[Task]:
+        located = zip(blocks.tolist(), self.planner.locate(blocks), strict=True)
         return [
-            (
-                file,
-                index,
-                derive_seed(self._seed, "skip", lap, block) if self._skips_randomly else 0,
-            )
-            for block, (file, index) in zip(
-                blocks.tolist(), self.planner.locate(blocks), strict=True
-            )
+            (file, index, derive_seed(self._seed, "skip", lap, block))
+            for block, (file, index) in located
         ]
 
     def _report_faults(self, window: Window) -> None:

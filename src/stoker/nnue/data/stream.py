@@ -38,11 +38,8 @@ class SampleStream:
     def __init__(self, entries: Sequence[Entry], options: LoaderOptions) -> None:
         weights = None if options.part == "holdout" else options.weights
         groups, self._shares = _groups(entries, weights)
-        self._batch_size, self._shuffle, self._seed = (
-            options.batch_size,
-            options.shuffle,
-            options.seed,
-        )
+        self._batch_size, self._seed = options.batch_size, options.seed
+        self._shuffle = options.shuffle
         self._workers = Workers(options.threads or _usual_threads())
         decoder = Decoder(options, SAMPLE, options.holdout, options.part)
         self._sources = []

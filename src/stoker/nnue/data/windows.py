@@ -6,10 +6,8 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import numpy as np
-
 from stoker.nnue.data.blocks import Block, BlockReader, describe_fault, fault_error
-from stoker.nnue.data.decoding import SAMPLE, Decoder, Records, Report
+from stoker.nnue.data.decoding import Decoder, Records, Report, copy_samples, empty_samples
 from stoker.nnue.data.files import DataFile
 
 T = TypeVar("T")
@@ -53,8 +51,8 @@ class Window:
 
     def room_for(self, count: int) -> Records:
         if self.size + count > len(self.memory):
-            larger = np.empty(2 * (self.size + count), SAMPLE)
-            larger.view(np.uint8)[: self.samples.nbytes] = self.samples.view(np.uint8)
+            larger = empty_samples(2 * (self.size + count))
+            copy_samples(self.samples, larger)
             self.memory = larger
         return self.memory[self.size :]
 
@@ -82,9 +80,7 @@ class WindowDecoder:
             self._note(window, first, self._decode_in_place(window, first, first_seed))
             for (block, _), future in zip(others, decoded, strict=True):
                 samples, report = future.result()
-                window.room_for(len(samples)).view(np.uint8)[: samples.nbytes] = samples.view(
-                    np.uint8
-                )
+                copy_samples(samples, window.room_for(len(samples)))
                 self._note(window, block, report)
         return window
 
