@@ -3,7 +3,7 @@
 //     cc -O2 -DHIDDEN=256 examples/evaluate_net.c -o evaluate_net
 //     echo "4k3/8/8/8/8/8/8/3QK3 w" | ./evaluate_net runs/first/quantised.bin
 //
-// Set the constants below to those in the JSON file beside the net. docs/nnue.md has the
+// Set the constants below to those in the JSON file beside the net. docs/nnue-export.md has the
 // arithmetic.
 
 #include <stdbool.h>

@@ -34,8 +34,9 @@ def export(network: Network, constants: Constants, path: Path, *, allow_overflow
     errors = _errors(network, net)
     write_net(net, path)
     return (
-        f"Wrote {path} ({format_bytes(path.stat().st_size)}).\nIts integer evaluations are "
-        f"{errors.mean():.1f} cp from the float ones on average, and {errors.max():.0f} at most."
+        f"Wrote {path} ({format_bytes(path.stat().st_size)}).\n"
+        f"Rounding to integers moved {len(errors):,} evaluations by {errors.mean():.1f} cp on "
+        f"average, and {errors.max():.0f} at most."
     )
 
 

@@ -14,10 +14,9 @@ def fit_material(positions: SparseBatch, power: float) -> Tensor:
 
     def objective() -> Tensor:
         optimizer.zero_grad()
+        mean = losses(leads @ values, positions.target, power).mean()
         # The root keeps the gradient clear of the optimizer's tolerance at any power.
-        loss = losses(leads @ values, positions.target, power).mean().clamp(min=1e-30) ** (
-            1 / power
-        )
+        loss = mean.clamp(min=1e-30) ** (1 / power)
         loss.backward()
         return loss
 

@@ -15,11 +15,17 @@ from stoker.nnue.quantised.file import NET_NAME
 from stoker.nnue.quantised.overflow import largest_safe_weight
 from stoker.nnue.saved import load_network, make_network, save_network
 from stoker.nnue.schema import NnueConfig
-from stoker.nnue.summary import format_evaluations, format_losses
-from stoker.nnue.validation import join, read_validation, shared_loss, steps_between_validations
+from stoker.nnue.summary import format_effort, format_evaluations, format_losses
+from stoker.nnue.validation import (
+    find_leaked_file,
+    join,
+    read_validation,
+    shared_loss,
+    steps_between_validations,
+)
 from stoker.run.context import Run
 from stoker.run.optimizer import learning_rate, make_optimizer
-from stoker.terminal import format_count, printable
+from stoker.terminal import printable
 
 _POSITIONS_TO_SUM_UP, _MOST_BATCHES_TO_SUM_UP = 1 << 16, 256
 
@@ -41,6 +47,8 @@ def train(run: Run, config: NnueConfig) -> None:
     ) as loader:
         total_steps = config.train.steps or loader.count_batches() * (config.train.epochs or 1)
         validation = read_validation(config)
+        if leaked := find_leaked_file(config):
+            _warn(run, f"{leaked} is in data.train too, so the validation loss will look too good.")
         _take_steps(run, config, network, loader, validation, total_steps)
         if run.rank == 0:
             save_network(network, run.dir, run.step)
@@ -144,7 +152,7 @@ def _sum_up_and_export(
 ) -> None:
     positions, seconds = (float(run.metrics.get(name) or 0) for name in ("samples", "seconds"))
     print(
-        f"Trained {network.architecture} on {format_count(positions)} positions in {seconds:.1f} s",
+        format_effort(network.architecture, positions, seconds),
         format_losses(losses),
         format_evaluations(network, config.loss.scale),
         sep="\n\n",

@@ -1,13 +1,15 @@
 """Networks from what is on disk: a run, a checkpoint, a weights file or an engine's net."""
 
+import json
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from stoker.errors import StokerWarning, WeightsError
-from stoker.nnue.architecture import INPUTS, Architecture
+from stoker.errors import StokerError, StokerWarning, WeightsError
+from stoker.nnue.architecture import INPUTS
 from stoker.nnue.network import Network
 from stoker.nnue.quantised.file import Description, read_description, read_net
 from stoker.nnue.schema import NnueConfig
@@ -49,8 +51,7 @@ def read_run_config(weights: Path) -> NnueConfig:
     """The config of the run that holds this weights file or checkpoint."""
     if not weights.exists():
         raise WeightsError(f"{weights}: no such file or folder.")
-    place = weights.absolute()
-    folder = place.parent.parent if place.parent.name == "checkpoints" else place.parent
+    folder = _run_folder(weights)
     if not (folder / _CONFIG_NAME).is_file():
         raise WeightsError(
             f"{weights}: expected a run's folder, with {_CONFIG_NAME} in it, or a checkpoint there."
@@ -58,6 +59,12 @@ def read_run_config(weights: Path) -> NnueConfig:
     if (recipe := load_config(folder).get("recipe")) != "nnue":
         raise WeightsError(f"{folder}: expected a run of the recipe nnue, found one of {recipe}.")
     return load_config(folder, schema=NnueConfig)
+
+
+def files_to_keep(weights: Path) -> list[Path]:
+    """What a net must not be written over: these weights, and what their run can't make again."""
+    names = (_CONFIG_NAME, _WEIGHTS_NAME, "metrics.jsonl", "log.txt", "checkpoints/*/*")
+    return [weights, *(path for name in names for path in _run_folder(weights).glob(name))]
 
 
 def load_network(path: Path, config: NnueConfig) -> Network:
@@ -72,15 +79,22 @@ def load_network(path: Path, config: NnueConfig) -> Network:
         builder = VarBuilder.open(source)
         stored = {name: builder.get(name) for name in builder.names()}
     else:
-        stored = _read_quantised(source, Description(network.architecture, config.constants))
+        stored = _read_quantised(source, _describe(config))
     factoriser = stored.pop("factoriser", torch.zeros(INPUTS, network.architecture.hidden))
     _check_shapes(source, stored | {"factoriser": factoriser}, network)
+    _warn_of_another_meaning(source, _describe(config))
     if network.factoriser is not None:
         stored["factoriser"] = factoriser
     else:
-        stored["input.weight"] += factoriser.repeat(network.architecture.input_buckets, 1)
+        shared = factoriser.repeat(network.architecture.input_buckets, 1)
+        stored["input.weight"] = stored["input.weight"] + shared
     network.load_state_dict(stored)
     return network
+
+
+def _run_folder(weights: Path) -> Path:
+    parent = weights.absolute().parent
+    return parent.parent if parent.name == "checkpoints" else parent
 
 
 def _read_checkpoint(path: Path) -> dict[str, Tensor]:
@@ -93,16 +107,28 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
 
 def _read_quantised(path: Path, assumed: Description) -> dict[str, Tensor]:
     net = read_net(path, read_description(path) or assumed)
-    _warn_of_another_meaning(path, net.architecture, assumed.architecture)
     return {name: torch.from_numpy(array) for name, array in net.float_weights().items()}
 
 
-def _warn_of_another_meaning(path: Path, stored: Architecture, wanted: Architecture) -> None:
+def _describe(config: NnueConfig) -> Description:
+    return Description(config.model.architecture, config.constants)
+
+
+def _warn_of_another_meaning(path: Path, wanted: Description) -> None:
     """These settings leave every shape as it is, so nothing else would notice them."""
-    for name in ("activation", "mirror", "king_buckets"):
-        if getattr(stored, name) != getattr(wanted, name):
-            message = f"{path} was trained with another model.{name}: it is {stored}."
+    stored = None
+    with suppress(StokerError):  # weights that were copied out of their run say nothing of it
+        stored = read_description(path) or _describe(read_run_config(path))
+    for key, was in _meaning(stored or wanted).items():
+        if was != (now := _meaning(wanted)[key]):
+            message = f"{path} was trained with {key}: {json.dumps(was)}, not {json.dumps(now)}."
             warnings.warn(message, StokerWarning, stacklevel=2)
+
+
+def _meaning(description: Description) -> dict[str, object]:
+    names = ("activation", "mirror", "king_buckets")
+    model = {f"model.{name}": getattr(description.architecture, name) for name in names}
+    return model | {"loss.scale": description.constants.scale}
 
 
 def _check_shapes(path: Path, stored: dict[str, Tensor], network: Network) -> None:

@@ -1,18 +1,25 @@
 """What a finished run shows: its losses beside a material-only fit's, and some evaluations."""
 
+from datetime import timedelta
+
 import torch
 
-from stoker.nnue.architecture import MOST_PIECES
+from stoker.nnue.architecture import MOST_PIECES, Architecture
 from stoker.nnue.batch import SparseBatch
 from stoker.nnue.fen import inputs_of
 from stoker.nnue.network import Network
-from stoker.terminal import format_table
+from stoker.terminal import format_count, format_table
 
 _KNOWN_POSITIONS = {  # White is to move in each
     "Start position": "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w",
     "Black has no knight on b8": "r1bqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w",
     "White has no queen": "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNB1KBNR w",
 }
+
+
+def format_effort(architecture: Architecture, positions: float, seconds: float) -> str:
+    time = f"{seconds:.1f} s" if seconds < 100 else timedelta(seconds=round(seconds))
+    return f"Trained {architecture} on {format_count(positions)} positions in {time}."
 
 
 def format_losses(losses: dict[str, tuple[float, float]]) -> str:

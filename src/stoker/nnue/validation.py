@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 
 import torch
 
 from stoker.nnue.batch import SparseBatch
+from stoker.nnue.data.paths import find_files
 from stoker.nnue.loader import BatchLoader
 from stoker.nnue.network import Network
 from stoker.nnue.schema import NnueConfig
@@ -35,6 +37,15 @@ def read_validation(config: NnueConfig) -> SparseBatch | None:
     with BatchLoader(files, size, config.loss.scale, config.loss.last_wdl, **options) as loader:
         positions = join(islice(loader, math.ceil(data.validation_positions / size)))
     return _part(positions, slice(data.validation_positions))
+
+
+def find_leaked_file(config: NnueConfig) -> Path | None:
+    """A validation file that is trained on too, as when it lies in the training data's folder."""
+    if isinstance(config.data.validation, float):
+        return None
+    trained = set(map(Path.resolve, find_files(config.data.train)))
+    files = find_files(config.data.validation)
+    return next((file for file in files if file.resolve() in trained), None)
 
 
 def steps_between_validations(config: NnueConfig, total_steps: int, positions: int) -> int:

@@ -30,13 +30,13 @@ def command(run: Path, output: Path, allow_overflow: bool, **chosen: int | None)
     export section of its config.
     """
     from stoker.nnue.export import export
-    from stoker.nnue.saved import find_weights, load_network, read_run_config
+    from stoker.nnue.saved import files_to_keep, find_weights, load_network, read_run_config
 
     weights = find_weights(run)
     config = read_run_config(weights)
     given = {name: value for name, value in chosen.items() if value is not None}
     constants = replace(config.constants, **given)
-    refuse_overwriting(output, [weights, *weights.glob("*"), run / "config.yaml"])
+    refuse_overwriting(output, files_to_keep(weights))
     say(f"Exporting {weights}")
     allowed = allow_overflow or config.export.allow_overflow
     report = export(load_network(weights, config), constants, output, allow_overflow=allowed)
