@@ -16,6 +16,9 @@ SAVED = {
     "windows": TEXT.encode("cp1252"),
     "gzip": gzip.compress(TEXT.encode()),
     "zstd": zstd.compress(TEXT.encode("utf-16")),
+    "pzstd": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstd.compress(TEXT.encode()),
+    # A frame with a window of 2 GiB, and one block of 15 bytes stored as they are.
+    "zstd --long": b"\x28\xb5\x2f\xfd\x00\xa8\x79\0\0" + TEXT.encode(),
 }
 
 

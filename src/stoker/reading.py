@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -18,8 +19,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-GZIP_MAGIC = b"\x1f\x8b\x08"
-ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_GZIP = re.compile(rb"\x1f\x8b\x08")
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with the second
+# Large data sets are often packed with `zstd --long=31`.
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
 @contextmanager
@@ -31,11 +34,12 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with ExitStack() as opened:
             file = opened.enter_context(path.open("rb"))
-            start = file.peek(len(ZSTD_MAGIC))
-            if start.startswith(GZIP_MAGIC):
+            start = file.peek(4)
+            if _GZIP.match(start):
                 yield cast(io.BufferedReader, opened.enter_context(gzip.open(file)))
-            elif start.startswith(ZSTD_MAGIC):
-                yield cast(io.BufferedReader, opened.enter_context(zstd.open(file)))
+            elif _ZSTD.match(start):
+                unpacked = zstd.ZstdFile(file, options=_ZSTD_OPTIONS)
+                yield cast(io.BufferedReader, opened.enter_context(unpacked))
             else:
                 yield file
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
@@ -56,6 +60,14 @@ def lines_of(file: io.BufferedReader, name: str) -> Iterator[tuple[int, str]]:
         text = io.TextIOWrapper(file, "utf-16", errors="replace")
     else:
         text = io.TextIOWrapper(file, "utf-8", errors="surrogateescape")
+    try:
+        yield from _numbered_lines(text, name)
+    finally:
+        if not file.closed:
+            text.detach()  # the file is the caller's to close
+
+
+def _numbered_lines(text: io.TextIOWrapper, name: str) -> Iterator[tuple[int, str]]:
     for number, ended in enumerate(iter(lambda: text.readline(limits.LINE_BYTES + 1), ""), 1):
         line = ended.removesuffix("\n")
         if "\0" in line:
