@@ -3,8 +3,9 @@
 Names load on first use, so importing stoker neither imports torch nor changes anything.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from stoker.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from stoker import esm, nnue
@@ -39,32 +40,18 @@ __all__ = [
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = ("errors", "esm", "nnue", "weights")
-_HOMES = {
-    "AdamW8bit": "optim",
-    "Run": "run.context",
-    "StokerError": "errors",
-    "StokerWarning": "errors",
-    "VarBuilder": "weights",
-    "empty_weights": "weights",
-    "free_gpus": "run.devices",
-    "load_config": "run.config",
-    "load_weights": "weights",
-    "parallel_map": "run.parallel",
-    "pick_device": "run.devices",
-    "save_weights": "weights",
-    "seed_everything": "run.seeds",
-    "shard": "data",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name in _SUBPACKAGES:
-        return import_module(f"stoker.{name}")
-    if name in _HOMES:
-        return getattr(import_module(f"stoker.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "data": ["shard"],
+        "errors": ["StokerError", "StokerWarning"],
+        "optim": ["AdamW8bit"],
+        "run.config": ["load_config"],
+        "run.context": ["Run"],
+        "run.devices": ["free_gpus", "pick_device"],
+        "run.parallel": ["parallel_map"],
+        "run.seeds": ["seed_everything"],
+        "weights": ["VarBuilder", "empty_weights", "load_weights", "save_weights"],
+    },
+    subpackages=["errors", "esm", "nnue", "weights"],
+)

@@ -2,18 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from stoker.esm.architecture import MODELS
+from stoker.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from stoker.esm.architecture import MODELS
     from stoker.esm.model import Esm2
 
 __all__ = ["MODELS", "Esm2"]
 
-
-def __getattr__(name: str) -> object:
-    """Load the model on first use, because checking a config or a file has no need of torch."""
-    if name != "Esm2":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from stoker.esm.model import Esm2
-
-    return Esm2
+__getattr__, __dir__ = lazy_exports(__name__, {"architecture": ["MODELS"], "model": ["Esm2"]})

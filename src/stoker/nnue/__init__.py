@@ -1,7 +1,8 @@
 """Chess evaluation networks: their data, their training and their export to engines."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from stoker.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from stoker.nnue.batch import SparseBatch
@@ -11,16 +12,12 @@ if TYPE_CHECKING:
 
 __all__ = ["BatchLoader", "Network", "SparseBatch", "SparseLinear"]
 
-# Loaded on first use, because the data tools and `eval` have no need of torch.
-_HOMES = {
-    "BatchLoader": "loader",
-    "Network": "network",
-    "SparseBatch": "batch",
-    "SparseLinear": "sparse_linear",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "batch": ["SparseBatch"],
+        "loader": ["BatchLoader"],
+        "network": ["Network"],
+        "sparse_linear": ["SparseLinear"],
+    },
+)

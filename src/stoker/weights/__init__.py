@@ -3,8 +3,9 @@
 Names load on first use, so that listing a safetensors file doesn't wait for torch.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from stoker.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from stoker.weights.builder import VarBuilder
@@ -33,24 +34,16 @@ __all__ = [
     "save_weights",
 ]
 
-_EXPORTS = {
-    "builder": ("VarBuilder",),
-    "empty": ("empty_weights",),
-    "hints": ("Constant", "Init", "Kaiming", "Normal", "Uniform"),
-    "layers": ("embedding", "layer_norm", "linear"),
-    "loading": ("load_weights",),
-    "report": ("LoadReport",),
-    "saving": ("save_weights",),
-    "sources": ("Backend",),
-}
-
-
-def __getattr__(name: str) -> object:
-    for module, names in _EXPORTS.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "builder": ["VarBuilder"],
+        "empty": ["empty_weights"],
+        "hints": ["Constant", "Init", "Kaiming", "Normal", "Uniform"],
+        "layers": ["embedding", "layer_norm", "linear"],
+        "loading": ["load_weights"],
+        "report": ["LoadReport"],
+        "saving": ["save_weights"],
+        "sources": ["Backend"],
+    },
+)
