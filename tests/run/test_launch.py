@@ -2,12 +2,14 @@
 
 import os
 import signal
+from unittest.mock import Mock, patch
 
 import pytest
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 from torch.testing import assert_close
 
 from stoker.errors import SetupError
-from stoker.run.launch import Seat
+from stoker.run.launch import Seat, launch
 from tests.run import toy
 from tests.run.processes import free_port, needs_fork, started, stoker_train
 
@@ -77,6 +79,24 @@ def test_ranks_end_with_a_killed_launcher(tmp_path, whole):
 
     stoker_train(tmp_path / "toy.yaml", world_size=2).check()
     assert_same_run(tmp_path / "run", whole)
+
+
+@pytest.mark.parametrize(
+    ("ends", "told"),
+    [
+        ([(-signal.SIGTERM, 0), (1, 0), (-9, 0)], "Error: rank 2 was killed by SIGKILL.\n"),
+        ([(-signal.SIGTERM, 0), (1, 0), (-9, 30)], ""),
+    ],
+)
+def test_the_launcher_names_a_killed_rank_unless_it_killed_it(monkeypatch, capsys, ends, told):
+    failures = {rank: ProcessFailure(rank, 1, code, "") for rank, (code, _) in enumerate(ends)}
+    for failure, (_, seconds) in zip(failures.values(), ends, strict=True):
+        failure.timestamp = seconds
+    agent = Mock(side_effect=ChildFailedError("stoker", failures))
+    monkeypatch.setattr("torch.distributed.launcher.api.launch_agent", agent)
+    with patch.dict(os.environ):
+        assert launch([], processes=3, max_restarts=0) == 1
+    assert capsys.readouterr().err == told
 
 
 def test_without_rank_there_is_one_process(monkeypatch):

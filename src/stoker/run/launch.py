@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 from functools import cache
+from signal import SIGTERM
 from typing import NamedTuple, Self
 
 from stoker.errors import SetupError, StokerError
@@ -80,10 +81,13 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:
-        killed = {rank: end for rank, end in error.failures.items() if end.exitcode < 0}
-        if killed:
-            rank = min(killed, key=lambda rank: killed[rank].timestamp)
-            say(f"Error: rank {rank} was killed by {killed[rank].signal_name()}.")
+        # The agent itself ends the survivors, with SIGTERM and later with SIGKILL.
+        rank, first = min(
+            error.failures.items(),
+            key=lambda end: (end[1].exitcode == -SIGTERM, end[1].timestamp, end[1].exitcode),
+        )
+        if first.exitcode < 0:  # any other has told why
+            say(f"Error: rank {rank} was killed by {first.signal_name()}.")
         return 1
     finally:
         logging.disable(logging.NOTSET)
