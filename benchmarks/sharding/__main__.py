@@ -41,9 +41,14 @@ def overhead_rows():
         def __iter__(self):
             return iter(range(32 * BATCHES))
 
+    class Subclass(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
     loaders = {
         "shuffled, batches of 32": DataLoader(range(32 * BATCHES), batch_size=32, shuffle=True),
         "shuffled, batches of 256": DataLoader(range(256 * BATCHES), batch_size=256, shuffle=True),
+        "subclass, batches of 32": Subclass(range(32 * BATCHES), batch_size=32, shuffle=True),
         "stream, batches of 32": DataLoader(Numbers(), batch_size=32),
     }
     yield "µs a batch", "DataLoader", "sharded", "added", "goal"

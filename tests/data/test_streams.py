@@ -120,6 +120,15 @@ def test_a_stream_whose_state_is_incomplete_is_replayed():
     assert sorted(itertools.chain(*epochs[0])) == list(range(9))
 
 
+def test_hugging_faces_shuffle_buffer_is_known_to_be_left_out_of_its_state():
+    stream = StartsWhereTold()
+    stream.stage = type("BufferShuffledExamplesIterable", (), {"__iter__": None})()
+    sharded = stoker.shard(stream)
+    with pytest.warns(StokerWarning, match="replay the epoch instead"):
+        epoch(sharded, 2)
+    assert "bookmarks" not in sharded.state_dict()["mark"]
+
+
 def test_a_stream_with_a_state_is_not_replayed():
     collated = []
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from typing import Any
@@ -17,7 +17,7 @@ from stoker.data.randomness import derive_seed
 from stoker.data.sources.fetcher import Fetcher, Task
 from stoker.data.sources.plan import CHUNK, Plan
 from stoker.data.sources.unsharding import warn_if_sharded
-from stoker.data.sources.workers import inner_loader
+from stoker.data.sources.workers import inner_loader, needs_inner_loader
 from stoker.errors import CheckpointError, DataError, StokerWarning
 
 
@@ -131,19 +131,19 @@ class IndexedSource:
 
         # Left open, the tasks would tie this source to its persistent workers in a cycle.
         with closing(tasks()) as sent:
-            for batch, problem in self._inner_loader(sent, stem, is_first_lap=start.lap <= 1):
+            for batch, problem in self._loaded(sent, stem, is_first_lap=start.lap <= 1):
                 if problem:
                     warnings.warn(problem, StokerWarning, stacklevel=2)
                 yield Turn(batch, *waiting.popleft()[1:])
 
-    def _inner_loader(
-        self, tasks: Iterator[Task], seed: int, is_first_lap: bool
-    ) -> DataLoader[Any]:
+    def _loaded(self, tasks: Iterator[Task], seed: int, is_first_lap: bool) -> Iterable[Any]:
         if self._persistent and is_first_lap:
             inner, sampler = self._persistent
             sampler.tasks = tasks
             return inner
         self._fetcher.refresh(self._loader)
+        if not needs_inner_loader(self._loader):
+            return map(self._fetcher.__getitem__, tasks)
         sampler = _Tasks(tasks)
         inner = inner_loader(self._loader, self._fetcher, seed, sampler)
         if inner.persistent_workers and is_first_lap:

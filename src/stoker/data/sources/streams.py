@@ -14,10 +14,12 @@ from stoker.data.objects.reach import names_in, reachable_code
 from stoker.data.peers import require_agreement
 from stoker.data.sources.reader import Batching, Bookmark, Reader, Reading
 from stoker.data.sources.unsharding import unshard_samplers, warn_if_sharded
-from stoker.data.sources.workers import inner_loader
+from stoker.data.sources.workers import inner_loader, needs_inner_loader
 from stoker.errors import CheckpointError, DataError, StokerWarning
 
 _DRAWS = frozenset({"random", "rng", "shuffle", "permutation", "randperm"})
+# Hugging Face's shuffle buffer is not in its state, yet a seek to an early batch comes out right.
+_FORGETFUL = "BufferShuffledExamplesIterable"
 
 
 class StreamSource:
@@ -66,26 +68,17 @@ class StreamSource:
         reader = self._reader = self._make_reader(start, seeks)
         self._final_counters = {}
         readings: Iterable[Reading] = reader
-        if isinstance(self._loader, DataLoader):
+        if needs_inner_loader(self._loader):
             readings = inner_loader(self._loader, reader, reader.seed)
         return self._marked(readings, [saved and vars(saved) for saved in reader.bookmarks])
 
     def _state_suffices(self, epoch: int) -> bool:
-        """Try a seek on a stream that draws at random: its state may leave out a shuffle buffer."""
-        draws = any(_DRAWS.intersection(names_in(code)) for code in reachable_code(self._stream))
-        if not draws or Copy(self._stream).holds_iterator():
-            return True
-
-        def opening(start: Position, batches: int) -> list[tuple[int, Any]]:
-            marked = islice(self._read(start, seeks=True), batches)
-            return [(digest(batch), mark) for batch, mark in marked]
-
-        unbroken = opening(Position(epoch), self._workers() + 3)
-        if len(unbroken) < 2:
-            return True
-        sought = opening(Position(epoch, 1, unbroken[0][1]), len(unbroken) - 1)
-        if [checksum for checksum, _ in sought] == [checksum for checksum, _ in unbroken[1:]]:
-            return True
+        """A stream that draws at random may leave its order or a buffer out of its state."""
+        working = Copy(self._stream)
+        if all(type(part).__name__ != _FORGETFUL for part, _ in working.twins):
+            draws = any(_DRAWS.intersection(names_in(c)) for c in reachable_code(self._stream))
+            if not draws or working.holds_iterator() or self._passes_trial_seek(epoch):
+                return True
         warnings.warn(
             f"{self._name} gives other batches after load_state_dict than without a stop, so a "
             "resume will replay the epoch instead. That is exact, but slower. To seek, its "
@@ -94,6 +87,18 @@ class StreamSource:
             stacklevel=2,
         )
         return False
+
+    def _passes_trial_seek(self, epoch: int) -> bool:
+        def opening(start: Position, batches: int) -> list[tuple[int, Any]]:
+            marked = islice(self._read(start, seeks=True), batches)
+            return [(digest(batch), mark) for batch, mark in marked]
+
+        unbroken = opening(Position(epoch), 2 * self._workers() + 4)
+        stop = len(unbroken) // 2
+        if not stop:
+            return True
+        sought = opening(Position(epoch, stop, unbroken[stop - 1][1]), len(unbroken) - stop)
+        return [checksum for checksum, _ in sought] == [checksum for checksum, _ in unbroken[stop:]]
 
     def _make_reader(self, start: Position, seeks: bool) -> Reader:
         loader, workers, mark = self._loader, max(self._workers(), 1), start.mark or {}

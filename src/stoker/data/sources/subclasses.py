@@ -2,9 +2,9 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, count, islice
+from itertools import chain, count, islice, repeat
 from typing import Any, Self
 
 from torch.utils.data import DataLoader
@@ -83,7 +83,7 @@ class SubclassSource:
                 dice.seed(derive_seed(stem, turn.place))
                 yield turn.batch
 
-        for batch in _fed(loader, batches, dice, lambda _: stem):
+        for batch in _fed(loader, batches, dice, [stem]):
             if len(taken) != 1:
                 raise DataError(
                     f"{self._name}.__iter__ took {len(taken)} batches to give one, though its "
@@ -112,7 +112,8 @@ class SubclassSource:
         def batches() -> Iterator[Any]:
             return watched(inner.turns(Position(epoch, lap=next(laps)), ALONE))
 
-        for batch in _fed(loader, batches, dice, lambda place: derive_seed(stem, place)):
+        seeds = (derive_seed(stem, place) for place in count())
+        for batch in _fed(loader, batches, dice, seeds):
             yield batch, {}
 
     def _warn(self, what: str) -> None:
@@ -139,16 +140,17 @@ def _fed(
     loader: DataLoader[Any],
     batches: Callable[[], Iterator[Any]],
     dice: Dice,
-    seed_at: Callable[[int], int],
+    seeds: Iterable[int],
 ) -> Iterator[Any]:
-    """What the subclass makes of our `batches`, each made under its own seed."""
+    """What the subclass makes of our `batches`, each under the next of `seeds` while they last."""
     if not overrides_internals(type(loader)):
         _connect(loader, batches)
     output = chain(loader)
     try:
-        for place in count():
+        for seed in chain(seeds, repeat(None)):
             with dice.borrowed():
-                dice.seed(seed_at(place))
+                if seed is not None:
+                    dice.seed(seed)
                 taken = list(islice(output, 1))
             if not taken:
                 return

@@ -5,10 +5,15 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
+
+
+def needs_inner_loader(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """With neither workers nor pinning, one would only add its cost to each batch."""
+    return isinstance(loader, DataLoader) and bool(loader.num_workers or loader.pin_memory)
 
 
 def inner_loader(
