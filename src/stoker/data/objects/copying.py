@@ -37,7 +37,9 @@ class Copy:
 
     def counters(self) -> dict[str, float]:
         """Numbers such as `self.epoch` that the copy has changed, by their path."""
-        now = ((path, home.get(name), old) for path, (home, name, old) in self._counters.items())
+        now = (
+            (path, home.get(name, old), old) for path, (home, name, old) in self._counters.items()
+        )
         return {path: new for path, new, old in now if type(new) in (int, float) and new != old}
 
     def set_counters(self, counters: Mapping[str, float]) -> None:
@@ -146,7 +148,7 @@ def _container_bytes(thing: Any) -> int | None:
 
 def _shallow_twin(thing: object) -> object:
     """Unlike copy.copy, this consults neither `__getstate__` nor `__getattr__`."""
-    kind = type(thing)
+    kind: type = type(thing)
     twin: object = object.__new__(_without_finalizer(kind) if hasattr(kind, "__del__") else kind)
     attributes(twin).update(attributes(thing))
     for ancestor in kind.__mro__:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
 from stoker.data.objects.reach import reachable
 from stoker.data.randomness import derive_seed, seed_random, torch_generators
@@ -60,12 +61,12 @@ class Dice:
         """
         owned, python = self.get_state(), random.getstate()
         torches = [(generator, generator.get_state()) for generator in torch_generators()]
-        numpy = np.random.get_bit_generator()
-        np.random.set_bit_generator(self._scratch)
+        numpy = mtrand.get_bit_generator()
+        mtrand.set_bit_generator(self._scratch)
         try:
             yield
         finally:
-            np.random.set_bit_generator(numpy)
+            mtrand.set_bit_generator(numpy)
             self.set_state(owned)
             random.setstate(python)
             for generator, state in torches:

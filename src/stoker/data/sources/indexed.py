@@ -100,7 +100,8 @@ class IndexedSource:
         """random_split gives the same lengths and other samples when its seed differs."""
         dataset, checksum = self._loader.dataset, 0
         while isinstance(dataset, Subset):
-            dataset, checksum = dataset.dataset, digest(dataset.indices, checksum)
+            checksum = digest(dataset.indices, checksum)
+            dataset = dataset.dataset
         return checksum
 
     def _marked(self, plan: Iterator[Any]) -> Iterator[tuple[Any, int]]:
