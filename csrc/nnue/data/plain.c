@@ -2,6 +2,8 @@
 #include "nnue/data/decoder.h"
 #include "nnue/data/scanner.h"
 
+#define LONGEST_GAME_BYTES (1 << 17) // over a thousand plies
+
 typedef struct {
     Position position;
     Scanner fen, move; // both empty until they are seen
@@ -152,7 +154,7 @@ void decode_plain(Decoder *d) {
     }
 }
 
-// The start of a game, so that the holdout never splits one. Failing that, the start of an entry.
+// The start of a game, so that the holdout never splits one. In a longer run, any entry.
 size_t find_plain_boundary(const uint8_t *bytes, size_t size) {
     Scanner text = {bytes, bytes + size};
     Entry entry;
@@ -166,5 +168,5 @@ size_t find_plain_boundary(const uint8_t *bytes, size_t size) {
         if (start > first_entry && !at_end(&text) && !continues_game(last_ply, entry.ply))
             return (size_t)(start - bytes);
     }
-    return first_entry < text.end ? (size_t)(first_entry - bytes) : 0;
+    return size > LONGEST_GAME_BYTES && first_entry < text.end ? (size_t)(first_entry - bytes) : 0;
 }

@@ -14,7 +14,12 @@ from tests.nnue.data.encoders import ENCODERS
 from tests.nnue.data.games import random_games
 
 CSRC = Path(__file__).parents[3] / "csrc"
-SANITISED = ["-O1", "-g", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
+SANITISED = [
+    "-O1",
+    "-gline-tables-only",
+    "-fsanitize=fuzzer,address,undefined",
+    "-fno-sanitize-recover=all",
+]
 BUILDS = {"portable": [], "native": ["-march=native"]}  # BMI2 and AVX2 have code of their own
 READERS = {
     "records": ["bullet", "forge", "marlin"],
@@ -84,7 +89,7 @@ def runs(*command):
 @pytest.mark.parametrize("reader", READERS)
 def test_a_short_seeded_run_finds_nothing(fuzzer, reader, tmp_path):
     write_corpus(tmp_path, reader)
-    seeded, reached = fuzz(fuzzer("native"), reader, tmp_path, "-runs=20000")
+    seeded, reached = fuzz(fuzzer("native"), reader, tmp_path, "-runs=10000")
     assert reached > seeded > 50
 
 

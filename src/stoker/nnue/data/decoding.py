@@ -66,13 +66,18 @@ class Decoder:
         self._library = native.load()
         self._options: dict[Dialect, Any] = {}
 
+    def options_for(self, dialect: Dialect) -> Any:
+        """A `DecodeOptions *`, which is valid for as long as the caller refers to it."""
+        if dialect not in self._options:
+            options = self._library.ffi.new("DecodeOptions *", self._describe(dialect))
+            self._options[dialect] = options
+        return self._options[dialect]
+
     def decode_into(self, output: Records, dialect: Dialect, data: memoryview, seed: int) -> Report:
         """Write as many as fit. If the report's `kept` is more, call again with more room."""
-        ffi = self._library.ffi
-        if dialect not in self._options:
-            self._options[dialect] = ffi.new("DecodeOptions *", self._describe(dialect))
+        ffi, options = self._library.ffi, self.options_for(dialect)
         report = self._library.c.stoker_decode(
-            self._options[dialect],
+            options,
             ffi.from_buffer("uint8_t[]", data),
             len(data),
             seed,

@@ -20,7 +20,7 @@ from stoker.nnue.data.views import ViewCheck
 from stoker.terminal import Progress
 
 BLOCK_BYTES = 1 << 18  # large enough to hide the cost of a call, and small enough to stay in cache
-SKIP_ADVICE = "Mend or replace the file, or set skip_bad to pass over what is damaged."
+SKIP_ADVICE = "Mend or replace the file, or set skip_bad (--skip-bad) to pass over the damage."
 
 _CHUNK_HEADER_BYTES = 8
 

@@ -20,6 +20,10 @@ from stoker.nnue.data.windows import Task, Window, WindowDecoder, Workers
 _SPARE_ROOM = 2
 
 
+class NoPositions(DataError):
+    """The files are sound, but the filter or the holdout leaves nothing of them."""
+
+
 class Cursor(NamedTuple):
     """All that resuming needs: it decodes this one window again, and no earlier one."""
 
@@ -147,7 +151,7 @@ class Source:
                 stacklevel=2,
             )
 
-    def _nothing_left(self) -> DataError:
+    def _nothing_left(self) -> NoPositions:
         files, decoder = self.planner.files, self._decoder
         causes = []
         if rules := filter_rules(decoder.settings.filter, files[0].format):
@@ -158,7 +162,7 @@ class Source:
         if self.bad_records:
             causes.append(f"skipping {sum(self.bad_records.values())} bad records")
         after = f" after {', and '.join(causes)}" if causes else ""
-        return DataError(f"{_name(files)}: expected positions, but none is left{after}.")
+        return NoPositions(f"{_name(files)}: expected positions, but none is left{after}.")
 
 
 def _name(files: Sequence[DataFile]) -> str:

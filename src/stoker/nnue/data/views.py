@@ -49,7 +49,7 @@ class ViewCheck:
         positions, _ = self._decoder.decode(dialect, memoryview(head))
         positions = positions[:: len(positions) // _MOST_POSITIONS | 1]  # odd, to get both sides
         for label, missing in (("score", NO_SCORE), ("result", NO_RESULT)):
-            if _is_contradicted(positions[positions[label] != missing], label):
+            if is_contradicted(positions[positions[label] != missing], label):
                 assumed = getattr(self._settings, f"{label}_view") or dialect.format.usual_view
                 self._doubts[_other_view(label, assumed)].append(path)
         if dialect.format == TEXT and _is_in_pawns(positions[positions["score"] != NO_SCORE]):
@@ -65,7 +65,7 @@ def _other_view(label: str, assumed: str) -> str:
     other = "stm" if assumed == "white" else "white"
     return (
         f"{label}s are read as being for {_VIEW_NAMES[assumed]}, but by the material they are for "
-        f"{_VIEW_NAMES[other]}. If so, set {label}_view to {other}."
+        f"{_VIEW_NAMES[other]}. If so, set {label}_view (--{label}-view) to {other}."
     )
 
 
@@ -81,7 +81,7 @@ def _is_in_pawns(positions: Records) -> bool:
     return bool(is_small and _trend(_material(positions), scores.clip(-_MOST_PAWNS, _MOST_PAWNS)))
 
 
-def _is_contradicted(positions: Records, label: str) -> bool:
+def is_contradicted(positions: Records, label: str) -> bool:
     material = _material(positions)
     values = positions[label].astype(np.float64)
     if label == "score":

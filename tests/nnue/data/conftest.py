@@ -1,0 +1,31 @@
+import gzip
+import warnings
+
+import pytest
+
+from stoker.errors import StokerWarning
+from stoker.reading import zstd
+from tests.nnue.data.encoders import ENCODERS, encoded
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", StokerWarning)
+        yield
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that a small file has many blocks, and many windows."""
+    monkeypatch.setattr("stoker.nnue.data.files.BLOCK_BYTES", 4096)
+
+
+@pytest.fixture
+def every_format(tmp_path):
+    """A folder with the same games in each format, stored and compressed."""
+    for number, name in enumerate(ENCODERS):
+        compress = gzip.compress if number % 2 else zstd.compress
+        (tmp_path / name).write_bytes(encoded(name))
+        (tmp_path / f"{name}.packed").write_bytes(compress(encoded(name)))
+    return tmp_path

@@ -1,0 +1,123 @@
+"""A BatchLoader's state."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from stoker.errors import CheckpointError
+from stoker.nnue import BatchLoader
+from stoker.nnue.data.blocks import BlockReader
+from tests.nnue.data.reading import fingerprints, numbered_records, numbers_of, written
+
+VERSION_1 = json.loads((Path(__file__).parent / "fixtures" / "state_version1.json").read_text())
+
+
+def take(loader, count):
+    batches = [loader.next_batch() for _ in range(count)]
+    return [(new_epoch, fingerprints([batch])) for new_epoch, batch in batches]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"shuffle": False},
+        {"shuffle_buffer": 1 << 21},
+        {"filter": {"skip_randomly": 0.5}, "holdout": 0.2},
+        {"weights": [3, 1]},
+    ],
+    ids=lambda options: next(iter(options), "usual"),
+)
+def test_resuming_anywhere_gives_the_rest(options, every_format, small_blocks):
+    files = [every_format / "[bfm]*", every_format / "[ptv]*"]
+    options = {"shuffle_buffer": 3000, "wdl": lambda batches: batches / 100, **options}
+    unbroken = BatchLoader(files, 3001, **options)
+    states, batches = [], []
+    while unbroken.epoch < 2:
+        states.append(json.dumps(unbroken.state_dict()))
+        batches += take(unbroken, 1)
+    resumed = BatchLoader(files, 3001, threads=2, **options)
+    for index in reversed(range(len(states) - 1)):
+        resumed.load_state_dict(json.loads(states[index]))
+        assert take(resumed, 2) == batches[index : index + 2]
+
+
+def test_the_end_of_an_epoch_is_neither_lost_nor_repeated(tmp_path):
+    path = written(tmp_path / "data", numbered_records(0, 16))
+    loader, resumed = BatchLoader(path, 8), BatchLoader(path, 8)
+    batches = iter(loader)
+    next(batches), next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert (list(resumed), list(batches)) == ([], [])
+    resumed.load_state_dict(loader.state_dict())
+    assert fingerprints(resumed) == fingerprints(loader) != []
+    assert resumed.epoch == loader.epoch == 2
+
+
+def test_resuming_reads_two_windows_at_most(tmp_path, small_blocks, monkeypatch):
+    path = written(tmp_path / "data", numbered_records(0, 128 * 100))
+    with BatchLoader(path, 100, shuffle_buffer=128 * 5) as loader:
+        take(loader, 97)
+        state, following = loader.state_dict(), take(loader, 1)
+    reads, read = [], BlockReader.read
+    monkeypatch.setattr(BlockReader, "read", lambda *given: reads.append(given) or read(*given))
+    with BatchLoader(path, 100, shuffle_buffer=128 * 5) as resumed:
+        resumed.load_state_dict(state)
+        assert take(resumed, 1) == following
+    assert 5 <= len(reads) <= 10
+
+
+def test_a_state_fits_moved_files_and_other_ranks(tmp_path):
+    path = written(tmp_path / "data", numbered_records(0, 100))
+    loader = BatchLoader(path, 10)
+    take(loader, 3)
+    resumed = BatchLoader(path.rename(tmp_path / "moved"), 10, rank=1, world_size=2)
+    resumed.load_state_dict(loader.state_dict())
+    assert numbers_of(resumed.next_batch()[1]) == numbers_of(loader.next_batch()[1])[5:]
+
+
+@pytest.mark.parametrize(
+    ("first", "changes", "message"),
+    [
+        (1, {}, "checksum of the files was"),
+        (0, {"seed": 1}, "seed was 0 and is now 1"),
+        (0, {"batch_size": 9}, "batch_size was 10 and is now 9"),
+        (0, {"filter": {"min_pieces": 3}}, "filter.min_pieces was None and is now 3"),
+    ],
+)
+def test_a_state_of_other_data_is_refused(first, changes, message, tmp_path):
+    state = BatchLoader(written(tmp_path / "old", numbered_records(0, 100)), 10).state_dict()
+    path = written(tmp_path / "new", numbered_records(first, 100))
+    with pytest.raises(CheckpointError, match=message):
+        BatchLoader(path, **{"batch_size": 10, **changes}).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"version": 2}, "version 2, but this stoker reads up to 1"),
+        ({"epoch": -1}, "damaged"),
+        ({"place": "start"}, "damaged"),
+        ({"place": []}, "damaged"),
+        ({"place": [[0, 0]]}, "damaged"),
+        ({"place": [[0, 9, 0, 0]]}, "there is no window 9"),
+    ],
+)
+def test_a_damaged_state_is_refused_and_changes_nothing(damage, message, tmp_path):
+    loader = BatchLoader(written(tmp_path / "data", numbered_records(0, 100)), 10)
+    start = loader.state_dict()
+    take(loader, 3)
+    before = loader.state_dict()
+    with pytest.raises(CheckpointError, match=message):
+        loader.load_state_dict(start | damage)
+    assert loader.state_dict() == before
+
+
+@pytest.mark.parametrize("saved", VERSION_1, ids=["usual", "mixed"])
+def test_a_version_1_state_goes_on_with_the_same_positions(saved, isa, tmp_path):
+    """If this fails, the order of the stream has changed, and saved runs can't resume exactly."""
+    files = [written(tmp_path / str(n), numbered_records(50_000 * n, 50_000)) for n in (0, 1)]
+    loader = BatchLoader(files, **saved["arguments"])
+    loader.load_state_dict(saved["state"])
+    assert [numbers_of(loader.next_batch()[1])[:4] for _ in saved["next"]] == saved["next"]
