@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import struct
 
 import numpy as np
@@ -66,6 +67,14 @@ def test_messages_and_errors_reach_the_console_and_the_log_as_text(tmp_path, cap
     assert capsys.readouterr() == ("", "[red] 1.5 \\x1b[2J\n")
     assert log.endswith(" [red] 1.5 \\x1b[2J\n")
     assert "raise Crash" in log
+
+
+def test_progress_counts_from_where_the_run_resumed(tmp_path, capsys, monkeypatch):
+    train_until_crash(tmp_path, 7)
+    monkeypatch.setattr("stoker.terminal._SECONDS_BETWEEN_LINES", 0)
+    train(tmp_path, log_every=1)
+    shown = re.findall(r"Training  (\d+)%  loss \S+  \S+ samples/s", capsys.readouterr().err)
+    assert shown == ["88", "100"]
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
