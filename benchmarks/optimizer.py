@@ -115,6 +115,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     print(f"Threads: {options.threads}. Goal: {SPEEDUP_GOAL}x as fast as bitsandbytes (bnb).")
     print(f"Goal: at most {STATE_GOAL} bytes of state a parameter, and no full-size temporary.")
     for title, shapes in layouts(options.parameters).items():

@@ -41,7 +41,7 @@ def device_for_triton():
         patch.setattr(JITFunction, "__call__", lambda f, *a, **k: interpreted(f.fn)(*a, **k))
         patch.setattr(gpu, "_TRITON_DEVICES", ("cpu",))
         with warnings.catch_warnings():  # masked lanes divide by zero, as they may on a GPU
-            warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
+            warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)
             yield torch.device("cpu")
 
 

@@ -1,6 +1,7 @@
 """A linear layer for inputs that are zeros and a few ones."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -65,9 +66,9 @@ def sparse_linear(
     indices: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None
 ) -> Tensor:
     """What SparseLinear computes, by the fastest path for these tensors."""
-    if torch.compiler.is_compiling():  # the kernels work on addresses, which it cannot trace
-        return torch.compiler.disable(_dispatch)(indices, weight, bias, activation)
-    return _dispatch(indices, weight, bias, activation)
+    # The kernels work on addresses, which torch.compile cannot trace.
+    dispatch = torch.compiler.disable(_dispatch) if torch.compiler.is_compiling() else _dispatch
+    return dispatch(indices, weight, bias, activation)
 
 
 def _dispatch(
@@ -77,12 +78,12 @@ def _dispatch(
     samples = indices.reshape(math.prod(indices.shape[:-1]), indices.shape[-1])
     if bias is None:
         bias = weight.new_zeros(weight.shape[1])
+    path: Callable[..., Tensor] = sparse_linear_twin
     if is_native(weight, bias):
-        output: Tensor = NativeSparseLinear.apply(samples, weight, bias, activation)
+        path = NativeSparseLinear.apply
     elif has_kernel(weight, bias):
-        output = TritonSparseLinear.apply(samples, weight, bias, activation)
-    else:
-        output = sparse_linear_twin(samples, weight, bias, activation)
+        path = TritonSparseLinear.apply
+    output = path(samples, weight, bias, activation)
     return output.view(*indices.shape[:-1], weight.shape[1])
 
 

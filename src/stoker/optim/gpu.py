@@ -78,7 +78,7 @@ def _samples(device: torch.device) -> list[Update]:
     """Updates in mid-run that take each of the kernel's branches, in only four compilations."""
     generator = torch.Generator().manual_seed(0)
     group = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.5, "maximize": False}
-    updates = []
+    updates: list[Update] = []
     for dtype, size, state_bits in [
         (torch.float32, 4112, 8),
         (torch.float32, 4096, 8),
