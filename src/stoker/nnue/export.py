@@ -21,8 +21,7 @@ _POSITIONS_TO_COMPARE = 2000
 
 def export(network: Network, constants: Constants, path: Path, *, allow_overflow: bool) -> str:
     """Write a network on the CPU as a quantised net with its JSON file. Returns a report."""
-    weights = network.state_dict() | {"input.weight": network.input_weight()}
-    arrays = {name: tensor.detach().numpy() for name, tensor in weights.items()}
+    arrays = {name: tensor.numpy() for name, tensor in engine_weights(network).items()}
     net = quantise(arrays, network.architecture, constants)
     if overflow := find_overflow(net):
         if not allow_overflow:
@@ -38,6 +37,13 @@ def export(network: Network, constants: Constants, path: Path, *, allow_overflow
         f"Rounding to integers moved {len(errors):,} evaluations by {errors.mean():.1f} cp on "
         f"average, and {errors.max():.0f} at most."
     )
+
+
+def engine_weights(network: Network) -> dict[str, torch.Tensor]:
+    """The network's weights with the factoriser folded in."""
+    weights = network.state_dict() | {"input.weight": network.input_weight().detach()}
+    weights.pop("factoriser", None)
+    return weights
 
 
 @torch.no_grad()

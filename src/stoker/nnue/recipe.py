@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stoker.errors import StokerWarning, WeightsError
 from stoker.nnue.batch import SparseBatch
-from stoker.nnue.export import export
+from stoker.nnue.export import engine_weights, export
 from stoker.nnue.loader import BatchLoader
 from stoker.nnue.material import fit_material, material_loss
 from stoker.nnue.network import Network
@@ -52,6 +52,8 @@ def train(run: Run, config: NnueConfig) -> None:
         _take_steps(run, config, network, loader, validation, total_steps)
         if run.rank == 0:
             save_network(network, run.dir, run.step)
+        if data.holdout and not validation:
+            _warn(run, f"Too few games to hold out {data.holdout:g} of them (data.validation).")
         if loader.bad_records:
             run.print(f"Damaged records skipped: {loader.bad_records:,}")
         losses = _final_losses(run, network, _draw_sample(run, loader), validation, loss.power)
@@ -108,8 +110,7 @@ def _starting_network(run: Run, config: NnueConfig) -> Network:
     if run.step or not model.init:
         return make_network(config)
     network = load_network(model.init, config)
-    weights = (network.input_weight(), network.input.bias, *network.layers.parameters())
-    largest = max(weight.abs().max().item() for weight in weights)
+    largest = max(weight.abs().max().item() for weight in engine_weights(network).values())
     if model.clip and largest > 1.01 * model.clip:  # rounding may have added a little
         _warn(
             run,

@@ -1,6 +1,7 @@
 """The settings of `recipe: nnue`."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, Self
 
@@ -19,7 +20,7 @@ from stoker.nnue.quantised.net import INT16_MAX, Constants
 from stoker.run.schema import Adjustable, InputPath, RecipeConfig, Section, TrainSettings
 
 
-def _as_list(value: object) -> object:
+def _as_list(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple) else [value]
 
 

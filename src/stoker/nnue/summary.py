@@ -1,5 +1,6 @@
 """What a finished run shows: its losses beside a material-only fit's, and some evaluations."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -34,10 +35,14 @@ def format_losses(losses: dict[str, tuple[float, float]]) -> str:
 
 @torch.no_grad()
 def format_evaluations(network: Network, scale: float) -> str:
-    inputs = torch.full((2, len(_KNOWN_POSITIONS), MOST_PIECES), -1, dtype=torch.int16)
-    for row, fen in enumerate(_KNOWN_POSITIONS.values()):
-        views = torch.tensor(inputs_of(fen))
-        inputs[:, row, : views.shape[1]] = views
-    evaluations = scale * network(SparseBatch(*inputs, torch.zeros(len(_KNOWN_POSITIONS))))
+    evaluations = scale * network(batch_of([*_KNOWN_POSITIONS.values()]))
     rows = zip(_KNOWN_POSITIONS, (f"{value:+.0f}" for value in evaluations), strict=True)
     return format_table([("Evaluation", "cp"), *rows], right={1})
+
+
+def batch_of(fens: Sequence[str]) -> SparseBatch:
+    inputs = torch.full((2, len(fens), MOST_PIECES), -1, dtype=torch.int16)
+    for row, fen in enumerate(fens):
+        views = torch.tensor(inputs_of(fen))
+        inputs[:, row, : views.shape[1]] = views
+    return SparseBatch(inputs[0], inputs[1], target=torch.zeros(len(fens)))

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from stoker.nnue.batch import SparseBatch
 from stoker.nnue.data.paths import find_files
+from stoker.nnue.data.source import NoPositions
 from stoker.nnue.loader import BatchLoader
 from stoker.nnue.network import Network
 from stoker.nnue.schema import NnueConfig
@@ -27,7 +29,7 @@ def read_validation(config: NnueConfig) -> SparseBatch | None:
     data = config.data
     if not data.validation:
         return None
-    options = data.loader_options() | {"weights": None}
+    options: dict[str, Any] = data.loader_options() | {"weights": None}
     if data.holdout:
         options |= {"holdout": data.holdout, "part": "holdout"}
     if not data.library:
@@ -35,7 +37,12 @@ def read_validation(config: NnueConfig) -> SparseBatch | None:
     files = data.train if isinstance(data.validation, float) else data.validation
     size = data.batch_size if data.library else data.validation_positions
     with BatchLoader(files, size, config.loss.scale, config.loss.last_wdl, **options) as loader:
-        positions = join(islice(loader, math.ceil(data.validation_positions / size)))
+        try:
+            positions = join(islice(loader, math.ceil(data.validation_positions / size)))
+        except NoPositions:
+            if data.holdout:  # of a few games, which are still worth a trial run
+                return None
+            raise
     return _part(positions, slice(data.validation_positions))
 
 

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import torch
 from click.testing import CliRunner, Result
 from safetensors.torch import load_file
 
 import stoker.nnue
 from stoker.cli import main
-from stoker.nnue import SparseBatch
-from stoker.nnue.fen import inputs_of
 
 DEMO_GAMES = Path(stoker.nnue.__file__).parent / "configs" / "demo.vf"
 SMALL = """
@@ -43,14 +40,6 @@ def split_games(content):
 @cache
 def demo_games():
     return split_games(DEMO_GAMES.read_bytes())
-
-
-def batch_of(fens):
-    inputs = torch.full((2, len(fens), 32), -1, dtype=torch.int16)
-    for row, fen in enumerate(fens):
-        views = torch.tensor(inputs_of(fen))
-        inputs[:, row, : views.shape[1]] = views
-    return SparseBatch(*inputs, torch.zeros(len(fens)))
 
 
 @dataclass

@@ -9,4 +9,4 @@ data:
 model: {hidden: 32}
 loss: {wdl: 0.0}
 optim: {lr: 1e-2, weight_decay: 0.5}
-train: {steps: 1500}
+train: {steps: 1000}
