@@ -14,3 +14,4 @@ PICKLE_DEPTH = 32  # of the dictionaries in a torch.save file
 PICKLE_ENTRIES = 500_000
 PROTEIN_ID_LENGTH = 1024
 BINPACK_CHUNK_BYTES = 100 << 20  # as in Stockfish's own reader
+PGN_GAME_BYTES = 1 << 22

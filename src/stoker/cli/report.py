@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from stoker.run.curves import loss_panels, save_panels
+from stoker.run.curves import Panel, loss_panels, save_panels
 from stoker.run.report import History, compare
 from stoker.terminal import say
 
@@ -13,7 +13,7 @@ from stoker.terminal import say
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Draw the loss curves in this .png, .svg or .pdf.",
+    help="Draw the loss curves, and what chess runs learned, in this .png, .svg or .pdf.",
 )
 def command(runs: tuple[Path, ...], output: Path | None) -> None:
     """Compare runs: a table, the settings in which they differ, and loss curves.
@@ -23,5 +23,14 @@ def command(runs: tuple[Path, ...], output: Path | None) -> None:
     histories = [History.read(run) for run in runs]
     click.echo(compare(histories))
     if output:
-        save_panels(loss_panels(histories), output)
+        save_panels(loss_panels(histories) + _chess_panels(histories), output)
         say(f"Wrote {output}.")
+
+
+def _chess_panels(histories: list[History]) -> list[Panel]:
+    folders = [run.folder for run in histories if run.settings.get("recipe") == "nnue"]
+    if not folders:
+        return []
+    from stoker.nnue.tools.panels import chess_panels  # only now, because it imports torch
+
+    return chess_panels(folders)

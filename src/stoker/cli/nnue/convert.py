@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stoker.cli.nnue.options import TARGET, open_for_rewriting, rewriting_options
+from stoker.nnue.tools.convert import Conversion, convert
+from stoker.nnue.tools.encoding import TARGETS
+from stoker.terminal import say
+
+
+@click.command("convert")
+@click.option("--to", required=True, type=TARGET, help="The format to write.")
+@rewriting_options
+def command(output: Path, to: str, keep_incomplete: bool, **reading: Any) -> None:
+    """Convert training data of any format, or PGN with evaluations in its comments.
+
+    Each INPUT is a file, a folder or a glob. Positions keep their order, and none is filtered out
+    unless you ask. At the end, it says what the new format could not hold.
+    """
+    files, settings = open_for_rewriting(output=output, **reading)
+    conversion = Conversion(files, TARGETS[to], settings, keep_incomplete)
+    convert(conversion, output)
+    say(conversion.summary(output))

@@ -1,0 +1,91 @@
+"""The options that the data tools share."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from pydantic import ValidationError
+
+from stoker.errors import ConfigError
+from stoker.nnue.data.paths import find_files
+from stoker.nnue.data.settings import FilterSettings, ReadingSettings
+from stoker.nnue.tools.encoding import TARGETS
+from stoker.nnue.tools.inputs import Input, open_inputs
+from stoker.writing import refuse_overwriting
+
+F = TypeVar("F", bound=Callable[..., None])
+
+TARGET = click.Choice(list(TARGETS), case_sensitive=False)
+
+_VIEW = click.Choice(["white", "stm"], case_sensitive=False)
+_RULES = [name for name in FilterSettings.model_fields if name != "usual"]
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+view_options = _together(
+    click.option("--score-view", type=_VIEW, help="Whose scores the input has, if not the usual."),
+    click.option("--result-view", type=_VIEW, help="Whose results it has, if not the usual."),
+)
+
+rewriting_options = _together(
+    click.argument("inputs", nargs=-1, required=True, metavar="INPUT..."),
+    click.option(
+        "-o",
+        "--output",
+        required=True,
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="The file to write. A name that ends in .zst or .gz compresses it.",
+    ),
+    click.option("--filter", is_flag=True, help="Keep only what training would, by default."),
+    click.option(
+        "--rule",
+        "rules",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Set a rule of the filter, such as max_score=3000.",
+    ),
+    click.option(
+        "--keep-incomplete",
+        is_flag=True,
+        help="Write a missing score as 32002, and a missing result as a draw.",
+    ),
+    click.option("--skip-bad", is_flag=True, help="Pass over damaged records, and count them."),
+    view_options,
+)
+
+
+def open_for_rewriting(
+    inputs: Sequence[str], output: Path, filter: bool, rules: Sequence[str], **reading: Any
+) -> tuple[list[Input], ReadingSettings]:
+    settings = ReadingSettings(filter=_read_filter(filter, rules), **reading)
+    paths = find_files(inputs)
+    refuse_overwriting(output, paths)
+    return open_inputs(paths, settings), settings
+
+
+def _read_filter(usual: bool, rules: Sequence[str]) -> FilterSettings:
+    chosen: dict[str, object] = {"usual": usual}
+    for rule in rules:
+        name, equals, value = map(str.strip, rule.partition("="))
+        if not equals or name not in _RULES:
+            raise ConfigError(
+                f"--rule {rule}: expected NAME=VALUE, with one of {', '.join(_RULES)}."
+            )
+        chosen[name] = value
+    try:
+        return FilterSettings.model_validate(chosen)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        given = "".join(f" {name}={problem['input']}" for name in problem["loc"][:1])
+        raise ConfigError(
+            f"--rule{given}: {problem['msg'].removeprefix('Value error, ')}."
+        ) from None

@@ -1,0 +1,94 @@
+"""From any inputs to one file of bulletformat, marlinformat or text."""
+
+import gzip
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from io import BufferedIOBase
+from pathlib import Path
+
+from stoker.errors import DataError
+from stoker.nnue.data.decoding import filter_rules
+from stoker.nnue.data.formats import BULLET, MARLIN, TEXT, Format
+from stoker.nnue.data.settings import ReadingSettings
+from stoker.nnue.tools.encoding import Encoder, format_notes
+from stoker.nnue.tools.inputs import Input, Intake, read_input
+from stoker.reading import zstd  # type: ignore[attr-defined]
+from stoker.terminal import format_bytes, format_table
+from stoker.writing import atomic_path
+
+_TITLES = {BULLET: BULLET.title, MARLIN: MARLIN.title, TEXT: "text"}
+
+
+class Conversion:
+    """The encoded positions, in pieces that each hold whole records or lines."""
+
+    def __init__(
+        self,
+        files: Sequence[Input],
+        target: Format,
+        settings: ReadingSettings,
+        keep_incomplete: bool = False,
+    ) -> None:
+        self.files, self.target, self.settings = files, target, settings
+        self._encoder = Encoder(target, keep_incomplete)
+        self._intake = Intake("Reading", files)
+
+    @property
+    def written(self) -> int:
+        return self._encoder.written
+
+    def pieces(self) -> Generator[bytes, None, None]:
+        with self._intake:
+            for file in self.files:
+                yield from self._pieces_of(file)
+        if not self.written:
+            raise DataError("\n".join(["No position is left to write.", *self._remarks()]))
+
+    def summary(self, output: Path) -> str:
+        size = format_bytes(output.stat().st_size)
+        head = f"Wrote {self.written:,} positions to {output} ({_TITLES[self.target]}, {size})."
+        return "\n".join([head, *self._remarks(), *self._notes()])
+
+    def _pieces_of(self, file: Input) -> Iterator[bytes]:
+        for block in read_input(file, self.settings):
+            self._intake.add(block)
+            yield self._encoder.encode(block.positions, file.format)
+
+    def _remarks(self) -> list[str]:
+        intake = self._intake
+        counts = [
+            (intake.filtered, "left out by the filter."),
+            (intake.other_variants, "games of other variants than chess left out."),
+            (intake.bad_records, f"damaged records or games left out. {intake.first_fault}"),
+            *self._encoder.losses(),
+        ]
+        rows = [("", f"{count:,}", what) for count, what in counts if count]
+        return format_table(rows, right={1}).splitlines()
+
+    def _notes(self) -> list[str]:
+        sources, filter = [file.format for file in self.files], self.settings.filter
+        is_filtered = any(filter_rules(filter, source) for source in sources)
+        notes = format_notes(sources, self.target, is_filtered)
+        if filter.usual and not is_filtered:
+            notes.append("This format has no usual filter. Set your own with --rule.")
+        return notes
+
+
+def convert(conversion: Conversion, output: Path) -> None:
+    with open_output(output) as file, closing(conversion.pieces()) as pieces:
+        file.writelines(pieces)
+
+
+@contextmanager
+def open_output(output: Path) -> Iterator[BufferedIOBase]:
+    """A file that takes its name only once it is whole. It is compressed if the name says so."""
+    with atomic_path(output) as partial, partial.open("wb") as file:
+        if output.suffix.lower() == ".gz":
+            with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:
+                yield compressed
+        elif output.suffix.lower() == ".zst":
+            checked = {zstd.CompressionParameter.checksum_flag: 1}
+            with zstd.ZstdFile(file, "wb", options=checked) as compressed:
+                yield compressed
+        else:
+            yield file

@@ -1,0 +1,46 @@
+"""What the tools read: training data of every format, and PGN."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from stoker.nnue.data.files import DataFile, open_files
+from stoker.nnue.data.positions import PositionBlock, read_positions
+from stoker.nnue.data.settings import ReadingSettings
+from stoker.nnue.tools.pgn import PgnBlock, PgnFile, open_pgn, read_pgn
+from stoker.terminal import Progress
+
+Input = DataFile | PgnFile
+
+
+def open_inputs(paths: Sequence[Path], settings: ReadingSettings) -> list[Input]:
+    games = [open_pgn(path, settings) for path in paths]
+    others = [path for path, pgn in zip(paths, games, strict=True) if not pgn]
+    data = iter(open_files(others, settings))
+    return [pgn or next(data) for pgn in games]
+
+
+def read_input(file: Input, settings: ReadingSettings) -> Iterator[PositionBlock]:
+    return read_pgn(file, settings) if isinstance(file, PgnFile) else read_positions(file, settings)
+
+
+class Intake(Progress):
+    """The progress of reading, and the count of what never became a position."""
+
+    def __init__(self, title: str, files: Iterable[Input]) -> None:
+        sizes = [file.size for file in files]
+        self._knows_size = None not in sizes
+        super().__init__(title, sum(filter(None, sizes)) if self._knows_size else None, "positions")
+        self.filtered = self.bad_records = self.other_variants = 0
+        self.first_fault: str | None = None
+
+    def add(self, block: PositionBlock) -> None:
+        self.filtered += block.seen - len(block.positions)
+        self.bad_records += block.bad_records
+        self.first_fault = self.first_fault or block.first_fault
+        if isinstance(block, PgnBlock):
+            self.other_variants += block.other_variants
+        self.advance(block.size if self._knows_size else block.seen, units=block.seen)
+
+
+def shown_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,120 @@
+"""Reading PGN, whose games csrc/nnue/tools/pgn.c replays."""
+
+import re
+import warnings
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, ClassVar, cast
+
+import numpy as np
+
+from stoker import limits, native
+from stoker.errors import DataError, StokerWarning
+from stoker.nnue.data.content import open_content
+from stoker.nnue.data.decoding import NO_SCORE, POSITION, Decoder, Records, lenient_decoder
+from stoker.nnue.data.files import BLOCK_BYTES, SKIP_ADVICE, read_head
+from stoker.nnue.data.formats import BINPACK, Dialect, Format
+from stoker.nnue.data.permutation import derive_seed
+from stoker.nnue.data.positions import PositionBlock
+from stoker.nnue.data.settings import ReadingSettings
+from stoker.nnue.data.views import is_contradicted
+
+PGN = Format("pgn", "PGN", "games", 40, "stm", BINPACK.usual_filter)
+
+_TAG = re.compile(rb'(?:^|(?<=[\r\n]))(?:\xef\xbb\xbf)?[ \t]*\[[ \t]*\w+[ \t]*"[^\r\n\0]*"[ \t]*\]')
+_FIRST_MOVE = re.compile(rb"(?:^|[\r\n])(?:\xef\xbb\xbf)?[ \t]*1\. *N?[a-h][1-4][^\r\n\0/]{6}")
+_QUOTED_BYTES = 40
+
+
+@dataclass(frozen=True)
+class PgnFile:
+    format: ClassVar[Format] = PGN
+    path: Path
+    start: int  # of the first game, after any title
+    line: int  # likewise
+    size: int | None  # unknown if it is compressed
+
+
+@dataclass(frozen=True)
+class PgnBlock(PositionBlock):
+    games: int
+    other_variants: int  # games that were passed over
+
+
+def open_pgn(path: Path, settings: ReadingSettings) -> PgnFile | None:
+    """None if the file is something else."""
+    with closing(open_content(path)) as content:
+        head = read_head(path, content)
+        if b"\0" in head[:256]:  # as in every binary format
+            return None
+        starts = [found.start() for mark in (_TAG, _FIRST_MOVE) if (found := mark.search(head))]
+        if not starts:
+            return None
+        start, size = min(starts), None if content.is_streamed else content.size()
+    file = PgnFile(path, start, 1 + _count_lines(head[:start]), size)
+    positions, _ = _decode(lenient_decoder(settings), head[file.start :], is_last=True, seed=0)
+    if is_contradicted(positions[positions["score"] != NO_SCORE], "score"):
+        advice = "Leave out" if settings.score_view == "white" else "Give"
+        warnings.warn(
+            f"{path}: by the material, Black's scores have the wrong sign. "
+            f"{advice} --score-view white.",
+            StokerWarning,
+            stacklevel=2,
+        )
+    return file
+
+
+def read_pgn(file: PgnFile, settings: ReadingSettings) -> Generator[PgnBlock, None, None]:
+    decoder, offset, size = Decoder(settings, POSITION), file.start, BLOCK_BYTES
+    line, any_bad = file.line, False
+    with closing(open_content(file.path)) as content:
+        for index in count():
+            text = content.read(offset, size)
+            is_last = len(text) < size
+            positions, report = _decode(decoder, text, is_last, derive_seed(file.path.name, index))
+            decoded, fault = report.decoded, None
+            if decoded.fault and not any_bad:
+                any_bad, fault = True, _describe_fault(file.path, line, text, decoded)
+                if not settings.skip_bad:
+                    raise DataError(f"{fault} {SKIP_ADVICE}")
+            counts = report.consumed, decoded.seen, decoded.bad_records
+            yield PgnBlock(positions, *counts, fault, report.games, report.other_variants)
+            if is_last:
+                return
+            offset += report.consumed
+            line += _count_lines(text[: report.consumed])
+            size = BLOCK_BYTES if report.consumed else 2 * size
+            if size > limits.PGN_GAME_BYTES:
+                raise DataError(
+                    f"{file.path}, line {line}: expected PGN, found a game longer than the "
+                    f"limit of {limits.PGN_GAME_BYTES:,} bytes. Remove it."
+                )
+
+
+def _decode(decoder: Decoder, text: bytes, is_last: bool, seed: int) -> tuple[Records, Any]:
+    library = native.load()
+    positions = np.empty(len(text) // 2, POSITION)  # no move is shorter than two bytes
+    report = library.c.stoker_decode_pgn(
+        decoder.options_for(Dialect(BINPACK)),  # whose filter and point of view PGN shares
+        text,
+        len(text),
+        is_last,
+        seed,
+        library.ffi.from_buffer("ChessPosition[]", positions),
+        len(positions),
+    )
+    return positions[: report.decoded.kept], report
+
+
+def _describe_fault(path: Path, first_line: int, text: bytes, decoded: Any) -> str:
+    fault = cast(bytes, native.load().ffi.string(decoded.fault)).decode()
+    quoted = re.split(rb"[\r\n]", text[decoded.fault_offset :][:_QUOTED_BYTES])[0]
+    line = first_line + _count_lines(text[: decoded.fault_offset])
+    return f"{path}, line {line}: expected PGN, found {fault}: {quoted.decode(errors='replace')!r}."
+
+
+def _count_lines(text: bytes) -> int:
+    return text.count(b"\n") or text.count(b"\r")
