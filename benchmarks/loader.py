@@ -1,7 +1,7 @@
 """BatchLoader alone, shuffling included, against a vectorised NumPy decoder; and its memory.
 
-Times are the process's CPU seconds, so the loader's own thread is counted. Pass real files to time
-them as well.
+Times are the process's CPU seconds for each position that the filter keeps, so the loader's own
+thread is counted. Pass real files to time them as well.
 """
 
 import argparse
@@ -19,7 +19,10 @@ import numpy as np
 
 from benchmarks.chess_data import write_file
 from stoker.nnue import BatchLoader
-from stoker.nnue.data.settings import SHUFFLE_BUFFER
+from stoker.nnue.data.blocks import BlockReader
+from stoker.nnue.data.decoding import SAMPLE, Decoder, empty_samples
+from stoker.nnue.data.files import open_files
+from stoker.nnue.data.settings import SHUFFLE_BUFFER, ReadingSettings
 from stoker.terminal import format_bytes, format_table
 
 BATCH_SIZE = 16384
@@ -35,10 +38,15 @@ RECORD = np.dtype(
 POSITIONS = {
     "bullet": 8_000_000,
     "marlin": 5_000_000,
-    "viri": 8_000_000,
-    "binpack": 8_000_000,
-    "text": 1_000_000,
-    "plain": 500_000,
+    "viri": 5_000_000,
+    "binpack": 5_000_000,
+    "text": 500_000,
+    "plain": 200_000,
+}
+
+GOALS = {
+    "bullet": ">= 3x",
+    "binpack, decoding alone": "nnue-pytorch: 18.7 million on a Zen 5",
 }
 
 _CODES = np.arange(16, dtype=np.int16)
@@ -89,6 +97,19 @@ def loader_for(path: Path) -> BatchLoader:
     )
 
 
+def decoding_of(path: Path) -> Callable[[], int]:
+    """Decoding, checking and filtering alone. This counts the positions that are dropped, too."""
+    [file], decoder = open_files([path], ReadingSettings()), Decoder(ReadingSettings(), SAMPLE)
+    samples = empty_samples(SHUFFLE_BUFFER)
+
+    def decode() -> int:
+        with BlockReader() as reader:
+            blocks = (reader.read(file, index).data for index in range(min(file.blocks, 8)))
+            return sum(decoder.decode_into(samples, file.dialect, data, 0).seen for data in blocks)
+
+    return decode
+
+
 def nanoseconds(epochs: dict[str, Callable[[], int]], rounds: int) -> dict[str, float]:
     """The median for each position given. Contestants take turns, after one round to warm up."""
     times: dict[str, list[float]] = {name: [] for name in epochs}
@@ -118,10 +139,11 @@ def speed_rows(folder: Path, real_files: list[Path], rounds: int) -> list[list[s
         "NumPy, bullet": partial(numpy_epoch, write_file(folder / "numpy", "bullet", 2_000_000))
     }
     epochs |= {name: partial(loader_epoch, loader_for(path)) for name, path in files.items()}
+    epochs["binpack, decoding alone"] = decoding_of(files["binpack"])
     times = nanoseconds(epochs, rounds)
-    rows = [["one thread", "ns a kept position", "million a second", "against NumPy", "goal"]]
+    rows = [["one thread", "ns a position", "million a second", "against NumPy", "goal"]]
     for name, cost in times.items():
-        ratio, goal = times["NumPy, bullet"] / cost, ">= 3x" * (name == "bullet")
+        ratio, goal = times["NumPy, bullet"] / cost, GOALS.get(name, "")
         rows.append([name, f"{cost:.1f}", f"{1000 / cost:.1f}", f"{ratio:.2f}x", goal])
     return rows
 

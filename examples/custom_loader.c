@@ -1,7 +1,7 @@
 // A loader of your own. This one reads bulletformat: change `add_record` to read your format.
 //
 //     cc -O2 -shared -fPIC -I src/stoker/nnue/data examples/custom_loader.c -o loader.so -lm
-//     stoker train config.yaml data.library=loader.so
+//     stoker train config.yaml data.library=loader.so data.validation=0
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -17,7 +17,7 @@ typedef enum { SCORE, RESULT, NOTHING } Field;
 typedef struct {
     Scanner rest;
     const DecodeOptions *options;
-    int side;
+    int side, separator; // the separator before the value being read, or 0
     bool decimal_comma;
     bool is_read[2];
     Label label;
@@ -38,7 +38,7 @@ static bool take_value(Scanner *s, const char *word) {
 static bool take_missing_value(Scanner *s) {
     return at_end(s) || is_any_of(peek(s), SEPARATORS) || take_value(s, "-") ||
            take_value(s, "*") || take_value(s, "none") || take_value(s, "null") ||
-           take_value(s, "nan");
+           take_value(s, "nan") || take_value(s, "n/a");
 }
 
 static bool take_pgn_result(Scanner *s, int *result) {
@@ -78,9 +78,13 @@ static Fault take_score(Line *line) {
     if (take_missing_value(s))
         return NULL;
     bool is_mate = take_char(s, '#'); // as in #-3
+    const uint8_t *start = s->at;
     double score;
     if (!take_number(s, line->decimal_comma, &score) || !ends_value(s))
         return BAD_SCORE;
+    // Spreadsheets that separate with semicolons group thousands with points.
+    if (line->separator == ';' && s->at - start > 4 && s->at[-4] == '.' && fabs(score) >= 1)
+        return "a score whose point could mark either decimals or thousands";
     line->label.score = rounded_score(is_mate ? copysign(MATE_SCORE, score) : score);
     return NULL;
 }
@@ -140,7 +144,7 @@ static Fault take_label(Line *line) {
     bool has_columns = false, has_operations = false;
     while (!(line->is_read[SCORE] && line->is_read[RESULT])) {
         skip_any_of(s, PADDING);
-        int separator = is_any_of(peek(s), SEPARATORS) ? *s->at++ : 0;
+        int separator = line->separator = is_any_of(peek(s), SEPARATORS) ? *s->at++ : 0;
         line->decimal_comma &= separator != ',';
         skip_any_of(s, separator == '\t' ? PADDING : PADDING "\t");
         if (at_end(s) && !(has_columns && separator && next_column(line) != NOTHING))
@@ -173,7 +177,7 @@ static Fault take_position(Decoder *d, Scanner text) {
     Fault fault = take_fen(&text, &position);
     if (fault)
         return fault;
-    Line line = {text, &d->options, position.side, true, {false, false}, {NO_SCORE, NO_RESULT}};
+    Line line = {text, &d->options, position.side, 0, true, {false, false}, {NO_SCORE, NO_RESULT}};
     fault = take_label(&line);
     if (!fault)
         offer_lone(d, &position, label_for_stm(d, line.label, position.side, VIEW_WHITE));

@@ -164,10 +164,10 @@ def test_random_skipping_takes_its_share_afresh_each_epoch(numbered):
 @pytest.mark.parametrize("name", ENCODERS)
 def test_the_holdout_is_the_rest_whatever_the_seed(name, tmp_path):
     path = written(tmp_path / "data", encoded(name))
-    train = epoch(path, holdout=0.3, seed=1, shuffle_buffer=500)
-    held = epoch(path, holdout=0.3, part="holdout", seed=2)
+    train = epoch(path, holdout=0.4, seed=1, shuffle_buffer=500)
+    held = epoch(path, holdout=0.4, part="holdout", seed=2)
     assert sorted(train + held) == sorted(epoch(path))
-    assert 0.1 < len(held) / len(train + held) < 0.55
+    assert 0.1 < len(held) / len(train + held) < 0.7  # of a few games, of very different lengths
 
 
 @pytest.mark.parametrize("name", ["viri", "binpack", "plain"])

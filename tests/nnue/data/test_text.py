@@ -51,6 +51,7 @@ GOOD = f"{FEN} | 35 | 0.5\n"
         (f"{FEN},35,0.5", 35, 0.5),
         (f'"{FEN}";"35";"0,5"', 35, 0.5),
         (f"{FEN}\t35\t0.5", 35, 0.5),
+        (f"{FEN},35,N/A", 35, None),
         (f"{FEN},+35", 35, None),
         (f"{FEN},#-3", -32000, None),
     ],
@@ -106,6 +107,7 @@ def test_plain_takes_keys_in_any_order_and_passes_over_unknown_ones(tmp_path):
     [
         (f"{FEN} | high | 0.5", "a word where a number should be"),
         (f"{FEN} | 1,234 | 0.5", "a score that is not a number"),
+        (f"{FEN};1.234;0,5", "a score whose point could mark either"),
         (f"{FEN} | 35 | 2", "a result that is not from 0 to 1"),
         (f"{FEN} | 35", "one number where a score and a result should be"),
         (f"{FEN} [0.5 35", "a bracket that is not closed"),
