@@ -16,7 +16,7 @@ from stoker.terminal import format_bytes
 
 # The bundled games, so that the figure needs no data and can be compared between nets.
 _GAMES = Path(__file__).parent / "configs" / "demo.vf"
-_POSITIONS_TO_COMPARE = 2000
+_POSITIONS_TO_COMPARE = 1000
 
 
 def export(network: Network, constants: Constants, path: Path, *, allow_overflow: bool) -> str:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from stoker.nnue.batch import SparseBatch
 from stoker.nnue.layered import losses
@@ -30,6 +31,6 @@ def material_loss(values: Tensor, positions: SparseBatch, power: float) -> float
 
 def _leads(positions: SparseBatch) -> Tensor:
     """[size, 6]: the side to move's lead in each kind of man, and then a 1 for having the move."""
-    kinds = positions.stm // 64  # its own pawn is 0, the other side's 6, and padding -1
-    leads = [(kinds == kind).sum(dim=1) - (kinds == kind + 6).sum(dim=1) for kind in range(5)]
-    return torch.stack([*leads, torch.ones_like(leads[0])], dim=1).double()
+    kinds = (positions.stm >> 6).long() + 1  # padding is 0, its own pawn 1, the other side's 7
+    counts = kinds.new_zeros(positions.size, 13).scatter_add_(1, kinds, torch.ones_like(kinds))
+    return functional.pad(counts[:, 1:6] - counts[:, 7:12], (0, 1), value=1).double()

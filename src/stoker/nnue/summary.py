@@ -36,7 +36,7 @@ def format_losses(losses: dict[str, tuple[float, float]]) -> str:
 @torch.no_grad()
 def format_evaluations(network: Network, scale: float) -> str:
     evaluations = scale * network(batch_of([*_KNOWN_POSITIONS.values()]))
-    rows = zip(_KNOWN_POSITIONS, (f"{value:+.0f}" for value in evaluations), strict=True)
+    rows = zip(_KNOWN_POSITIONS, (f"{value:+z.0f}" for value in evaluations), strict=True)
     return format_table([("Evaluation", "cp"), *rows], right={1})
 
 

@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from tests.nnue.quantised.nets import MIRRORED_TABLE, random_fens
 from tests.nnue.recipe.runs import Trainer, stoker_command
@@ -142,4 +143,6 @@ def test_a_run_of_version_1_resumes(train, games, tmp_path):
     run = train(config=config, length="train.steps=25")
     assert "Resuming from step 20." in run.result.stderr
     assert list(run.logged("loss")) == list(range(1, 26))
-    assert run.last("val_loss") < run.logged("val_loss")[20]
+    frozen = load_file(VERSION_1 / "model.safetensors")
+    moved = max((run.weights[name] - weight).abs().max() for name, weight in frozen.items())
+    assert 0 < moved < 0.005  # the five rates add up to 0.002
