@@ -81,7 +81,7 @@ class Decoder:
             ffi.from_buffer("uint8_t[]", data),
             len(data),
             seed,
-            ffi.from_buffer(output),
+            ffi.from_buffer(output.data),
             len(output),
         )
         fault = cast(bytes, ffi.string(report.fault)).decode() if report.fault else None

@@ -12,7 +12,7 @@ from stoker.nnue.data.decoding import CACHE_LINE, NO_SCORE, Records
 
 MOST_PIECES = 32
 
-_SPARE_BUFFERS = 4
+_SPARE_BUFFERS = 2
 
 
 class Arrays(NamedTuple):
@@ -32,29 +32,30 @@ class Expander:
 
     def expand(self, samples: Records, wdl: float) -> Arrays:
         size, buffer = len(samples), self._library.ffi.from_buffer
-        arrays = Arrays(self._new_rows(size), self._new_rows(size), np.empty(size, np.float32))
+        stm, nstm = self._new_rows(size)
+        target = np.empty(size, np.float32)
         self._library.c.stoker_fill_batch(
-            buffer("ChessSample[]", samples),
+            buffer("ChessSample[]", samples.data),
             size,
-            buffer("float[]", self._expected_results),
+            buffer("float[]", self._expected_results.data),
             wdl,
-            buffer("int16_t[]", arrays.stm),
-            buffer("int16_t[]", arrays.nstm),
-            buffer("float[]", arrays.target),
+            buffer("int16_t[]", stm.data),
+            buffer("int16_t[]", nstm.data),
+            buffer("float[]", target.data),
         )
-        return arrays
+        return Arrays(stm, nstm, target)
 
     def _new_rows(self, size: int) -> NDArray[np.int16]:
-        """Memory that is used again once nothing refers to it.
+        """[2, size, 32], in memory that is used again once nothing refers to it.
 
         Faulting in fresh pages for each batch would cost more than all the rest of the loader.
         """
-        needed = (size + 1) * CACHE_LINE  # a row fills one line, and one more allows aligning
+        needed = (2 * size + 1) * CACHE_LINE  # a row fills one line, and one more allows aligning
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) < needed:
             memory = np.empty(needed, np.uint8)
         # Through a memoryview, so that every view of the rows keeps `rows` itself alive.
         aligned = memory.data[-memory.ctypes.data % CACHE_LINE :]
-        rows = np.frombuffer(aligned, np.int16, size * MOST_PIECES)
+        rows = np.frombuffer(aligned, np.int16, 2 * size * MOST_PIECES)
         weakref.finalize(rows, self._spare.append, memory)
-        return rows.reshape(size, MOST_PIECES)
+        return rows.reshape(2, size, MOST_PIECES)

@@ -33,7 +33,7 @@ class Planner:
         return [(self.files[owner], index) for owner, index in zip(owners, indices, strict=True)]
 
     def positions_in(self, blocks: Blocks) -> int:
-        return ceil(self._positions[blocks].sum())
+        return ceil(float(self._positions[blocks].sum()))
 
     def deal(self, seed: int) -> list[Blocks]:
         """Every block once, in windows of about equal size. Each is sorted, to read in order."""

@@ -71,9 +71,8 @@ class UserLibrary:
         pointer = getattr(self._c, function)(self._batch)
         if not pointer:
             raise ValueError(f"expected an array from {function}, found NULL")
-        values = np.frombuffer(
-            self._ffi.buffer(pointer, count * np.dtype(dtype).itemsize), dtype
-        ).copy()
+        values = np.empty(count, dtype)
+        self._ffi.memmove(values.data, pointer, values.nbytes)
         _check_range(function, values, 0, most)
         return values
 
