@@ -1,5 +1,6 @@
 """BatchLoader: chess training data as batches of tensors."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
@@ -79,6 +80,7 @@ class BatchLoader:
         self._description = describe_stream(options, self._stream.sizes_and_checksums())
         self._epoch = self._batches = 0
         self._starts_epoch = False
+        self._process: int | None = None  # the one that has read from it
 
     @property
     def epoch(self) -> int:
@@ -107,7 +109,7 @@ class BatchLoader:
 
         With `weights` or random skipping, an epoch can differ a little from this.
         """
-        self._refuse_if_closed()
+        self._refuse_if_unusable()
         return self._stream.count_batches()
 
     def state_dict(self) -> dict[str, Any]:
@@ -141,7 +143,7 @@ class BatchLoader:
 
     def _next_in_epoch(self, device: torch.device) -> SparseBatch | None:
         """None marks the end of an epoch, and starts the next."""
-        self._refuse_if_closed()
+        self._refuse_if_unusable()
         batch = self._feeder.take(self._batches, device)
         self._starts_epoch = batch is None
         if batch is None:
@@ -151,9 +153,15 @@ class BatchLoader:
         self._batches += 1
         return batch
 
-    def _refuse_if_closed(self) -> None:
+    def _refuse_if_unusable(self) -> None:
         if not self._close.alive:
             raise ConfigError("This BatchLoader is closed. Make a new one.")
+        self._process = self._process or os.getpid()
+        if self._process != os.getpid():  # it would wait for ever for threads that it doesn't have
+            raise ConfigError(
+                "This BatchLoader was in use before the process forked. Make one in each process, "
+                "and not inside a DataLoader with workers: it has threads of its own."
+            )
 
 
 def _check_options(arguments: Mapping[str, object]) -> LoaderOptions:

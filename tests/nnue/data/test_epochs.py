@@ -225,6 +225,14 @@ def test_closing_or_dropping_frees_the_threads_and_files(every_format, end):
     assert len(fingerprints([first])) == 10
 
 
+def test_a_forked_process_is_refused_rather_than_left_waiting(numbered, monkeypatch):
+    loader = BatchLoader(numbered(100), 10)
+    loader.next_batch()
+    with monkeypatch.context() as in_the_child, pytest.raises(ConfigError, match="forked"):
+        in_the_child.setattr("os.getpid", lambda: -1)
+        loader.next_batch()
+
+
 def test_the_readers_need_no_torch():
     code = "import sys, stoker.nnue.data.positions; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
