@@ -17,18 +17,24 @@ STOKER_API PgnReport stoker_decode_pgn(const DecodeOptions *options, const uint8
                                        size_t size, bool is_last, uint64_t seed,
                                        ChessPosition *positions, size_t capacity);
 
+// What becomes of a position that lacks a score or a result.
+typedef enum {
+    GAPS_DROP,
+    GAPS_FILL, // with a score of 0, or a draw
+    GAPS_MARK  // a score with Stockfish's 32002
+} Gaps;
+
 // What was written, and counts of the positions of which something could not be.
 typedef struct {
     size_t written;
     size_t dropped_without_score, dropped_without_result;
-    size_t marked_scores, invented_draws, rounded_results, mate_scores;
+    size_t marked_scores, invented_zeros, invented_draws, rounded_results, mate_scores;
     size_t castling_rights, en_passant_squares, long_clocks;
 } EncodeReport;
 
 // Write bulletformat, marlinformat or text, add to `report`, and return the number of bytes.
-// With `keep_incomplete`, a missing score becomes Stockfish's 32002, and a missing result a draw.
 STOKER_API size_t stoker_encode(ChessFormat format, const ChessPosition *positions, size_t count,
-                                bool keep_incomplete, uint8_t *output, EncodeReport *report);
+                                Gaps gaps, uint8_t *output, EncodeReport *report);
 
 // Scores and results are for the side to move here.
 typedef struct {

@@ -101,31 +101,32 @@ static uint8_t *write_line(uint8_t *at, const ChessPosition *full) {
 }
 
 // Give the position both a score and a result, or return false to drop it.
-INLINE bool complete(ChessPosition *full, bool keep_incomplete, EncodeReport *report) {
+INLINE bool complete(ChessPosition *full, Gaps gaps, EncodeReport *report) {
     bool no_score = full->score == NO_SCORE, no_result = full->result == NO_RESULT;
-    if (keep_incomplete ? no_score && no_result : no_score || no_result) {
+    if (gaps == GAPS_DROP ? no_score || no_result : no_score && no_result) {
         report->dropped_without_score += no_score;
         report->dropped_without_result += !no_score;
         return false;
     }
     report->mate_scores += !no_score && abs(full->score) > LARGEST_PLAIN_SCORE;
-    report->marked_scores += no_score;
+    report->marked_scores += no_score && gaps == GAPS_MARK;
+    report->invented_zeros += no_score && gaps == GAPS_FILL;
     report->invented_draws += no_result;
     if (no_score)
-        full->score = full->black_to_move ? -STOCKFISH_NO_SCORE : STOCKFISH_NO_SCORE;
+        full->score = gaps == GAPS_MARK ? STOCKFISH_NO_SCORE * (1 - 2 * full->black_to_move) : 0;
     if (no_result)
         full->result = RESULT_DRAW;
     report->rounded_results += full->result % RESULT_DRAW != 0;
     return true;
 }
 
-size_t stoker_encode(ChessFormat format, const ChessPosition *positions, size_t count,
-                     bool keep_incomplete, uint8_t *output, EncodeReport *report) {
+size_t stoker_encode(ChessFormat format, const ChessPosition *positions, size_t count, Gaps gaps,
+                     uint8_t *output, EncodeReport *report) {
     EncodeReport counts = *report; // which no write to `output` can then change
     uint8_t *at = output;
     for (size_t i = 0; i < count; i++) {
         ChessPosition full = positions[i];
-        if (!complete(&full, keep_incomplete, &counts))
+        if (!complete(&full, gaps, &counts))
             continue;
         at = format == FORMAT_BULLET   ? write_bullet(at, &full, &counts)
              : format == FORMAT_MARLIN ? write_marlin(at, &full, &counts)

@@ -56,7 +56,7 @@ rewriting_options = _together(
     click.option(
         "--keep-incomplete",
         is_flag=True,
-        help="Write a missing score as 32002, and a missing result as a draw.",
+        help="Write a missing score as 0, and a missing result as a draw.",
     ),
     click.option("--skip-bad", is_flag=True, help="Pass over damaged records, and count them."),
     view_options,

@@ -14,7 +14,8 @@ _KEEP = "--keep-incomplete keeps them."
 _LOSSES = {  # by the fields of EncodeReport
     "dropped_without_score": f"left out for want of a score. {_KEEP}",
     "dropped_without_result": f"left out for want of a result. {_KEEP}",
-    "marked_scores": "without a score got Stockfish's mark for none, 32002.",
+    "marked_scores": "without a score kept 32002, which now reads as a mate. --filter drops them.",
+    "invented_zeros": "without a score got 0. Train on them with a wdl of 1.",
     "invented_draws": "without a result became draws.",
     "rounded_results": "had a result that was rounded to a loss, a draw or a win.",
     "mate_scores": "with mate scores (beyond 10000) kept them as plain numbers.",
@@ -37,12 +38,13 @@ class Encoder:
     def encode(self, positions: Records, source: Format) -> bytes:
         c, buffer = self._library.c, self._library.ffi.from_buffer
         longest = c.LONGEST_ENCODING if self._target == TEXT else RECORD_BYTES
+        gaps = c.GAPS_FILL if self._keep_incomplete else c.GAPS_DROP
         output = np.empty(len(positions) * longest, np.uint8)
         size = c.stoker_encode(
             getattr(c, f"FORMAT_{self._target.name.upper()}"),
             buffer("ChessPosition[]", positions),
             len(positions),
-            self._keep_incomplete or source in (BINPACK, PLAIN),  # their 32002 stays as it is
+            c.GAPS_MARK if source in (BINPACK, PLAIN) else gaps,
             buffer("uint8_t[]", output),
             self._report,
         )

@@ -26,6 +26,7 @@ PGN = Format("pgn", "PGN", "games", 40, "stm", BINPACK.usual_filter)
 
 _TAG = re.compile(rb'(?:^|(?<=[\r\n]))(?:\xef\xbb\xbf)?[ \t]*\[[ \t]*\w+[ \t]*"[^\r\n\0]*"[ \t]*\]')
 _FIRST_MOVE = re.compile(rb"(?:^|[\r\n])(?:\xef\xbb\xbf)?[ \t]*1\. *N?[a-h][1-4][^\r\n\0/]{6}")
+_NO_TITLE = re.compile(rb"[\[}]")
 _QUOTED_BYTES = 40
 
 
@@ -53,7 +54,8 @@ def open_pgn(path: Path, settings: ReadingSettings) -> PgnFile | None:
         starts = [found.start() for mark in (_TAG, _FIRST_MOVE) if (found := mark.search(head))]
         if not starts:
             return None
-        start, size = min(starts), None if content.is_streamed else content.size()
+        size = None if content.is_streamed else content.size()
+    start = 0 if _NO_TITLE.search(head[: min(starts)]) else min(starts)
     file = PgnFile(path, start, 1 + _count_lines(head[:start]), size)
     positions, _ = _decode(lenient_decoder(settings), head[file.start :], is_last=True, seed=0)
     if is_contradicted(positions[positions["score"] != NO_SCORE], "score"):

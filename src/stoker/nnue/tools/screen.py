@@ -91,7 +91,7 @@ def _facts(census: Census) -> RenderableType:
 
 
 def _score_bins(census: Census) -> dict[str, int]:
-    """The narrowest round bins about zero that leave at most a tenth to the two open ones."""
+    """The narrowest round bins about zero that leave at most a sixth to the two open ones."""
     counts, half = census.every.score_histogram(10), _SCORE_BINS // 2
     if not counts:
         return {}
@@ -99,7 +99,7 @@ def _score_bins(census: Census) -> dict[str, int]:
         bins = dict.fromkeys(range(-half, half + 1), 0)
         for least, count in counts.items():
             bins[max(-half, min((least + width // 2) // width, half))] += count
-        if bins[-half] + bins[half] <= 0.1 * sum(counts.values()):
+        if bins[-half] + bins[half] <= sum(counts.values()) / 6:
             break
     edge = half * width - width // 2
     names = {-half: f"< -{edge}", 0: "0", half: f">= {edge}"}

@@ -1,0 +1,37 @@
+// A libFuzzer target: any bytes as PGN, and what comes of them through each writer and back.
+#include <stdlib.h>
+
+#include "nnue/tools/chess_tools_api.h"
+
+#define CHECK(condition) ((condition) ? (void)0 : abort())
+
+static void check_round_trip(DecodeOptions options, const ChessPosition *position) {
+    uint8_t encoded[LONGEST_ENCODING];
+    EncodeReport report = {0};
+    size_t size = stoker_encode(options.format, position, 1, GAPS_FILL, encoded, &report);
+    DecodeReport decoded = stoker_decode(&options, encoded, size, 0, NULL, 0);
+    CHECK(!decoded.fault && decoded.kept == report.written);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
+    DecodeOptions options = {
+        .filter = {.max_ply = INT32_MAX, .max_score = INT16_MAX, .max_pieces = 32},
+        .full_positions = true,
+        .skip_bad = true,
+    };
+    size_t room = size / 2; // as the Python side allows
+    ChessPosition *positions = malloc(room * sizeof *positions);
+    PgnReport report = stoker_decode_pgn(&options, bytes, size, size % 4, 0, positions, room);
+    CHECK(report.decoded.kept <= room && report.consumed <= size);
+    CHECK(report.decoded.fault_offset <= size);
+
+    static Tally tally;
+    stoker_tally(positions, report.decoded.kept, &tally);
+    const ChessFormat formats[] = {FORMAT_BULLET, FORMAT_MARLIN, FORMAT_TEXT};
+    for (size_t i = 0; i < report.decoded.kept; i++) {
+        options.format = formats[(i + size) % 3];
+        check_round_trip(options, &positions[i]);
+    }
+    free(positions);
+    return 0;
+}
