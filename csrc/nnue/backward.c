@@ -1,16 +1,10 @@
 // The backward pass: each row's gradient is the sum of the deltas of the positions that use it.
-#include "nnue/activation.h"
 #include "nnue/passes.h"
 
 // One side's part of a strip of the hidden layer.
 typedef struct {
     int tile, strip, side;
 } Part;
-
-INLINE void add_to_strip(float *strip, const Floats *sum) {
-    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
-        store(strip + v * LANES, load(strip + v * LANES) + sum[v]);
-}
 
 // Find the deltas of a run of positions with one head, and return where the run ends.
 // The gradients of the bias and of the head's weights come out along the way.
@@ -34,8 +28,7 @@ INLINE int find_deltas(const StokerStep *step, const Workspace *space, Part part
             Floats slope = broadcast(block->output_gradient[i]);
             if (form.pairwise)
                 slope *= activate(load(partner + lane), form.squared);
-            const Floats delta =
-                through_activation(slope, clamped, form.ceiling, form.squared) * weight[v];
+            const Floats delta = through_activation(slope, clamped, form) * weight[v];
             store(deltas + lane, delta);
             of_bias[v] += delta;
             of_weight[v] =
@@ -74,10 +67,14 @@ static void add_deltas_by_row(const View *view, const float *deltas, float *grad
 }
 
 INLINE void backward_part(const StokerStep *step, const Workspace *space, Part part, Form form) {
-    for (int i = 0; i < space->block->size;)
-        i = find_deltas(step, space, part, i, form);
+    const float *deltas = space->deltas;
+    if (is_deep(step))
+        deltas = (const float *)space->clamped[part.tile][part.side][part.strip];
+    else
+        for (int i = 0; i < space->block->size;)
+            i = find_deltas(step, space, part, i, form);
     const int next_tile = (part.tile > 0 ? part.tile : tile_count(step)) - 1;
-    add_deltas_by_row(&space->block->views[part.side], space->deltas,
+    add_deltas_by_row(&space->block->views[part.side], deltas,
                       gradient_strip(step, space->gradients, part.tile, part.strip),
                       gradient_strip(step, space->gradients, next_tile, part.strip));
 }

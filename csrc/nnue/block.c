@@ -107,6 +107,7 @@ int fill_block(Block *block, const StokerStep *step, const Entry *order, int siz
             block->views[0].rows[i][slot] = block->views[1].rows[i][slot] = padding;
     }
     memset(block->output, 0, sizeof block->output);
+    block->loss_sum = 0;
     block->size = size;
     block->symmetric = !(found & NOT_SYMMETRIC);
     return -1;

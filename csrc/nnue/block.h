@@ -45,6 +45,7 @@ typedef struct {
     int position[BLOCK]; // its number in the batch
     uint8_t pieces[BLOCK], head[BLOCK];
     float output[BLOCK], output_gradient[BLOCK];
+    double loss_sum;
     View views[2];
 } Block;
 

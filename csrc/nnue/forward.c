@@ -1,5 +1,4 @@
 // The forward pass: each position's accumulator is the sum of its pieces' rows.
-#include "nnue/activation.h"
 #include "nnue/passes.h"
 
 // Keep an address in a register of its own. Otherwise gcc repeats its arithmetic in each load.
@@ -24,18 +23,22 @@ INLINE void sum_rows(Floats sums[POSITION_GROUP][TILE_VECTORS], const float *wei
         }
 }
 
-// What a tile adds to the output of position `i`. Its clamped sums go to `kept`.
-INLINE float finish_position(float (*kept)[BLOCK][STRIP], int i, const Floats *sum,
-                             const float *head, Form form) {
-    Floats active[TILE_VECTORS], total = {0};
+// Clamp the sums of position `i`, and keep them for the backward pass.
+INLINE void keep_clamped(float (*kept)[BLOCK + 1][STRIP], int i, Floats *sum, float ceiling) {
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-        const Floats clamped = clamp(sum[v], form.ceiling);
-        store(&kept[v / STRIP_VECTORS][i][v % STRIP_VECTORS * LANES], clamped);
-        active[v] = activate(clamped, form.squared);
+        sum[v] = clamp(sum[v], ceiling);
+        store(&kept[v / STRIP_VECTORS][i][v % STRIP_VECTORS * LANES], sum[v]);
     }
+}
+
+// What a tile adds to a position's output.
+INLINE float tile_output(const Floats *clamped, const float *head, Form form) {
+    Floats total = {0};
     const int values = form.pairwise ? STRIP_VECTORS : TILE_VECTORS;
     UNROLLED for (int v = 0; v < values; v++) {
-        const Floats value = form.pairwise ? active[v] * active[v + STRIP_VECTORS] : active[v];
+        Floats value = activate(clamped[v], form.squared);
+        if (form.pairwise)
+            value *= activate(clamped[v + STRIP_VECTORS], form.squared);
         const Floats weight = load(head + v * LANES);
         total = v == 0 ? value * weight : multiply_add(value, weight, total);
     }
@@ -50,8 +53,9 @@ INLINE void forward_tile(const StokerStep *step, const Workspace *space, int til
     const float *next_weights = input_tile(step, space->weights, (tile + 1) % tile_count(step));
     const float *bias = weights + bias_row(step) * TILE;
     const float *heads = output_tile(step, space->weights, tile, side);
-    float(*kept)[BLOCK][STRIP] = space->clamped[tile][side];
+    float(*kept)[BLOCK + 1][STRIP] = space->clamped[tile][side];
     const int used_rows = view->lists->groups * ROW_GROUP;
+    const bool has_output = !is_deep(step);
 
     for (int first = 0, size = block->size; first < size; first += POSITION_GROUP) {
         if (first < used_rows)
@@ -64,8 +68,9 @@ INLINE void forward_tile(const StokerStep *step, const Workspace *space, int til
         sum_rows(sums, weights, bias, &view->rows[first], &block->pieces[first]);
         UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
             const int i = first + member;
-            const float *head = heads + block->head[i] * TILE;
-            block->output[i] += finish_position(kept, i, sums[member], head, form);
+            keep_clamped(kept, i, sums[member], form.ceiling);
+            if (has_output)
+                block->output[i] += tile_output(sums[member], heads + block->head[i] * TILE, form);
         }
     }
 }

@@ -13,7 +13,7 @@ typedef struct {
     bool squared;
 } StokerActivation;
 
-// The parameters of a network with one hidden layer, or their gradients.
+// Parameters, or their gradients. A deep network has StokerDense layers in place of the last two.
 typedef struct {
     float *input_weight;  // [768 * input_buckets][hidden]
     float *input_bias;    // [hidden]
@@ -21,7 +21,20 @@ typedef struct {
     float *output_bias;   // [heads]
 } StokerParameters;
 
-// One batch through a network with one hidden layer: outputs, loss and gradients.
+#define STOKER_MOST_DENSE 9
+
+// A dense layer for each head. In memory, `inputs` and `outputs` are both padded with zeros.
+typedef struct {
+    int inputs, outputs;
+    const float *weight;                    // [heads][outputs][inputs]
+    const float *transposed;                // [heads][inputs][outputs]
+    const float *bias;                      // [heads][outputs]
+    float *weight_gradient, *bias_gradient; // a copy for each thread, to which it adds
+} StokerDense;
+
+STOKER_API int stoker_padded_width(int width);
+
+// One batch through a network: outputs, loss and gradients.
 typedef struct {
     int hidden, input_buckets, heads;
     StokerActivation activation;
@@ -30,6 +43,8 @@ typedef struct {
     uint16_t king_offset[64], king_flip[64];
     uint8_t head_of[33]; // by the number of pieces
     StokerParameters weights;
+    int depth; // the number of dense layers, or 0 for a network with one hidden layer
+    StokerDense dense[STOKER_MOST_DENSE];
 
     int size;
     const int16_t *inputs[2]; // stm's and nstm's, [size][32], padded at the end with -1

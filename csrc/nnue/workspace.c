@@ -8,6 +8,8 @@ static size_t output_floats(const StokerStep *step) {
     return (size_t)tile_count(step) * 2 * step->heads * TILE;
 }
 
+static size_t run_bytes(int width) { return RUN * stoker_padded_width(width) * sizeof(float); }
+
 static void *take(uintptr_t *next, size_t bytes) {
     void *taken = (void *)*next;
     *next += (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
@@ -22,12 +24,17 @@ static Tiles take_tiles(uintptr_t *next, const StokerStep *step) {
 Workspace workspace_of(const StokerStep *step, int thread) {
     const size_t positions = step->size / step->threads + 1;
     uintptr_t next = (uintptr_t)step->workspace;
-    Workspace space = {.weights = take_tiles(&next, step)};
+    Workspace space = {.weights = take_tiles(&next, step), .thread = thread};
     for (int owner = 0; owner <= thread; owner++) {
         space.gradients = take_tiles(&next, step);
         space.output_bias_gradient = take(&next, step->heads * sizeof(float));
         space.clamped = take(&next, tile_count(step) * sizeof(Clamped));
         space.deltas = take(&next, (BLOCK + 1) * STRIP * sizeof(float));
+        for (int depth = 0; depth < step->depth; depth++) {
+            space.active[depth] = take(&next, run_bytes(step->dense[depth].inputs));
+            space.sums[depth] = take(&next, run_bytes(step->dense[depth].outputs));
+        }
+        space.active[step->depth] = take(&next, run_bytes(1));
         space.cursors = take(&next, row_count(step) * sizeof(uint32_t));
         space.block = take(&next, sizeof(Block));
         space.unsorted = take(&next, positions * sizeof(Entry));
@@ -41,22 +48,16 @@ size_t stoker_step_workspace_bytes(const StokerStep *step) {
     return workspace_of(step, step->threads - 1).bytes;
 }
 
-void clear_gradients(const StokerStep *step, const Workspace *space) {
+void clear_workspace(const StokerStep *step, const Workspace *space) {
     memset(space->gradients.input, 0, input_floats(step) * sizeof(float));
     memset(space->gradients.output, 0, output_floats(step) * sizeof(float));
     memset(space->output_bias_gradient, 0, step->heads * sizeof(float));
     memset(space->deltas + BLOCK * STRIP, 0, STRIP * sizeof(float));
+    for (int tile = 0; tile < tile_count(step); tile++)
+        for (int part = 0; part < 4; part++)
+            memset(space->clamped[tile][part / 2][part % 2][BLOCK], 0, STRIP * sizeof(float));
+    memset(space->active[0], 0, (char *)space->cursors - (char *)space->active[0]);
     memset(space->cursors, 0, row_count(step) * sizeof(uint32_t));
-}
-
-// The columns that a strip stands for. The last tile's strips may be part padding.
-typedef struct {
-    int first, count;
-} Columns;
-
-static Columns columns_of(const StokerStep *step, int tile, int strip) {
-    const int half = step->hidden / 2, left = half - tile * STRIP;
-    return (Columns){strip * half + tile * STRIP, left < STRIP ? left : STRIP};
 }
 
 INLINE void pack_strip(float *strip, const float *row, Columns columns) {
@@ -99,7 +100,7 @@ void stoker_step_pack(const StokerStep *step, int thread) {
     for (int tile = 0; tile < tile_count(step); tile++)
         memset(input_tile(step, tiles, tile) + zero_row(step) * TILE, 0, TILE * sizeof(float));
     pack_row(step, tiles, bias_row(step), step->weights.input_bias);
-    for (int head = 0; head < step->heads; head++)
+    for (int head = 0; head < step->heads && !is_deep(step); head++)
         for (int side = 0; side < 2; side++)
             pack_head(step, tiles, head, side);
 }
@@ -115,10 +116,7 @@ INLINE void unpack_strip(float *row, const float *strip, Columns columns, Copies
     for (int copy = 0; copy < copies.count; copy++)
         UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) sum[v] +=
             load(strip + copy * copies.distance + v * LANES);
-    float last[STRIP], *whole = columns.count == STRIP ? row + columns.first : last;
-    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) store(whole + v * LANES, sum[v]);
-    if (whole == last)
-        memcpy(row + columns.first, last, columns.count * sizeof(float));
+    store_columns(row, columns, sum);
 }
 
 static void unpack_row(const StokerStep *step, Tiles tiles, Copies copies, int row, float *to) {
@@ -153,6 +151,6 @@ void stoker_step_unpack(const StokerStep *step, int thread) {
     if (thread > 0)
         return;
     unpack_row(step, space.gradients, copies, bias_row(step), step->gradients.input_bias);
-    for (int head = 0; head < step->heads; head++)
+    for (int head = 0; head < step->heads && !is_deep(step); head++)
         unpack_head(step, &space, copies, head);
 }

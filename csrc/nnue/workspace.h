@@ -7,28 +7,37 @@
 
 #include "nnue/block.h"
 
-enum { TILE = 2 * STRIP, TILE_VECTORS = 2 * STRIP_VECTORS };
+enum {
+    TILE = 2 * STRIP,
+    TILE_VECTORS = 2 * STRIP_VECTORS,
+    RUN = 32, // positions that go through a deep network's dense layers together
+};
 
 typedef struct {
     float *input;  // weights: [tile][row][2][STRIP]; gradients: [tile][2][row][STRIP]
     float *output; // [tile][side][head][2][STRIP]
 } Tiles;
 
-// A block's clamped accumulators in one tile.
-typedef float Clamped[2][2][BLOCK][STRIP]; // [side][strip][position]
+// A block's clamped accumulators in one tile. A deep network puts their deltas in their place.
+typedef float Clamped[2][2][BLOCK + 1][STRIP]; // [side][strip][position, and then NO_POSITION]
 
 typedef struct {
     Tiles weights; // shared by the threads; all else is one thread's own
+    int thread;
     Tiles gradients;
     float *output_bias_gradient;
     Block *block;
     Clamped *clamped; // [tile]
     float *deltas;    // [BLOCK + 1][STRIP]
+    // Each dense layer's inputs, and its outputs before activation: [RUN][padded width].
+    float *active[STOKER_MOST_DENSE + 1], *sums[STOKER_MOST_DENSE];
     Entry *unsorted, *order;
     uint32_t *cursors;
     size_t bytes; // up to the end of this thread's part
 } Workspace;
 
+INLINE bool is_deep(const StokerStep *step) { return step->depth > 0; }
+INLINE bool wants_gradients(const StokerStep *step) { return step->gradients.input_weight; }
 INLINE int tile_count(const StokerStep *step) { return (step->hidden + TILE - 1) / TILE; }
 INLINE size_t row_count(const StokerStep *step) { return (size_t)bias_row(step) + 1; }
 
@@ -49,5 +58,22 @@ INLINE float *output_tile(const StokerStep *step, Tiles tiles, int tile, int sid
     return tiles.output + (2 * tile + side) * step->heads * TILE;
 }
 
+// The columns that a strip stands for. The last tile's strips may be part padding.
+typedef struct {
+    int first, count;
+} Columns;
+
+INLINE Columns columns_of(const StokerStep *step, int tile, int strip) {
+    const int half = step->hidden / 2, left = half - tile * STRIP;
+    return (Columns){strip * half + tile * STRIP, left < STRIP ? left : STRIP};
+}
+
+INLINE void store_columns(float *row, Columns columns, const Floats *strip) {
+    float last[STRIP], *whole = columns.count == STRIP ? row + columns.first : last;
+    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) store(whole + v * LANES, strip[v]);
+    if (whole == last)
+        memcpy(row + columns.first, last, columns.count * sizeof(float));
+}
+
 Workspace workspace_of(const StokerStep *step, int thread);
-void clear_gradients(const StokerStep *step, const Workspace *space);
+void clear_workspace(const StokerStep *step, const Workspace *space);

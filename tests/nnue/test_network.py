@@ -22,7 +22,11 @@ SHALLOW = [
 DEEP = [
     {"hidden": 32, "layers": (16, 32)},
     {"hidden": 24, "layers": (5,), "pairwise": True, "activation": "crelu", **BUCKETED},
+    {"hidden": 8, "layers": (1, 7, 128), "activation": "relu"},
+    {"hidden": 104, "layers": (17,), "activation": "sqrelu", "output_buckets": 32},
+    {"hidden": 40, "layers": (9,) * 8, "pairwise": True, "activation": "crelu"},
 ]
+TOO_WIDE_TO_FUSE = {"hidden": 16, "layers": (129,), "output_buckets": 2}
 
 
 @pytest.fixture
@@ -58,14 +62,17 @@ def test_the_twin_is_the_textbook_network(settings):
     torch.testing.assert_close(twin.loss(batch, 2.5), wanted)
 
 
-@pytest.mark.parametrize("settings", SHALLOW + DEEP, ids=str)
+@pytest.mark.parametrize("settings", [*SHALLOW, *DEEP, TOO_WIDE_TO_FUSE], ids=str)
 def test_loss_and_gradients_match_the_twin(isa, settings):
     assert_matches_twin(random_network(**settings), random_batch(1133))
 
 
 @pytest.mark.parametrize("size", [1, 3, 511, 512, 513, 40_001])
-def test_any_batch_size(isa, size):
-    assert_matches_twin(random_network(hidden=8), random_batch(size, seed=size, most=12))
+@pytest.mark.parametrize("layers", [(), (16,)])
+def test_any_batch_size(isa, size, layers):
+    assert_matches_twin(
+        random_network(hidden=8, layers=layers), random_batch(size, seed=size, most=12)
+    )
 
 
 @pytest.mark.parametrize("hidden", [1024, 4096])
@@ -78,9 +85,9 @@ def test_other_powers(isa, power):
     assert_matches_twin(random_network(hidden=16), random_batch(301), power)
 
 
-@pytest.mark.parametrize("settings", SHALLOW, ids=str)
-def test_every_network_with_one_hidden_layer_is_fused(settings, monkeypatch):
-    monkeypatch.delattr(layered, "_evaluate")
+@pytest.mark.parametrize("settings", SHALLOW + DEEP, ids=str)
+def test_every_usual_network_is_fused(settings, monkeypatch):
+    monkeypatch.delattr(layered, "evaluate")
     assert random_network(**settings).loss(random_batch(9)).requires_grad
 
 
@@ -93,7 +100,7 @@ def test_sides_that_are_unrelated_or_repeat_an_input(isa):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("settings", [{"hidden": 104}, {"hidden": 64, **BUCKETED}], ids=str)
+@pytest.mark.parametrize("settings", [{"hidden": 104}, SHALLOW[-1], DEEP[3]], ids=str)
 def test_the_same_threads_give_the_same_bits(isa, threads, count, settings):
     network, batch = random_network(**settings), random_batch(2051)
     threads(count)
@@ -141,10 +148,19 @@ def test_any_optimizer_fits_a_batch():
     assert network.loss(batch) < before / 10
 
 
-def test_a_weight_that_is_not_a_number_shows_in_the_loss(isa):
-    network, batch = random_network(hidden=8), random_batch(9)
+@pytest.mark.parametrize("layers", [(), (5,)])
+def test_a_weight_that_is_not_a_number_shows_in_the_loss_and_leaves_no_trace(isa, layers):
+    network, batch = random_network(hidden=8, layers=layers), random_batch(9)
     network.input.weight.data[int(batch.stm[4, 0]), 3] = torch.nan
-    assert network.loss(batch).isnan()
+    assert loss_and_gradients(network, batch)[0].isnan()
+    assert_matches_twin(random_network(hidden=8, layers=layers), batch)
+
+
+def test_compiling_the_loss_changes_nothing():
+    network, batch = random_network(hidden=8, layers=(4,), **BUCKETED), random_batch(9)
+    expected = loss_and_gradients(network, batch)
+    network.loss = torch.compile(network.loss, backend="aot_eager")
+    torch.testing.assert_close(loss_and_gradients(network, batch), expected)
 
 
 @pytest.mark.parametrize(("slot", "value"), [(0, 768), (1, 32767), (0, -1), (31, -2), (31, 5)])

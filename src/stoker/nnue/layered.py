@@ -4,7 +4,7 @@ In float64, or on a device that has no kernel, this is all plain PyTorch: the fu
 `weights` are always each layer's weight and then its bias, from the input to the output.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -17,69 +17,26 @@ from stoker.nnue.batch import SparseBatch
 from stoker.nnue.sparse_linear import sparse_linear
 
 _OWN_KING = 5 * 64
-_CHUNK_FLOATS = 1 << 19  # of accumulators, so that they and their gradients stay in cache
 
 
 def evaluate(architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch) -> Tensor:
-    heads = _heads(architecture, batch) if architecture.output_buckets > 1 else 0
-    return _evaluate(architecture, weights, _rows(architecture, batch), heads)
+    activation, buckets = architecture.activation, architecture.output_buckets
+    values = sparse_linear(_rows(architecture, batch), weights[0], weights[1], activation)
+    if architecture.pairwise:
+        first_half, second_half = values.chunk(2, dim=2)  # of [size, 2 sides, hidden]
+        values = first_half * second_half
+    values = values.flatten(1)
+    heads = _heads(architecture, batch)[:, None, None] if buckets > 1 else None
+    for depth, (weight, bias) in enumerate(zip(weights[2::2], weights[3::2], strict=True)):
+        values = functional.linear(activate(values, activation) if depth else values, weight, bias)
+        if heads is not None:
+            values = values.unflatten(1, (buckets, -1)).take_along_dim(heads, dim=1).squeeze(1)
+    return values.squeeze(1)
 
 
 def losses(output: Tensor, target: Tensor, power: float) -> Tensor:
     error = output.to(torch.promote_types(output.dtype, target.dtype)).sigmoid() - target
     return error.square() if power == 2 else error.abs().pow(power)
-
-
-def chunked_step(
-    architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch, power: float
-) -> tuple[Tensor, list[Tensor]]:
-    """The mean loss and its gradients, found a cache-sized chunk at a time."""
-    leaves = [weight.detach().requires_grad_() for weight in weights]
-    rows, total = _rows(architecture, batch), weights[0].new_zeros(())
-    for head, positions in _chunks(architecture, batch, len(weights[0])):
-        output = _evaluate(architecture, leaves, rows.index_select(0, positions), head)
-        loss = losses(output, batch.target[positions], power).sum() / max(batch.size, 1)
-        loss.backward()
-        total += loss.detach()
-    return total, [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
-
-
-def _chunks(
-    architecture: Architecture, batch: SparseBatch, input_rows: int
-) -> Iterator[tuple[int, Tensor]]:
-    """Positions that share a head, so that no other head need be computed."""
-    # Each chunk makes a whole gradient of the input weights, so it must be large beside them.
-    size = max(_CHUNK_FLOATS // (2 * architecture.hidden), input_rows)
-    heads = _heads(architecture, batch)
-    for head in heads.unique().tolist():
-        for positions in torch.nonzero(heads == head).flatten().split(size):
-            yield head, positions
-
-
-def _evaluate(
-    architecture: Architecture, weights: Sequence[Tensor], rows: Tensor, heads: Tensor | int
-) -> Tensor:
-    values = sparse_linear(rows, weights[0], weights[1], architecture.activation)  # [size, 2, H]
-    if architecture.pairwise:
-        first_half, second_half = values.chunk(2, dim=2)
-        values = first_half * second_half
-    values = values.flatten(1)
-    for depth, (weight, bias) in enumerate(zip(weights[2::2], weights[3::2], strict=True)):
-        inputs = activate(values, architecture.activation) if depth else values
-        values = _bucketed_linear(inputs, weight, bias, heads, architecture.output_buckets)
-    return values.squeeze(1)
-
-
-def _bucketed_linear(
-    inputs: Tensor, weight: Tensor, bias: Tensor, heads: Tensor | int, buckets: int
-) -> Tensor:
-    """`heads` is the bucket of each position, or of them all."""
-    width = len(weight) // buckets
-    if isinstance(heads, int):
-        own = slice(heads * width, (heads + 1) * width)
-        return functional.linear(inputs, weight[own], bias[own])
-    of_every_head = functional.linear(inputs, weight, bias).unflatten(1, (buckets, width))
-    return of_every_head.take_along_dim(heads[:, None, None], dim=1).squeeze(1)
 
 
 def _rows(architecture: Architecture, batch: SparseBatch) -> Tensor:

@@ -15,7 +15,6 @@ from stoker.nnue.architecture import INPUTS, Activation, Architecture
 from stoker.nnue.batch import SparseBatch
 from stoker.nnue.fused import can_fuse, fused_step
 from stoker.nnue.sparse_linear import SparseLinear, fresh_weights
-from stoker.nnue.sparse_native import is_native
 from stoker.weights import VarBuilder, linear
 
 
@@ -74,16 +73,13 @@ class Network(nn.Module):
         if not 1 <= power < math.inf:
             raise ConfigError(f"The loss's power must be at least 1, not {power}.")
         architecture, weights = self.architecture, self._weights()
-        training = _need_gradients(weights)
-        if can_fuse(architecture, weights, batch):
-            _, loss, gradients = fused_step(
-                architecture, weights, batch, power=power, with_gradients=training
-            )
-        elif training and is_native(*weights) and not batch.target.requires_grad:
-            loss, gradients = layered.chunked_step(architecture, weights, batch, power)
-        else:
+        if not can_fuse(architecture, weights, batch):
             output = layered.evaluate(architecture, weights, batch)
             return layered.losses(output, batch.target, power).sum() / max(batch.size, 1)
+        training = _need_gradients(weights)
+        _, loss, gradients = fused_step(
+            architecture, weights, batch, power=power, with_gradients=training
+        )
         return _KnownGradients.apply(loss, gradients, *weights) if training else loss
 
     def input_weight(self) -> Tensor:

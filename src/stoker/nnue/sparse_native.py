@@ -35,6 +35,11 @@ def for_c(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def as_floats(library: native.Library, *tensors: Tensor) -> list[Any]:
+    """Pointers, which don't keep the tensors alive."""
+    return [library.pointer("float", tensor.data_ptr()) for tensor in tensors]
+
+
 class NativeSparseLinear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -69,9 +74,8 @@ def _call(function: str, ctx: Any, indices: Tensor, output: Tensor, *arrays: Ten
         layer.activated, layer.activation = True, FORMS[ctx.activation]
     layer.size, layer.slots = indices.shape
     layer.indices = library.pointer("int32_t", indices.data_ptr())
-    layer.output = library.pointer("float", output.data_ptr())
+    layer.output, *pointers = as_floats(library, output, *arrays)
     layer.threads = threads_for(indices.numel() * output.shape[1])
-    pointers = [library.pointer("float", array.data_ptr()) for array in arrays]
     work = getattr(library.c, function)
     if not all(native.run_in_threads(lambda thread: work(layer, *pointers, thread), layer.threads)):
         raise MemoryError("SparseLinear could not allocate its scratch memory.")
