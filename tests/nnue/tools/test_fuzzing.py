@@ -7,6 +7,7 @@ import chess
 import pytest
 
 from tests.nnue.data.games import random_games
+from tests.nnue.data.reading import written
 from tests.nnue.data.test_fuzzing import CSRC, SANITISED, fuzz, runs
 from tests.nnue.tools.commands import cutechess_game, lichess_game
 from tests.nnue.tools.test_pgn import GAME, SAVED_AS
@@ -34,8 +35,7 @@ def test_fuzzing_finds_nothing(fuzzer, tmp_path, limit):
         *(cutechess_game(game, chess.Board.uci) for game in games),
         '[FEN "r3k2r/1P6/8/8/8/8/8/R3K2R w KQkq - 0 1"]\n1. O-O {+M3/2} e8g8 2. bxa8=Q *',
     ]
-    seeds = [*(text.encode() for text in texts), *(save(GAME) for save in SAVED_AS.values())]
-    for number, seed in enumerate(seeds):
-        (tmp_path / str(number)).write_bytes(seed)
+    for number, seed in enumerate([*texts, *(save(GAME) for save in SAVED_AS.values())]):
+        written(tmp_path / str(number), seed)
     seeded, reached = fuzz(fuzzer, "text", tmp_path, limit)
     assert reached > seeded > 100

@@ -83,7 +83,9 @@ def test_games_read_as_people_save_them(convert, form):
 
 def test_a_block_may_end_anywhere(convert, monkeypatch):
     drawn = GAME.replace("0-1", "1/2-1/2")
-    text = "\ufeff".join([GAME, drawn, GAME.replace("g4", "g5"), drawn.replace("1/2", "½"), GAME])
+    text = "\ufeff".join(
+        [GAME, drawn, GAME.replace("g4", "g5"), drawn.replace("1/2-1/2", "½-½"), GAME]
+    )
     wanted = [f"{line[:-3]}{result}" for result in (0.0, 0.5, 0.5, 0.0) for line in LINES]
     for size in range(100, 260):
         monkeypatch.setattr("stoker.nnue.tools.pgn.BLOCK_BYTES", size)

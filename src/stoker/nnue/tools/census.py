@@ -44,9 +44,9 @@ class Tally:
     def add(self, positions: Records) -> None:
         library = native.load()
         library.c.stoker_tally(
-            library.ffi.from_buffer("ChessPosition[]", positions),
+            library.ffi.from_buffer("ChessPosition[]", positions.data),
             len(positions),
-            library.ffi.from_buffer("Tally *", self._words),
+            library.ffi.from_buffer("Tally *", self._words.data),
         )
 
     def merge(self, other: "Tally") -> None:
@@ -110,10 +110,10 @@ class BoardSample:
     def add(self, positions: Records) -> None:
         library, hashes = native.load(), np.empty(len(positions), np.uint64)
         count = library.c.stoker_sample_hashes(
-            library.ffi.from_buffer("ChessPosition[]", positions),
+            library.ffi.from_buffer("ChessPosition[]", positions.data),
             len(positions),
             self._limit,
-            library.ffi.from_buffer("uint64_t[]", hashes),
+            library.ffi.from_buffer("uint64_t[]", hashes.data),
         )
         self._hold(hashes[:count].copy(), len(positions))
 

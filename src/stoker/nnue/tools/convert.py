@@ -87,7 +87,7 @@ def open_output(output: Path) -> Iterator[BufferedIOBase]:
             with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:
                 yield compressed
         elif output.suffix.lower() == ".zst":
-            checked = {zstd.CompressionParameter.checksum_flag: 1}
+            checked: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
             with zstd.ZstdFile(file, "wb", options=checked) as compressed:
                 yield compressed
         else:

@@ -1,6 +1,7 @@
 """Writing positions in another format, and telling what that format could not hold."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Encoder:
     def __init__(self, target: Format, keep_incomplete: bool) -> None:
         self._target, self._keep_incomplete = target, keep_incomplete
         self._library = native.load()
-        self._report = self._library.ffi.new("EncodeReport *")
+        self._report: Any = self._library.ffi.new("EncodeReport *")
 
     @property
     def written(self) -> int:
@@ -42,10 +43,10 @@ class Encoder:
         output = np.empty(len(positions) * longest, np.uint8)
         size = c.stoker_encode(
             getattr(c, f"FORMAT_{self._target.name.upper()}"),
-            buffer("ChessPosition[]", positions),
+            buffer("ChessPosition[]", positions.data),
             len(positions),
             c.GAPS_MARK if source in (BINPACK, PLAIN) else gaps,
-            buffer("uint8_t[]", output),
+            buffer("uint8_t[]", output.data),
             self._report,
         )
         return output[:size].tobytes()

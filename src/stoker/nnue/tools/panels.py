@@ -50,6 +50,7 @@ def fit_piece_squares(positions: SparseBatch, scores: Values) -> Values:
     """[6, 64]: the table that comes nearest to `scores`, as a piece's owner sees the board.
 
     A network has no such table, so this is its mean opinion. Rarely seen squares are NaN.
+    Both sides always have a king, so only the differences between its squares mean anything.
     """
     side, rows = INPUTS // 2, torch.arange(positions.size)[:, None]
     leads = torch.zeros(positions.size, side + 1)  # the last column takes what is not a side's own
@@ -64,7 +65,6 @@ def fit_piece_squares(positions: SparseBatch, scores: Values) -> Values:
     penalty = _RIDGE * np.pad(spread, (0, 1)) + 1e-6 * np.eye(side + 1)
     moments = (leads.T @ torch.from_numpy(scores).float()).numpy()
     values = np.linalg.solve((leads.T @ leads).numpy() + penalty, moments)[:side].reshape(6, 64)
-    values[-1] -= np.average(values[-1], weights=sightings[-1] + 1)  # both sides always have a king
     return np.where(sightings >= _LEAST_SIGHTINGS, values, np.nan)
 
 
@@ -121,11 +121,9 @@ def _draw_scores(name: str, part: str, true: Values, predicted: Values, axes: "A
 
 
 def _draw_boards(name: str, values: Values, axes: "Axes") -> None:
-    table = np.ma.masked_invalid(values)
-    means = np.ma.median(table, axis=1).filled(0)
-    means[-1] = 0
-    bonuses = table - means[:, None]
-    reach = max(float(np.quantile(np.abs(bonuses.filled(0)), 0.98)), 1)
+    medians = np.array([np.nanmedian(row) if np.isfinite(row).any() else np.nan for row in values])
+    bonuses = values - medians[:, None]
+    reach = max(float(np.quantile(np.abs(np.nan_to_num(bonuses)), 0.98)), 1)
     axes.set_axis_off()
     axes.set_title(f"{name}: piece-square values", parse_math=False)
     for index, piece in enumerate(_PIECES):
@@ -134,7 +132,8 @@ def _draw_boards(name: str, values: Values, axes: "Axes") -> None:
         squares = board.imshow(
             bonuses[index].reshape(8, 8), "RdBu", vmin=-reach, vmax=reach, origin="lower"
         )
-        board.set_title(piece if piece == "King" else f"{piece} {means[index]:.0f}", size=9, pad=3)
+        has_value = piece != "King" and np.isfinite(medians[index])
+        board.set_title(f"{piece} {medians[index]:.0f}" if has_value else piece, size=9, pad=3)
         board.set_xticks(range(8), list("abcdefgh"))
         board.set_yticks(range(8), list("12345678" if index % 3 == 0 else " " * 8))
         board.tick_params(length=0, labelsize=7, pad=2)
