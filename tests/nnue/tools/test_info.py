@@ -77,7 +77,7 @@ def test_the_screen_sums_several_files_and_shows_names_as_they_are(tmp_path):
     written(tmp_path / "b", encoded("marlin"))
     screen = run("info", tmp_path).stdout
     words = " ".join(screen.split())
-    assert "[red]a viri" in words
+    assert [line.split()[0] for line in screen.splitlines() if line.endswith("[red]a")] == ["viri"]
     assert f"Positions {2 * count:,}" in words
     assert all(title in words for title in ("White won", "Score for", "Pieces on"))
     assert max(map(len, screen[screen.index("All 2 files") :].splitlines())) <= 80

@@ -34,18 +34,18 @@ def file_row(path: Path, census: Census) -> Row:
     counts = census.every.positions, census.kept.positions, census.corrupt
     [format] = census.formats
     size, scale = format_bytes(census.stored_bytes), str(census.kept.fit_scale() or "-")
-    return str(path), format.name, size, *(f"{count:,}" for count in counts), scale
+    return format.name, size, *(f"{count:,}" for count in counts), scale, str(path)
 
 
 def show(total: Census, files: Sequence[Row]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if len(files) > 1:
-        heading = ("file", "format", "size", "positions", "after filter", "corrupt", "scale")
+        heading = ("format", "size", "positions", "after filter", "corrupt", "scale", "file")
         console.print(
-            format_table([heading, *files], right=range(2, 7)), "", sep="\n", soft_wrap=True
+            format_table([heading, *files], right=range(1, 6)), "", sep="\n", soft_wrap=True
         )
     titles = sorted("text" if format == TEXT else format.title for format in total.formats)
-    name = printable(files[0][0]) if len(files) == 1 else f"All {len(files)} files"
+    name = printable(files[0][-1]) if len(files) == 1 else f"All {len(files)} files"
     details = f"  {', '.join(titles)}, {format_bytes(total.stored_bytes)}\n"
     console.print(Text.assemble((name, "bold"), (details, "dim")), soft_wrap=True)
     console.print(_facts(total))
