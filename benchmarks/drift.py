@@ -2,6 +2,9 @@
 
 Drift is the distance from float32's final weights, over the distance that those travelled. The
 text is Python's own standard library, so figures differ a little between Python versions.
+
+Training magnifies any difference, most of all through ReLU's corner. So float32 state is run too,
+which differs from torch only in rounding: no optimizer can be expected to drift less.
 """
 
 import argparse
@@ -9,6 +12,7 @@ import re
 import sysconfig
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +21,7 @@ from torch import Tensor, nn
 
 from benchmarks.optimizer import import_bitsandbytes
 from stoker import AdamW8bit
-from stoker.terminal import Progress, format_table
+from stoker.terminal import Progress, format_table, say
 
 VOCABULARY, WIDTH, CONTEXT, BATCH_SIZE = 2048, 64, 32, 8
 OTHER_SEEDS = (1, 2)
@@ -25,12 +29,12 @@ DRIFT_GOAL = 0.5  # times bitsandbytes'
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, activation: str) -> None:
         super().__init__()
         self.words, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True, norm_first=True
+                WIDTH, 4, 4 * WIDTH, 0, activation, batch_first=True, norm_first=True
             )
             for _ in range(2)
         )
@@ -61,16 +65,16 @@ def read_passages() -> tuple[Tensor, Tensor]:
 def train(
     make_optimizer: Callable[..., torch.optim.Optimizer],
     seed: int,
-    steps: int,
+    options: argparse.Namespace,
     passages: tuple[Tensor, Tensor],
 ) -> tuple[Tensor, float]:
     """How each weight moved, and the final validation loss."""
-    training, validation = passages
+    (training, validation), steps = passages, options.steps
     torch.manual_seed(seed)
-    model = Transformer()
+    model = Transformer(options.activation)
     start = nn.utils.parameters_to_vector(model.parameters()).detach()
     optimizer = make_optimizer(model.parameters(), lr=1e-3, weight_decay=0.01)
-    with Progress(make_optimizer.__module__, steps, "steps") as progress:
+    with Progress("Training", steps, "steps") as progress:
         for batch in torch.randint(len(training), (steps, BATCH_SIZE)):
             model(training[batch]).backward()
             optimizer.step()
@@ -83,17 +87,23 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
-    steps, passages = parser.parse_args().steps, read_passages()
+    parser.add_argument("--activation", choices=("gelu", "relu"), default="gelu")
+    options, passages = parser.parse_args(), read_passages()
     torch.set_num_threads(1)
-    exact, exact_loss = train(torch.optim.AdamW, 0, steps, passages)
+    exact, exact_loss = train(torch.optim.AdamW, 0, options, passages)
     rows, drifts = [("", "drift", "validation loss"), ("float32", "", f"{exact_loss:.4f}")], []
-    peers = {"stoker": AdamW8bit, "bitsandbytes": import_bitsandbytes().optim.AdamW8bit}
+    peers = {
+        "stoker": AdamW8bit,
+        "bitsandbytes": import_bitsandbytes().optim.AdamW8bit,
+        "stoker, float32 state": partial(AdamW8bit, state_bits=32),
+    }
     for name, make_optimizer in peers.items():
-        moved, loss = train(make_optimizer, 0, steps, passages)
+        moved, loss = train(make_optimizer, 0, options, passages)
         drifts.append(((moved - exact).norm() / exact.norm()).item())
         rows.append((name, f"{drifts[-1]:.2%}", f"{loss:.4f}"))
+        say(f"{name} drifted {drifts[-1]:.2%}")
     for seed in OTHER_SEEDS:
-        _, loss = train(torch.optim.AdamW, seed, steps, passages)
+        _, loss = train(torch.optim.AdamW, seed, options, passages)
         rows.append((f"float32, seed {seed}", "", f"{loss:.4f}"))
     print(format_table(rows, right=(1, 2)))
     print(
