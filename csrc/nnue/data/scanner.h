@@ -22,7 +22,7 @@ INLINE bool take_char(Scanner *s, int c) {
 
 INLINE bool is_any_of(int c, const char *set) {
     for (; *set; set++)
-        if (c == *set)
+        if (c == (uint8_t)*set)
             return true;
     return false;
 }
@@ -35,8 +35,8 @@ INLINE void skip_any_of(Scanner *s, const char *set) {
 // Take `word`, given in lower case, if it comes next in either case and nothing is joined to it.
 INLINE bool take_word(Scanner *s, const char *word) {
     Scanner rest = *s;
-    for (; *word; word++)
-        if (!take_char(&rest, *word) && !(is_letter(*word) && take_char(&rest, *word ^ 32)))
+    for (const uint8_t *c = (const uint8_t *)word; *c; c++)
+        if (!take_char(&rest, *c) && !(is_letter(*c) && take_char(&rest, *c ^ 32)))
             return false;
     if (is_letter(peek(&rest)) || is_digit(peek(&rest)) || is_any_of(peek(&rest), "./"))
         return false;
