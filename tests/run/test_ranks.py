@@ -109,6 +109,9 @@ def gathers(run):
     assert np.concatenate([each["at"] for each in found]).tolist() == list(range(23))
     assert [each["n"] for each in found] == [[6, 6, 6], [5]]
     assert run.gather(run.rank) == [0, 1, 2]  # no filler outlasts its loader
+    for outer in run.shard([[7]]):  # a filler on two ranks
+        assert [run.gather(inner) for inner in run.shard([[0], [1], [2]])] == [[0, 1, 2]]
+        assert run.gather(outer) == [7]
 
 
 def test_gather_gives_each_result_once_and_in_order(tmp_path):

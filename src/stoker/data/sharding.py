@@ -1,6 +1,7 @@
 """`shard`: one rank's share of a loader, resumable on any number of ranks."""
 
 import copy
+import itertools
 import operator
 import os
 import warnings
@@ -20,6 +21,8 @@ from stoker.data.state import VERSION, check_state, describe
 from stoker.errors import ConfigError, StokerWarning
 
 T = TypeVar("T")
+
+_CLOCK = itertools.count(1)
 
 
 class ShardedLoader(Generic[T]):
@@ -56,6 +59,7 @@ class ShardedLoader(Generic[T]):
         self.batches_per_step = world_size
         self.epoch = self.cursor = self.batch_index = 0
         self.is_filler = self.ends_step = False
+        self._given_at = 0  # when the current batch was given, if there is one
         self._presharded = presharded
         self._data = describe(loader, world_size if presharded else None)
         self._source = self._make_source()
@@ -97,6 +101,7 @@ class ShardedLoader(Generic[T]):
             self.cursor, self._mark, self.batch_index = turn.cursor, turn.mark, turn.place
             self.is_filler, self.ends_step = turn.is_filler and self.fill, turn.ends_step
             if self.fill or not turn.is_filler:
+                self._given_at = next(_CLOCK)
                 yield turn.batch
 
     def set_epoch(self, epoch: int) -> None:
@@ -105,7 +110,7 @@ class ShardedLoader(Generic[T]):
         if epoch != self.epoch:
             self._source.leave_epoch()
             self.epoch, self.cursor, self._mark, self._open = epoch, 0, None, None
-            self.is_filler = False
+            self.is_filler, self._given_at = False, 0
 
     def state_dict(self) -> dict[str, Any]:
         """The position: the same on every rank, and free of the world size.
@@ -155,6 +160,12 @@ class ShardedLoader(Generic[T]):
             advice = "With drop_last=True it needs at least batch_size samples."
         message = f"{self._name} is empty: it gave no batch in epoch {self.epoch}. {advice}"
         warnings.warn(message, StokerWarning, stacklevel=3)
+
+
+def latest_is_filler(loaders: Iterable[ShardedLoader[Any]]) -> bool:
+    """Whether the batch just given is a filler. One loader's loop may be inside another's."""
+    latest = max(loaders, key=lambda loader: loader._given_at, default=None)
+    return latest is not None and latest.is_filler
 
 
 def shard(

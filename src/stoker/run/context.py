@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from stoker.data import ShardedLoader, shard
+from stoker.data.sharding import latest_is_filler
 from stoker.errors import ConfigError, StokerError
 from stoker.run.checkpoints.keeper import Keeper
 from stoker.run.checkpoints.tracking import Tracked
@@ -188,7 +189,7 @@ class Run:
         Anything else gives a list. Every rank must call it, and gets the same result.
         """
         self._require_open()
-        return gather(self._group, value, any(each.is_filler for each in self._shards))
+        return gather(self._group, value, latest_is_filler(self._shards))
 
     def log(self, **metrics: object) -> None:
         """Add rank 0's numbers to the current step's row of metrics.jsonl."""
