@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -17,7 +17,7 @@ import torch
 from stoker.errors import ConfigError, SetupError, StokerWarning
 from stoker.extras import require_extra
 from stoker.terminal import printable, say
-from stoker.writing import write_atomically
+from stoker.writing import atomic_path
 
 Metric = float | str | None
 
@@ -62,12 +62,14 @@ class MetricsLog:
     def open(self, folder: Path, step: int, tensorboard: bool) -> None:
         """Drop the rows after `step`, which the run is about to take again."""
         path = folder / "metrics.jsonl"
-        rows = [row for row in _read_rows(path) if row["step"] <= step]
-        lines = [_line(row) for row in rows]
-        write_atomically(path, b"".join(lines))
-        self.latest = {key: value for row in rows for key, value in row.items()}
-        self._row = rows[-1] if rows else {}
-        self._row_start, self._end = sum(map(len, lines[:-1])), sum(map(len, lines))
+        self._row: dict[str, Metric] = {}
+        self._row_start = self._end = 0
+        with atomic_path(path) as partial, partial.open("wb") as kept:
+            for row in _read_rows(path):
+                if row["step"] <= step:
+                    self.latest |= row
+                    self._row, self._row_start = row, self._end
+                    self._end += kept.write(_line(row))
         self._board = _open_tensorboard(folder, step) if tensorboard else None
         self._file = path.open("r+b", buffering=0)
 
@@ -120,14 +122,14 @@ class MetricsLog:
             raise SetupError(f"Could not write {file.name}: {error.strerror}.") from error
 
 
-def _read_rows(path: Path) -> list[dict[str, Any]]:
+def _read_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The whole rows. A kill or a full disk may have cut the last."""
-    rows = []
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError, RecursionError):
-                rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+                row = json.loads(line)
+                if isinstance(row, dict) and isinstance(row.get("step"), int):
+                    yield row
 
 
 def _line(row: Mapping[str, Metric]) -> bytes:
