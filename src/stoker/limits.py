@@ -8,6 +8,7 @@ HEADER_BYTES = 100_000_000  # of a safetensors file or its index
 LINE_BYTES = 1 << 20
 BATCH_SIZE = 1 << 22  # chess positions
 HIDDEN_SIZE = 4096
+NETWORK_WEIGHTS = 1 << 28  # of a chess network in training, which takes 16 bytes for each
 PROTEIN_RESIDUES = 100_000  # the longest known protein has 45,212
 TENSOR_DIMENSIONS = 64
 PICKLE_DEPTH = 32  # of the dictionaries in a torch.save file

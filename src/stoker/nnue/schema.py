@@ -16,7 +16,7 @@ from stoker.nnue.architecture import (
     Architecture,
 )
 from stoker.nnue.data.settings import LoaderSettings
-from stoker.nnue.quantised.net import INT16_MAX, Constants
+from stoker.nnue.quantised.net import INT16_MAX, Constants, layout
 from stoker.run.schema import Adjustable, InputPath, RecipeConfig, Section, TrainSettings
 
 
@@ -102,8 +102,14 @@ class NnueModel(Section):
     )
 
     @model_validator(mode="after")
-    def _check_table(self) -> Self:
-        _ = self.architecture  # which refuses a table of the wrong length
+    def _check_together(self) -> Self:
+        architecture = self.architecture  # which refuses a table of the wrong length
+        weights = sum(array.size for array in layout(architecture, Constants()))
+        if weights > limits.NETWORK_WEIGHTS:
+            raise ValueError(
+                f"{architecture} has {weights:,} weights, past the limit of "
+                f"{limits.NETWORK_WEIGHTS:,}. Use narrower layers or fewer buckets"
+            )
         return self
 
     @property

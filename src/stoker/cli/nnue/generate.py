@@ -45,7 +45,9 @@ _DEFAULT_NODES = 5000
     help="Stop a game here, and judge it by its last score.",
 )
 @click.option("--option", "options", multiple=True, metavar="NAME=VALUE", help="Set a UCI option.")
-@click.option("--jobs", type=_POSITIVE, help="Engines to run at once: one a core by default.")
+@click.option(
+    "--jobs", type=click.IntRange(1, 1024), help="Engines to run at once: one a core by default."
+)
 @click.option("--seed", default=0, help="Another seed gives other openings.")
 @click.option("--timeout", default=60, type=_POSITIVE, help="Seconds to wait for each move.")
 def command(
