@@ -23,7 +23,7 @@ class Library:
     """One build. `c` holds the functions and constants of the `csrc/**/*_api.h` headers."""
 
     isa: str
-    ffi: FFI
+    ffi: Any  # a cffi.FFI, whose stubs know nothing of the structs that it makes
     c: Any
 
     def pointer(self, ctype: str, address: int) -> Any:

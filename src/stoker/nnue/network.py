@@ -1,9 +1,9 @@
 """The NNUE network, an ordinary torch module."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise as consecutive
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +80,8 @@ class Network(nn.Module):
         _, loss, gradients = fused_step(
             architecture, weights, batch, power=power, with_gradients=training
         )
-        return _KnownGradients.apply(loss, gradients, *weights) if training else loss
+        attach: Callable[..., Tensor] = _KnownGradients.apply
+        return attach(loss, gradients, *weights) if training else loss
 
     def input_weight(self) -> Tensor:
         """The input weights as an engine gets them: with the factoriser added to each bucket."""
@@ -102,8 +103,8 @@ class Network(nn.Module):
         return str(self.architecture)
 
     def _weights(self) -> list[Tensor]:
-        dense: list[Any] = [part for layer in self.layers for part in (layer.weight, layer.bias)]
-        return [self.input_weight(), self.input.bias, *dense]
+        dense = [part for layer in self.layers for part in (layer.weight, layer.bias)]
+        return cast(list[Tensor], [self.input_weight(), self.input.bias, *dense])
 
 
 def _need_gradients(weights: Sequence[Tensor]) -> bool:

@@ -81,4 +81,4 @@ def _multiply(left: Integers, right: Integers, one: int) -> Integers:
 
 def _divide(values: Integers, divisor: int) -> Integers:
     """Towards zero, as C does."""
-    return np.sign(values) * (np.abs(values) // divisor)
+    return np.where(values < 0, -(-values // divisor), values // divisor)
