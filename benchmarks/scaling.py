@@ -36,6 +36,7 @@ from tests.esm.tiny import random_proteins, save_tiny_model, write_fasta, write_
 
 MOST_TIME_RATIO = 15  # linear is 10, and quadratic 100
 OPEN_FILES = 256
+SHUFFLE_BUFFER = 1 << 19
 BATCH = 32  # of the sharded loaders
 
 
@@ -65,13 +66,17 @@ def write_files(count: int, compress: Callable[[bytes], bytes] = bytes) -> None:
         Path("data", str(number)).hardlink_to(first)
 
 
-def read_epoch(_: int, files: Any = "data", **options: Any) -> None:
-    with BatchLoader(files, 16384, shuffle_buffer=1 << 19, **options) as loader:
+def read_epoch(_: int) -> None:
+    with BatchLoader("data", 16384, shuffle_buffer=SHUFFLE_BUFFER) as loader:
         deque(loader, maxlen=0)
 
 
 def read_weighted(count: int) -> None:
-    read_epoch(count, sorted(Path("data").iterdir()), weights=[1] * count)
+    """Every batch draws from every entry, so the number of batches is held still."""
+    files, weights = sorted(Path("data").iterdir()), [1] * count
+    with BatchLoader(files, 16384, weights=weights, shuffle_buffer=SHUFFLE_BUFFER) as loader:
+        for _ in range(50):
+            loader.next_batch("cpu")
 
 
 def model_of(tensors: int) -> nn.Module:
@@ -130,7 +135,7 @@ FINE_TUNE = command(
     "train esm-finetune data.train=input model.name=model run.threads=1 train.epochs=1"
 )
 CONVERT = command("nnue convert data -o out --to bullet")
-SHUFFLE = command("nnue shuffle data -o out --memory 4")
+SHUFFLE = command("nnue shuffle data -o out --memory 8")
 INFO = command("nnue info data")  # its hashes of boards are bounded, at 34 MB and a copy
 # Each streaming job starts from a size that fills its buffers. A block of binpack decodes to 12 MB.
 JOBS = {
@@ -141,10 +146,10 @@ JOBS = {
     "files: an epoch": Job(300, write_files, read_epoch, 32),
     "files: info": Job(100, write_files, INFO, 64),
     "files: gzip": Job(50, partial(write_files, compress=gzip.compress), read_epoch, 32),
-    "files: weighted": Job(50, write_files, read_weighted),
-    "tensors: save": Job(2000, None, save_model),
-    "tensors: load": Job(2000, save_model, load_model),
-    "tensors: list": Job(2000, save_model, command("weights model.safetensors")),
+    "files: weighted, 50 batches": Job(50, write_files, read_weighted),
+    "tensors: save": Job(4000, None, save_model),
+    "tensors: load": Job(4000, save_model, load_model),
+    "tensors: list": Job(4000, save_model, command("weights model.safetensors")),
     "sequences: embed": Job(2000, write_sequences, EMBED, 8),
     "rows: embed": Job(2000, write_rows, EMBED, 8),
     "rows: fine-tune": Job(300, write_rows, FINE_TUNE),
