@@ -236,3 +236,10 @@ def test_a_forked_process_is_refused_rather_than_left_waiting(numbered, monkeypa
 def test_the_readers_need_no_torch():
     code = "import sys, stoker.nnue.data.positions; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_weighted_entries_do_not_each_hold_a_file_open(numbered, tmp_path):
+    with BatchLoader(numbered(*[1000] * 30), 300, weights=[1] * 30, shuffle_buffer=1) as loader:
+        loader.next_batch()
+        assert len(open_under(tmp_path)) <= 3  # a thread may be opening and closing some meanwhile

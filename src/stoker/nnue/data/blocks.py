@@ -37,10 +37,14 @@ class BlockReader:
         while self._open:
             self._open.popitem()[1].close()
 
+    def close_stored(self) -> None:
+        """Only a streamed file has a place to lose."""
+        for stored in [file for file in self._open if not file.is_streamed]:
+            self._open.pop(stored).close()
+
     def read(self, file: DataFile, index: int) -> Block:
         if file not in self._open:
-            for stored in [other for other in self._open if not other.is_streamed]:
-                self._open.pop(stored).close()
+            self.close_stored()
             self._open[file] = _open(file)
         block = _read_block(file, self._open[file], index)
         if index == file.blocks - 1:

@@ -108,6 +108,7 @@ class WindowDecoder:
             if len(group) == self._workers.threads or file.format.layout == "records":
                 yield group
                 group = []
+        self._reader.close_stored()  # with weights, there may be thousands of these readers
         if group:
             yield group
 
