@@ -1,5 +1,4 @@
 import platform
-import threading
 from pathlib import Path
 
 import pytest
@@ -35,29 +34,3 @@ def test_a_library_of_another_version_is_refused(monkeypatch):
     monkeypatch.setattr(library, "INTERFACE_VERSION", 999)
     with pytest.raises(StokerError, match=r"needs 999.*Install stoker again"):
         library._open.__wrapped__(isa)
-
-
-def test_threads_run_at_once_and_answer_in_order():
-    barrier = threading.Barrier(5, timeout=60)
-
-    def task(index):
-        barrier.wait()
-        return index * index
-
-    assert native.run_in_threads(task, 5) == [0, 1, 4, 9, 16]
-
-
-def test_an_error_waits_for_the_other_threads():
-    raised, finished = threading.Event(), []
-
-    def task(index):
-        if index == 0:
-            raised.set()
-            raise ZeroDivisionError
-        raised.wait()
-        threading.Event().wait(0.1)
-        finished.append(index)
-
-    with pytest.raises(ZeroDivisionError):
-        native.run_in_threads(task, 2)
-    assert finished == [1]

@@ -1,27 +1,90 @@
 """Worker threads for C calls. cffi releases the GIL during each, so they run side by side.
 
-The library has no threads of its own: a second OpenMP runtime beside torch's can crash.
+The library has no threads of its own: a second OpenMP runtime beside torch's can crash. And after
+each operation torch's workers spin for milliseconds, on the cores that any other threads would
+need. So where they can be reached, the calls are made on those same workers.
 """
 
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cffi import FFI
 
 T = TypeVar("T")
+Team = Callable[[Callable[[], None]], None]  # calls its argument on each of its threads
 
 _MOST_THREADS = 1024  # a pool starts a thread only when all of its others are busy
 
 
 def run_in_threads(task: Callable[[int], T], count: int) -> list[T]:
-    """Return `[task(0), ..., task(count - 1)]`, computed at once. The caller runs the first."""
-    others = [_pool(os.getpid()).submit(task, index) for index in range(1, count)]
+    """Return `[task(0), ..., task(count - 1)]`, computed side by side. None may wait for another.
+
+    It returns or raises only once all have ended, since they may use the caller's memory.
+    """
+    if count == 1:
+        return [task(0)]
+    results: dict[int, T] = {}
+    waiting = iter(range(count))
+
+    def work() -> None:
+        for index in waiting:
+            results[index] = task(index)
+
+    if team := _torchs_team():
+        team(work)
+    else:
+        _on_own_threads(work, count)
+    return [results[index] for index in range(count)]
+
+
+@cache
+def _torchs_team() -> Team | None:
+    """torch's OpenMP threads, by way of the entry point that gcc's `omp parallel` compiles to."""
+    import torch
+
+    if sys.platform != "linux" or "backend: OpenMP" not in torch.__config__.parallel_info():
+        return None
+    ffi: Any = FFI()
+    ffi.cdef("void GOMP_parallel(void (*)(void *), void *, unsigned threads, unsigned flags);")
+
     try:
-        first = task(0)
+        runtime = ffi.dlopen(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+        entry = ffi.callback("void(void *)", lambda handle: _catching(*ffi.from_handle(handle)))
+    except (OSError, MemoryError):  # the second, where the system forbids callbacks
+        return None
+    if not hasattr(runtime, "GOMP_parallel"):
+        return None
+
+    def team(work: Callable[[], None]) -> None:
+        errors: list[BaseException] = []
+        # Always the whole team: asking for fewer threads would end the others.
+        runtime.GOMP_parallel(entry, ffi.new_handle((work, errors)), torch.get_num_threads(), 0)
+        if errors:
+            raise errors[0]
+
+    return team
+
+
+def _catching(work: Callable[[], None], errors: list[BaseException]) -> None:
+    try:
+        work()
+    except BaseException as error:  # it can't pass through C
+        errors.append(error)
+
+
+def _on_own_threads(work: Callable[[], None], count: int) -> None:
+    others = [_pool(os.getpid()).submit(work) for _ in range(1, count)]
+    try:
+        work()
     finally:
-        wait(others)  # they may be using memory that the caller is about to free
-    return [first, *(other.result() for other in others)]
+        wait(others)
+    for other in others:
+        other.result()
 
 
 @cache

@@ -80,14 +80,14 @@ class Network(nn.Module):
         _, loss, gradients = fused_step(
             architecture, weights, batch, power=power, with_gradients=training
         )
-        attach: Callable[..., Tensor] = _KnownGradients.apply
-        return attach(loss, gradients, *weights) if training else loss
+        return _with_gradients(loss, gradients, *weights) if training else loss
 
     def input_weight(self) -> Tensor:
         """The input weights as an engine gets them: with the factoriser added to each bucket."""
         if self.factoriser is None:
             return self.input.weight
-        return (self.input.weight.unflatten(0, (-1, INPUTS)) + self.factoriser).flatten(0, 1)
+        by_bucket = torch.unflatten(self.input.weight, 0, (-1, INPUTS))
+        return (by_bucket + self.factoriser).flatten(0, 1)
 
     @torch.no_grad()
     def clip_weights(self, limit: float = 1.98) -> None:
@@ -123,3 +123,6 @@ class _KnownGradients(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
+
+
+_with_gradients: Callable[..., Tensor] = _KnownGradients.apply
