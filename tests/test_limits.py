@@ -4,17 +4,18 @@ import tracemalloc
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 from stoker import limits
 from stoker.cli import train
 from stoker.esm.alphabet import CONTEXT
-from stoker.nnue import architecture
+from stoker.nnue import BatchLoader, architecture
 from stoker.nnue.data.library_stream import _MOST_POSITIONS
 from stoker.nnue.schema import NnueData, NnueModel
 from stoker.run.logs import MetricsLog
 from stoker.run.schema import RunSettings
-from tests.oversized import CASES, MEMORY_CAP, STATUS, memory_cap
+from tests.oversized import CASES, MEMORY_CAP, RECORD, STATUS, memory_cap
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
 
@@ -104,3 +105,14 @@ def test_resuming_holds_no_more_than_a_row_of_the_metrics(tmp_path):
         tracemalloc.stop()
     assert (tmp_path / "metrics.jsonl").read_text() == rows
     assert peak < 4 * len(rows)
+
+
+@needs_linux
+def test_weighted_entries_keep_no_file_open(tmp_path):
+    files = [tmp_path / f"{number}.txt" for number in range(20)]
+    for file in files:
+        file.write_bytes(RECORD * 20_000)  # several blocks, of which a batch needs one
+    before = psutil.Process().num_fds()
+    with BatchLoader(files, 200, weights=[1] * 20, shuffle=False, shuffle_buffer=20) as loader:
+        loader.next_batch("cpu")
+        assert psutil.Process().num_fds() <= before + 1
