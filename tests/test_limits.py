@@ -2,6 +2,7 @@ import csv
 import re
 import tracemalloc
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -15,7 +16,7 @@ from stoker.nnue.data.library_stream import _MOST_POSITIONS
 from stoker.nnue.schema import NnueData, NnueModel
 from stoker.run.logs import MetricsLog
 from stoker.run.schema import RunSettings
-from tests.oversized import CASES, MEMORY_CAP, RECORD, STATUS, memory_cap
+from tests.oversized import CASES, MEMORY_CAP, RECORD, STATUS, demo, memory_cap
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
 
@@ -116,3 +117,16 @@ def test_weighted_entries_keep_no_file_open(tmp_path):
     with BatchLoader(files, 200, weights=[1] * 20, shuffle=False, shuffle_buffer=20) as loader:
         loader.next_batch("cpu")
         assert psutil.Process().num_fds() <= before + 1
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    "together", ["data.batch_size=4194304", "data.batch_size=65536 model.layers=[4096]"]
+)
+def test_running_out_of_memory_is_a_message(together, tmp_path, monkeypatch):
+    """The first fails in NumPy, and the second in torch."""
+    monkeypatch.chdir(tmp_path)
+    import_module("torch._dynamo")  # as the first optimizer would, within the cap
+    case = demo(f"{together} data.validation=0 run.threads=1 train.steps=1", "Out of memory")
+    with memory_cap():
+        assert case.says in case.refusal()

@@ -1,5 +1,6 @@
 """The `stoker` command. Results go to standard output, and all else to standard error."""
 
+import re
 import warnings
 from typing import Any
 
@@ -8,6 +9,9 @@ import click
 from stoker import __version__
 from stoker.cli.group import LazyGroup
 from stoker.errors import StokerError, StokerWarning
+
+# torch has no class of error for this on the CPU.
+_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory")
 
 
 class _Main(LazyGroup):
@@ -30,6 +34,11 @@ class _Main(LazyGroup):
                 return super().invoke(ctx)
             except StokerError as error:
                 raise click.ClickException(printable(str(error))) from error
+            except (MemoryError, RuntimeError) as error:
+                if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+                    raise
+                message = f"Out of memory. Use smaller batches or a smaller model.\n{error}"
+                raise click.ClickException(printable(message.strip())) from error
 
 
 @click.group(
