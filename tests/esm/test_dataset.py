@@ -40,6 +40,7 @@ def rows(dataset):
         (["1,234", "2,500"], ";", [1.234, 2.5]),
         (["1.234", "2.500"], ";", [1.234, 2.5]),
         (["1,234", "2.5", "1 000.5"], "\t", [1234, 2.5, 1000.5]),
+        (["45%", "7,5 %"], ";", [45, 7.5]),
         ([str(n) for n in range(11)], ",", list(range(11))),
     ],
 )
@@ -54,6 +55,9 @@ def test_numbers_as_people_write_them(load, cells, separator, values):
         (["b", "a", "b"], {}, ("a", "b"), [1, 0, 1]),
         (["10", "2", "2.0", "-1"], {}, ("-1", "2", "10"), [2, 1, 1, 0]),
         (["a\u00a0b", "a  b", "e\u0301", "\u00e9"], {}, ("a b", "\u00e9"), [0, 0, 1, 1]),
+        (["60S", "40S"], {}, ("40S", "60S"), [1, 0]),
+        (["3.4.21", "2.7.1"], {}, ("2.7.1", "3.4.21"), [1, 0]),
+        (["5%", "10%"], {"task": "classification"}, ("10%", "5%"), [1, 0]),
         (["+", "-", "Na"], {}, ("+", "-", "Na"), [0, 1, 2]),
         (["1.10", "1.1"], {"task": "classification"}, ("1.1", "1.10"), [1, 0]),
         (["0", "1"], {"task": "regression"}, (), [0, 1]),
@@ -68,6 +72,7 @@ def test_classes(load, cells, settings, classes, indices):
     ("cells", "warning", "expected"),
     [
         (["a", "", "b", "NA"], r"lines 3 \(p1\), 5 \(p3\): rows with no label", [0, 1]),
+        (["a", "#DIV/0!", "b", "#NAME?"], r"lines 3 \(p1\), 5 \(p3\): rows with no", [0, 1]),
         (["Golgi", "golgi", "Golgi", "x"], r"line 3 \(golgi as Golgi\)", [0, 0, 0, 1]),
     ],
 )
@@ -82,6 +87,9 @@ def test_odd_labels_get_a_warning(load, cells, warning, expected):
         (["1,234", "2,500"], {"separator": "\t"}, "line 2: .*could be 1.234 or 1234"),
         ([*(f"{n}.5" for n in range(20)), ">100"], {}, "line 22: expected a number.*'>100'"),
         (["0.5", "1.5", "2.5", "n.d."], {}, "line 5: expected a number.*'n.d.'"),
+        (["0.5 nM", "12 nM", "3 µM"], {}, "line 2: expected a number.*'0.5 nM'.*no unit"),
+        (["61.5 ± 2", "48.1 ± 1.5"], {}, "line 2: expected a number"),
+        (["45.5%", "0.3"], {}, "line 2: expected a number"),
         (["1", "1e999"], {"task": "regression"}, "line 3: expected a number"),
         (["a", "a"], {}, "nothing to learn"),
         (["a,1", "b,2"], {"header": "tm,ph"}, "line 1: .*id, sequence, tm, ph.*label_column"),
@@ -97,6 +105,8 @@ def test_faults_get_an_error(load, cells, options, message):
 
 def test_label_column_is_the_only_other_one_or_is_named(load):
     assert targets(load(["1.5", "2"], "Tm (°C)")) == [1.5, 2]
+    assert targets(load(["a,1.5", "b,2"], "site,Tm (°C)", label_column="tm")) == [1.5, 2]
+    assert targets(load(["9,1.5", "8,2"], "Tm (°F),Tm", label_column="tm")) == [1.5, 2]
     assert targets(load(["a,1.5", "b,2"], "label,Melting Point", label_column="melting_point")) == [
         1.5,
         2,
@@ -155,4 +165,4 @@ def test_splits_from_tables_warn_of_leaks_and_new_classes(load, tmp_path):
 def test_the_deeploc_table(real_data):
     path = real_data / "protein/deeploc_small.csv"
     dataset = load_dataset(EsmData(train=path, validation=0, max_residues=256, long="cut"), 0)
-    assert dataset.summary.endswith("and cut; 1,655 train, 0 validation, 490 test; 10 classes")
+    assert "and cut; 1,655 train, 0 validation, 490 test; 10 classes: Cell" in dataset.summary

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from safetensors import safe_open
 
 from stoker.esm import Esm2, parts
 from stoker.esm.outputs import as_text
+from stoker.esm.source import ProteinFile
 from tests.esm.commands import stoker, stoker_main
 from tests.esm.tiny import random_proteins, save_tiny_model, write_fasta
 from tests.run.processes import needs_fork, run_ranks
@@ -84,7 +86,7 @@ def test_only_what_a_spreadsheet_would_run_is_marked():
     marked = ["@x", "+A1", "-2+3", " =x", "a;=x", "\t=x", "\uff1dx"]
     assert [as_text(cell).replace("'", "") for cell in marked] == marked
     assert all("'" in as_text(cell) for cell in marked)
-    assert [as_text(cell) for cell in ("-1", "P1-2", "a=b")] == ["-1", "P1-2", "a=b"]
+    assert [as_text(cell) for cell in ("-1", "P1-2", "a=b", "+")] == ["-1", "P1-2", "a=b", "+"]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +151,21 @@ def test_a_killed_job_resumes_on_any_number_of_processes(tiny, tmp_path):
     assert "Resuming: 29% was done" in outcome.outputs[0]
     assert broken.read_bytes() == whole.read_bytes()
     assert not folder.exists()
+
+
+def test_ctrl_c_says_that_the_work_is_kept(tiny, fasta, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts.Parts, "results", Mock(side_effect=KeyboardInterrupt))
+    result = stoker("esm", "embed", fasta, "--model", tiny, "-o", tmp_path / "a.npz", fails=True)
+    assert "a.npz.parts. Give the same command to carry on" in result.stderr
+
+
+def test_work_in_another_precision_is_not_taken_over(tiny, fasta, tmp_path):
+    model, proteins = Esm2.load(tiny, dtype=torch.bfloat16), ProteinFile(fasta, 1022, "window")
+    with parts.open_job(tmp_path / "out.npz", "cpu") as run:
+        for dtype in (torch.bfloat16, torch.float32):  # the same values in both
+            job = parts.Parts(run, proteins, model.to(dtype), "")
+            job.compute(lambda batch: torch.zeros(len(batch.residues), 1, 1), None, "")
+        assert len(list(run.dir.glob("*.npz"))) == 2
 
 
 def die_while_writing(*arguments):

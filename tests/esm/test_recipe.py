@@ -12,7 +12,7 @@ from stoker.esm.feeding import LengthBuckets
 from stoker.esm.labels import Task
 from stoker.esm.metrics import scores_of
 from tests.esm.commands import stoker
-from tests.esm.tiny import KINDS, labelled_rows, write_labelled_table
+from tests.esm.tiny import KINDS, labelled_rows, save_tiny_model, write_fasta, write_labelled_table
 from tests.run.processes import needs_fork, stoker_train, train_through_kills
 
 
@@ -98,6 +98,28 @@ def test_transformers_reads_the_tuned_trunk(settings, tmp_path):
     theirs = EsmModel.from_pretrained(tmp_path / "run", add_pooling_layer=False)
     batch = ours.pack(["MKTAYIAKQR"])
     assert_close(ours(batch), theirs(batch.tokens[None]).last_hidden_state[0])
+
+
+def test_the_listed_splits_give_the_test_score_again(settings, tmp_path):
+    folder, table, rows = tmp_path / "run", tmp_path / "table.csv", labelled_rows(60)
+    fasta = write_fasta(tmp_path / "proteins.fasta", [row[1] for row in rows])
+    table.write_text("id,charge\n" + "".join(f"{row[0]},{row[3]}\n" for row in rows[::-1]))
+    stoker("train", *settings, f"run.dir={folder}", f"data.sequences={fasta}", "model.tune=head")
+    predicted = {row["id"]: float(row["prediction"]) for row in predictions(folder, fasta)}
+    listed = csv.DictReader((folder / "splits_used.csv").read_text().splitlines())
+    errors = [
+        predicted[row["id"]] - float(row["label"]) for row in listed if row["split"] == "test"
+    ]
+    rmse = np.sqrt(np.mean(np.square(errors)))
+    assert len(errors) == 12 and metrics(folder)[-1]["test_rmse"] == pytest.approx(rmse, rel=1e-5)
+
+
+def test_a_run_does_not_write_over_the_model_that_it_starts_from(settings, tmp_path):
+    folder = save_tiny_model(tmp_path / "mine")
+    before = weights(folder)
+    result = stoker("train", *settings, f"model.name={folder}", f"run.dir={folder}", fails=True)
+    assert "would write over" in result.stderr
+    assert_close(weights(folder), before, rtol=0, atol=0)
 
 
 def test_predicted_labels_are_no_formulas(settings, tmp_path):

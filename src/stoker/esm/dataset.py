@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from stoker.errors import CheckpointError, DataError
 from stoker.esm.findings import Findings, shortened
+from stoker.esm.ids import Match, look_up, short_ids
 from stoker.esm.labels import Label, Task, make_task, read_labels
 from stoker.esm.proteins import Protein, describe_lengths, fit_length, noting_duplicates
 from stoker.esm.schema import EsmData, IdFiles
@@ -35,6 +36,7 @@ class Dataset:
     task: Task
     splits: dict[str, list[Sample]]
     summary: str
+    listing: list[tuple[str, str, str | float]]  # the id, split and label of each row
 
     def state_dict(self) -> dict[str, str]:
         """A run tracks this, so that it won't resume on a table that was edited."""
@@ -61,11 +63,12 @@ class _Entry:
 def load_dataset(settings: EsmData, seed: int) -> Dataset:
     files: list[Findings] = []
     entries: list[_Entry] = []
+    fastas = list(_files(settings.sequences))
     for split in SPLITS:
-        for path in _tables(getattr(settings, split)):
-            files.append(Findings(path))
-            entries += _read_entries(files[-1], split, settings)
-    files += _split_by_ids(entries, settings.ids)
+        for table in _files(getattr(settings, split)):
+            files.append(table)
+            entries += _read_entries(table, fastas, split, settings)
+    files += [*fastas, *_split_by_ids(entries, settings.ids)]
     entries = [entry for entry in entries if entry.split]
     _split_at_random(entries, settings, seed)
     if all(entry.split != "train" for entry in entries):
@@ -76,46 +79,62 @@ def load_dataset(settings: EsmData, seed: int) -> Dataset:
         findings.warn()
 
     splits: dict[str, list[Sample]] = {split: [] for split in SPLITS}
+    listing = []
     for entry, target in zip(entries, targets, strict=True):
-        splits[str(entry.split)].append(Sample(entry.protein.sequence, target))
+        split = str(entry.split)
+        splits[split].append(Sample(entry.protein.sequence, target))
+        listing.append((entry.protein.id, split, classes[int(target)] if classes else target))
     task = make_task(classes, [sample.target for sample in splits["train"]])
     long_count = sum(entry.is_long for entry in entries)
     lengths = describe_lengths(len(entries), long_count, settings.max_residues, settings.long)
     sizes = ", ".join(f"{len(samples):,} {split}" for split, samples in splits.items())
-    return Dataset(task, splits, f"{lengths}; {sizes}; {task}")
+    return Dataset(task, splits, f"{lengths}; {sizes}; {task}", listing)
 
 
-def _tables(setting: float | Sequence[Path]) -> Iterator[Path]:
+def _files(setting: float | Sequence[Path] | None) -> Iterator[Findings]:
     for path in setting if isinstance(setting, Sequence) else ():
         matches = [] if path.exists() else sorted(glob.glob(str(path)))  # noqa: PTH207
-        yield from map(Path, matches or [str(path)])
+        yield from (Findings(Path(match)) for match in matches or [str(path)])
 
 
-def _read_entries(findings: Findings, split: str, settings: EsmData) -> list[_Entry]:
+def _read_entries(
+    table: Findings, fastas: list[Findings], split: str, settings: EsmData
+) -> list[_Entry]:
     entries = []
     by_column = split == "train" and settings.ids == IdFiles()
     named = settings.named_columns()
     if not by_column:
         named.pop("split", None)
-    for row in read_table(findings.path, findings, named, labelled=True):
-        name, line = row.protein.id, row.protein.line
-        if not row.label:
-            findings.note(line, "rows with no label were left out.", name)
-            continue
-        protein = fit_length(row.protein, settings.max_residues, settings.long, findings)
+    for row, whole, source in _labelled_proteins(table, fastas, named):
+        protein = fit_length(whole, settings.max_residues, settings.long, source)
+        protein = protein._replace(id=row.id, line=row.line)
         entries.append(
             _Entry(
                 protein,
-                Label(row.label, line, findings, row.separator),
-                _split_of(row.split, protein, findings) if by_column else split,
-                is_long=len(row.protein.sequence) > settings.max_residues,
+                Label(row.label, row.line, table, row.separator),
+                _split_of(row.split, protein, table) if by_column else split,
+                is_long=len(whole.sequence) > settings.max_residues,
             )
         )
     if not entries:
-        findings.warn()
-        raise DataError(f"{findings.path}: expected rows with a sequence and a label, found none.")
-    list(noting_duplicates((entry.protein for entry in entries), findings))
+        table.warn()
+        raise DataError(f"{table.path}: expected rows with a sequence and a label, found none.")
+    list(noting_duplicates((entry.protein for entry in entries), table))
     return entries
+
+
+def _labelled_proteins(
+    table: Findings, fastas: list[Findings], named: Mapping[str, str]
+) -> list[Match]:
+    rows = []
+    for row in read_table(table, named, labelled=True, by_id=bool(fastas)):
+        if row.label:
+            rows.append(row)
+        else:
+            table.note(row.line, "rows with no label were left out.", row.id)
+    if fastas:
+        return look_up(rows, table, fastas)
+    return [Match(row, protein, table) for row in rows if (protein := row.protein(table))]
 
 
 def _split_of(cell: str | None, protein: Protein, findings: Findings) -> str | None:
@@ -132,7 +151,7 @@ def _split_of(cell: str | None, protein: Protein, findings: Findings) -> str | N
 
 def _split_by_ids(entries: list[_Entry], files: IdFiles) -> list[Findings]:
     pool = [entry for entry in entries if entry.split == "train"]
-    known = {entry.protein.id for entry in pool}
+    known = _by_any_id({entry.protein.id for entry in pool})
     lists = {split: Findings(path) for split in SPLITS if (path := getattr(files, split))}
     assigned: dict[str, str] = {}
     for split, findings in lists.items():
@@ -148,14 +167,22 @@ def _split_by_ids(entries: list[_Entry], files: IdFiles) -> list[Findings]:
     return list(lists.values())
 
 
-def _listed_ids(findings: Findings, known: set[str]) -> list[tuple[int, str]]:
+def _by_any_id(ids: set[str]) -> dict[str, list[str]]:
+    known: dict[str, list[str]] = {}
+    for name in sorted(ids):
+        for short in short_ids(name):
+            known.setdefault(short, []).append(name)
+    return known | {name: [name] for name in ids}
+
+
+def _listed_ids(findings: Findings, known: Mapping[str, list[str]]) -> list[tuple[int, str]]:
     """An id is a whole line, or else its first word or cell."""
     listed = []
     for line, text in read_lines(findings.path):
         whole = text.strip().strip('"\x1a')
         first = re.split(r'[\s,;"]', whole.removeprefix(">"))[0]
-        if whole in known or first in known:
-            listed.append((line, whole if whole in known else first))
+        if name := next((name for name in (whole, first, *short_ids(first)) if name in known), ""):
+            listed += [(line, each) for each in known[name]]
         elif first and first[0] != "#" and first.lower() not in USUAL_HEADERS["id"]:
             findings.note(line, "ids that have no labelled row were ignored.", whole)
     if not listed:

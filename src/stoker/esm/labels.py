@@ -4,7 +4,7 @@ import re
 import statistics
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat
@@ -21,6 +21,9 @@ _NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
+# A number that may have a bound or a unit: >100, 12.5 nM, 61 ± 2.
+_QUANTITY = re.compile(r"[<>≤≥~=\s]*([+\u2212-]?[\d.,]++(?:[eE][+-]?\d++)?)(?:\s*±.*|\D*)")
+_MOST_CLASSES_SHOWN = 12
 
 
 class Label(NamedTuple):
@@ -44,19 +47,23 @@ class Task(BaseModel):
         return len(self.classes) or 1
 
     def __str__(self) -> str:
-        return f"{len(self.classes)} classes" if self.classes else "regression"
+        if not self.classes:
+            return f"regression, with labels of {self.mean:.4g} on average"
+        names = [shortened(name, 24) for name in self.classes[:_MOST_CLASSES_SHOWN]]
+        more = ", ..." * (len(self.classes) > _MOST_CLASSES_SHOWN)
+        return f"{len(self.classes):,} classes: {', '.join(names)}{more}"
 
 
 def read_labels(labels: Sequence[Label], kind: str) -> tuple[tuple[str, ...], list[float]]:
     """The classes, if any, and for each label the index of its class, or else its value."""
-    readings = [_readings(label.text) for label in labels]
+    unit = "%" if all(label.text.endswith("%") for label in labels) else ""
+    readings = [_readings(label.text.removesuffix(unit).rstrip()) for label in labels]
     distinct = dict(zip((label.text for label in labels), readings, strict=True))
-    numbers = [min(values.values()) for values in distinct.values() if values]
-    if kind == "auto" and len(numbers) < len(distinct):
-        # Many numbers and a few words, such as ">100", are measurements with a fault.
-        is_measured = len(numbers) > len(distinct) / 2 and not _are_codes(numbers)
-        kind = "regression" if is_measured else "classification"
-    if kind == "classification" and not all(map(_is_whole, distinct.values())):
+    if kind == "auto" and unit and all(distinct.values()):
+        kind = "regression"
+    elif kind == "auto" and not all(distinct.values()):
+        kind = "regression" if _look_measured(distinct) else "classification"
+    if kind == "classification" and (unit or not all(map(_is_whole, distinct.values()))):
         return _classes(labels)
     values = _numbers(labels, readings)
     levels = sorted(set(values))
@@ -100,6 +107,16 @@ def _readings(text: str) -> dict[str, float]:
     return {mark: value for mark, value in values.items() if abs(value) < 1e100}
 
 
+def _look_measured(distinct: Mapping[str, dict[str, float]]) -> bool:
+    """Whether labels that aren't all plain numbers are measurements with a fault, or a unit."""
+    numbers = []
+    for text, values in distinct.items():
+        quantity = _QUANTITY.fullmatch(text)
+        if found := values or (quantity and _readings(quantity[1])):
+            numbers.append(min(found.values()))
+    return len(numbers) > len(distinct) / 2 and not _are_codes(sorted(set(numbers)))
+
+
 def _are_codes(levels: Sequence[float]) -> bool:
     return len(levels) <= _MOST_NUMBERED_CLASSES and all(map(float.is_integer, levels))
 
@@ -125,8 +142,8 @@ def _number(label: Label, values: dict[str, float], marks: set[str]) -> float:
     if not values:
         raise label.findings.error(
             label.line,
-            f"expected a number as the label, found {text!r}. Correct or remove it, or set "
-            "data.task to classification.",
+            f"expected a number as the label, found {text!r}. Write it with no unit, or remove "
+            "it, or set data.task to classification.",
         )
     if len(set(values.values())) == 1:
         return next(iter(values.values()))

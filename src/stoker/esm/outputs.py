@@ -25,7 +25,7 @@ Results = Iterable[tuple[Protein, Rows]]  # a protein has one row, or one for ea
 TABLE_SUFFIXES = (".csv", ".tsv")
 EMBEDDING_SUFFIXES = (".npz", ".safetensors", *TABLE_SUFFIXES)
 
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+_NUMBER_OR_SIGN = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?|[+-]")
 # A spreadsheet set to another language starts a cell after a semicolon, too.
 _BEFORE_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[ \"]*[-=+@\uff0d\uff1d\uff0b\uff20])")
 
@@ -46,7 +46,7 @@ def check_room_for_ids(output: Path, proteins: ProteinFile) -> None:
 
 def as_text(cell: str) -> str:
     """Put an apostrophe before what a spreadsheet would take for a formula."""
-    return cell if _NUMBER.fullmatch(cell) else _BEFORE_FORMULA.sub(r"\1'", cell)
+    return cell if _NUMBER_OR_SIGN.fullmatch(cell) else _BEFORE_FORMULA.sub(r"\1'", cell)
 
 
 def write_table(output: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

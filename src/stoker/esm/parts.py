@@ -23,7 +23,7 @@ from stoker.esm.packing import Packed, default_batch_tokens, map_in_batches, wit
 from stoker.esm.proteins import Protein
 from stoker.esm.source import ProteinFile
 from stoker.run.context import Run
-from stoker.terminal import Progress
+from stoker.terminal import Progress, say
 from stoker.writing import atomic_path
 
 _BATCHES_IN_PART = 4
@@ -44,7 +44,9 @@ def open_job(output: Path, device: str) -> Iterator[Run]:
         if run.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)
     except BaseException:
-        if run.rank == 0 and not any(folder.glob("*.npz")):
+        if run.rank == 0 and any(folder.glob("*.npz")):
+            say(f"The work so far is in {folder}. Give the same command to carry on.")
+        elif run.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)
         raise
 
@@ -69,6 +71,7 @@ class Parts:
         self._hash = hashlib.sha256(f"{__version__} {settings} {proteins.max_residues}".encode())
         for tensor in model.state_dict().values():
             sample = tensor.flatten()[:: max(tensor.numel() // _SAMPLED_WEIGHTS, 1)]
+            self._hash.update(str(tensor.dtype).encode())  # weights may be the same in both
             self._hash.update(sample.float().cpu().numpy().tobytes())
 
     @torch.no_grad()

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stoker.esm.architecture import find_model
+from stoker.errors import ConfigError
+from stoker.esm.architecture import CONFIG_NAME, find_model
 from stoker.esm.dataset import load_dataset
 from stoker.esm.feeding import Feed, LengthBuckets
 from stoker.esm.labels import Task
 from stoker.esm.metrics import loss_of, scores_of
+from stoker.esm.outputs import write_table
 from stoker.esm.predictor import Predictor
 from stoker.esm.schema import EsmConfig
 from stoker.esm.usage import WEIGHTS_NAME, Usage
@@ -22,9 +25,11 @@ from stoker.terminal import format_count, format_table
 from stoker.weights import VarBuilder
 
 _MOST_GRADIENT_NORM = 1.0
+_SPLITS_NAME = "splits_used.csv"
 
 
 def train(run: Run, config: EsmConfig) -> None:
+    _refuse_overwriting_inputs(run, config)
     dataset = load_dataset(config.data, config.seed)
     run.print(dataset.summary)
     predictor = _make_predictor(run, config, dataset.task)
@@ -35,6 +40,8 @@ def train(run: Run, config: EsmConfig) -> None:
     run.track(
         data=dataset, model=nn.ParameterList(trained.values()), optimizer=optimizer, best=best
     )
+    if run.rank == 0:
+        write_table(run.dir / _SPLITS_NAME, ["id", "split", "label"], dataset.listing)
     training, validation, test = (
         Feed(run, name, samples, predictor, config.run.bf16)
         for name, samples in dataset.splits.items()
@@ -84,6 +91,15 @@ class _Best:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.scores, self.weights = state["step"], state["scores"], state["weights"]
+
+
+def _refuse_overwriting_inputs(run: Run, config: EsmConfig) -> None:
+    inputs = [Path(config.model.name, CONFIG_NAME), *config.data.train]
+    for output in (run.dir / CONFIG_NAME, run.dir / _SPLITS_NAME):
+        if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+            raise ConfigError(
+                f"The run would write over {output}, which it reads. Set run.dir to another folder."
+            )
 
 
 def _make_predictor(run: Run, config: EsmConfig, task: Task) -> Predictor:

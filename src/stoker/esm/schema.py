@@ -36,7 +36,7 @@ def _resolve_model(name: object) -> object:
     return published_name(name) or name
 
 
-_Tables = Annotated[tuple[InputPath, ...], BeforeValidator(_as_list), Field(min_length=1)]
+_Files = Annotated[tuple[InputPath, ...], BeforeValidator(_as_list), Field(min_length=1)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -52,13 +52,18 @@ class IdFiles(Section):
 
 
 class EsmData(Section):
-    train: _Tables = Field(description="A CSV or TSV of sequences and labels, or a list of them.")
-    validation: _Share | _Tables = Field(
+    train: _Files = Field(description="A CSV or TSV of sequences and labels, or a list of them.")
+    sequences: _Files | None = Field(
+        default=None,
+        description="FASTA files in which each row's sequence is found by its id. The tables then "
+        "need only ids and labels.",
+    )
+    validation: _Share | _Files = Field(
         default=0.1,
         description="Tables, or the share of the training rows that is drawn at random when "
         "neither a `set` or `split` column nor `ids` names any. These rows choose the best model.",
     )
-    test: _Share | _Tables = Field(
+    test: _Share | _Files = Field(
         default=0.0,
         description="The same for the rows on which the best model is scored at the end.",
     )

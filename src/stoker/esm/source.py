@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker.errors import DataError
-from stoker.esm.fasta import is_fasta, read_fasta
-from stoker.esm.findings import Findings
+from stoker.esm.fasta import first_line, read_fasta
+from stoker.esm.findings import Findings, shortened
 from stoker.esm.proteins import Long, Protein, describe_lengths, fit_length, noting_duplicates
 from stoker.esm.tables import is_table, read_table
 
@@ -23,9 +23,9 @@ class ProteinFile:
     def __post_init__(self) -> None:
         if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
             raise DataError(f"{self.path} is a pipe, but is read twice. Save it to a file first.")
-        self._is_table = not is_fasta(self.path) and is_table(self.path, self.columns)
-        self._stamp = self._current_stamp()
         self.findings = Findings(self.path)
+        self._is_table = self._tell_format()
+        self._stamp = self._current_stamp()
         self.count = self.residues = self.longest_id = self._long_count = 0
         for whole in noting_duplicates(self._read(self.findings), self.findings):
             protein = fit_length(whole, self.max_residues, self.long, self.findings)
@@ -47,12 +47,24 @@ class ProteinFile:
     def __str__(self) -> str:
         return describe_lengths(self.count, self._long_count, self.max_residues, self.long)
 
+    def _tell_format(self) -> bool:
+        """Whether it is a table."""
+        number, line = first_line(self.path)
+        if not line or line.startswith(">"):
+            return False
+        if not is_table(self.path, self.columns):
+            raise self.findings.error(
+                number,
+                "expected a FASTA header such as '>P12345', or a table with a column headed "
+                f"'sequence', found {shortened(line)!r}. Give the file that has the sequences.",
+            )
+        return True
+
     def _read(self, findings: Findings) -> Iterator[Protein]:
         if not self._is_table:
-            return read_fasta(self.path, findings)
-        return (
-            row.protein for row in read_table(self.path, findings, self.columns, labelled=False)
-        )
+            return read_fasta(findings)
+        rows = read_table(findings, self.columns, labelled=False)
+        return filter(None, (row.protein(findings) for row in rows))
 
     def _current_stamp(self) -> tuple[int, int] | None:
         status = self.path.stat() if self.path.exists() else None

@@ -15,22 +15,31 @@ from stoker.reading import read_lines
 # The headers under which each column is looked for, the likeliest first.
 USUAL_HEADERS = {
     "sequence": ("sequence", "seq", "protein_sequence", "aa_sequence", "aa_seq", "sequences"),
-    "id": ("id", "accession", "entry", "protein_id", "sequence_id", "seq_id", "identifier", "name"),
+    "id": (
+        *("id", "accession", "entry", "protein_id", "sequence_id", "seq_id", "identifier"),
+        *("uniprot", "uniprot_id", "uniprot_accession", "entry_name", "name", "protein"),
+    ),
     "label": ("label", "target", "labels", "class", "value", "y"),
     "split": ("set", "split"),
 }
 # "Na", "none" and "-" are not here: each is a class in somebody's table.
-_MISSING = frozenset(["?", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"])
+# What starts with # is a spreadsheet's formula that failed, such as #DIV/0! or the German #NV.
+_MISSING = re.compile(r"\?|NA|na|#?N/A|n/a|NaN|nan|NULL|null|#NV|#[A-Z/0]+[!?]")
 
 _SEPARATORS = "\t;,|"
 _MOST_LINES_ABOVE_HEADER = 100
 
 
 class Row(NamedTuple):
-    protein: Protein
+    id: str
+    line: int
+    sequence: str  # as it is written
     label: str  # empty if it is missing
     split: str | None  # None if the table has no such column
     separator: str
+
+    def protein(self, findings: Findings) -> Protein | None:
+        return make_protein(self.id, self.line, [(self.line, self.sequence)], findings)
 
 
 class _Header(NamedTuple):
@@ -40,27 +49,40 @@ class _Header(NamedTuple):
 
 
 def read_table(
-    path: Path, findings: Findings, named: Mapping[str, str], *, labelled: bool
+    findings: Findings, named: Mapping[str, str], *, labelled: bool, by_id: bool = False
 ) -> Iterator[Row]:
-    """`named` gives the headers of those columns that go by none of the usual ones."""
-    lines = read_lines(path)
+    """`named` gives the headers of those columns that go by none of the usual ones.
+
+    With `by_id`, the sequences are elsewhere, and the table needs ids instead.
+    """
+    lines = read_lines(findings.path)
     top = list(islice(lines, _MOST_LINES_ABOVE_HEADER))
-    wanted = _headers_for("sequence", named, labelled)
+    role = "id" if by_id else "sequence"
+    wanted = _headers_for(role, named, labelled)
     header = _find_header(top, wanted)
     if header is None:
-        first = next((repr(shortened(line, 80)) for _, line in top if line.strip()), "nothing")
-        raise DataError(
-            f"{path}: expected a table with a column headed {wanted[0]!r}, found {first}. "
-            "Add that header, or give the column's name as data.sequence_column."
-        )
+        raise _no_header(findings.path, top, role, wanted[0])
     columns = _find_columns(header, named, labelled, findings)
     below = (line for _, line in chain(top[header.line :], lines))
     for number, cells in _rows(below, header, findings):
         values = {role: cells[index] for role, index in columns.items()}
         name = values.pop("id", "") or f"line_{number}"
-        values = {role: "" if cell in _MISSING else cell for role, cell in values.items()}
-        if protein := make_protein(name, number, [(number, values["sequence"])], findings):
-            yield Row(protein, values.get("label", ""), values.get("split"), header.separator)
+        values = {role: "" if _MISSING.fullmatch(cell) else cell for role, cell in values.items()}
+        sequence, label = values.get("sequence", ""), values.get("label", "")
+        yield Row(name, number, sequence, label, values.get("split"), header.separator)
+
+
+def _no_header(path: Path, top: list[tuple[int, str]], role: str, wanted: str) -> DataError:
+    first = next((line.strip() for _, line in top if line.strip()), "")
+    advice = f"Add that header, or give the column's name as data.{role}_column."
+    if first.startswith(">"):
+        advice = "Give a FASTA file as data.sequences, and a table of ids and labels here."
+    elif role == "sequence":
+        advice += " If the sequences are in a FASTA file, give that as data.sequences."
+    found = repr(shortened(first, 80)) if first else "nothing"
+    return DataError(
+        f"{path}: expected a table with a column headed {wanted!r}, found {found}. {advice}"
+    )
 
 
 def is_table(path: Path, named: Mapping[str, str]) -> bool:
@@ -101,10 +123,19 @@ def _has_header(lines: list[tuple[int, str]], keys: set[str]) -> bool:
     return any(len(cells) > 1 and keys.intersection(map(_key, cells)) for cells in rows)
 
 
+def _column_keys(cells: list[str], named: Mapping[str, str]) -> list[str]:
+    """The label's header may be named without its unit: Tm for `Tm (°C)`."""
+    keys = list(map(_key, cells))
+    if "label" not in named or (label := _key(named["label"])) in keys:
+        return keys
+    bare = (_key(re.split(r"[(\[]", cell)[0]) for cell in cells)
+    return [label if short == label else key for key, short in zip(keys, bare, strict=True)]
+
+
 def _find_columns(
     header: _Header, named: Mapping[str, str], labelled: bool, findings: Findings
 ) -> dict[str, int]:
-    keys = [_key(cell) for cell in header.cells]
+    keys = _column_keys(header.cells, named)
     columns: dict[str, int] = {}
     for role in USUAL_HEADERS if labelled else ("sequence", "id"):
         taken = {_key(name) for other, name in named.items() if other != role}

@@ -23,7 +23,7 @@ _OPTIONS = [
         "--batch-tokens",
         type=click.IntRange(1),
         metavar="N",
-        help="Residues in a batch.  [default: 2048 on a CPU, 16384 on a GPU]",
+        help="The most tokens in a batch.  [default: 2048 on a CPU, 16384 on a GPU]",
     ),
     click.option(
         "--nproc",
