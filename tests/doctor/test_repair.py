@@ -83,6 +83,7 @@ def test_a_repair_that_was_killed_can_be_undone(broken):
     Backup.take(broken.site, "0.43.3")
     shutil.rmtree(broken.site / "bitsandbytes")
     Backup.take(broken.site, "half an install")
+    assert broken.doctor("--fix")[1][-1]["code"] == "repair-unfinished"
     assert "Restored bitsandbytes 0.43.3" in broken.doctor("--undo")[0].stderr
     assert broken.contents() == before
 

@@ -63,8 +63,10 @@ def command(
 
 def _fix(environment: Environment, dll: Path | None, yes: bool) -> list[Finding]:
     if "bitsandbytes" not in environment.modules:
-        return [Finding("bitsandbytes", "ok", "not installed, and --fix repairs nothing else")]
-    return list(check_bitsandbytes(repair.fix(environment, dll, partial(_ask, yes=yes))))
+        findings = [Finding("bitsandbytes", "ok", "not installed, and --fix repairs nothing else")]
+    else:
+        findings = list(check_bitsandbytes(repair.fix(environment, dll, partial(_ask, yes=yes))))
+    return [*findings, *repair.check_last_repair(environment)]
 
 
 def _ask(steps: list[str], yes: bool) -> None:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from stoker.doctor.bnb.advice import check_bitsandbytes
 from stoker.doctor.bnb.install import Install
+from stoker.doctor.bnb.repair import check_last_repair
 from stoker.doctor.environment import Environment
 from stoker.doctor.findings import Finding
 from stoker.doctor.gpus import check_gpus, check_torch
@@ -60,3 +61,4 @@ def _findings(environment: Environment, pool: ThreadPoolExecutor) -> Iterator[Fi
     yield from check_room()
     if bnb:
         yield from check_bitsandbytes(bnb.result())
+    yield from check_last_repair(environment)

@@ -1,7 +1,7 @@
 """`--fix` and `--undo`: plan, ask, back up, change, check, and roll back if the check fails."""
 
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from stoker.doctor.bnb.backups import Backup
 from stoker.doctor.bnb.faults import find_fault
 from stoker.doctor.bnb.install import Install
 from stoker.doctor.environment import Environment
-from stoker.doctor.findings import shell_line
+from stoker.doctor.findings import Finding, shell_line
 from stoker.errors import SetupError
 from stoker.terminal import say
 
@@ -51,8 +51,7 @@ def fix(environment: Environment, dll: Path | None, ask: Ask) -> Install:
 
 def undo(environment: Environment) -> None:
     """Restore the install from before the last repair."""
-    sites = filter(None, (environment.site, environment.user_site))
-    backup = next(filter(None, (Backup.latest(Path(site)) for site in sites)), None)
+    backup = _latest_backup(environment)
     if backup is None:
         say(f"Nothing to undo: {environment.site} has no backup from --fix.")
         return
@@ -63,6 +62,23 @@ def undo(environment: Environment) -> None:
         )
     backup.restore()
     say(f"Restored bitsandbytes {backup.manifest.release}, byte for byte.")
+
+
+def check_last_repair(environment: Environment) -> Iterator[Finding]:
+    """One that was killed may have left no bitsandbytes to examine, or half of one."""
+    try:
+        backup = _latest_backup(environment)
+    except SetupError:
+        return  # a damaged backup matters only to --fix and --undo, which report it
+    if backup and backup.manifest.after is None:
+        detail = f"a repair of {backup.manifest.release} began, and has not finished"
+        fix = environment.doctor_line("--undo")
+        yield Finding("bitsandbytes", "warn", detail, "repair-unfinished", fix)
+
+
+def _latest_backup(environment: Environment) -> Backup | None:
+    sites = filter(None, (environment.site, environment.user_site))
+    return next(filter(None, (Backup.latest(Path(site)) for site in sites)), None)
 
 
 def _plan_install(install: Install) -> _Plan | None:
