@@ -71,7 +71,10 @@ def _numbered_lines(text: io.TextIOWrapper, name: str) -> Iterator[tuple[int, st
     for number, ended in enumerate(iter(lambda: text.readline(limits.LINE_BYTES + 1), ""), 1):
         line = ended.removesuffix("\n")
         if "\0" in line:
-            raise DataError(f"{name}, line {number}: expected text, found a zero byte.")
+            raise DataError(
+                f"{name}, line {number}: expected text, found a zero byte. If it is a spreadsheet, "
+                "a document or an archive, save it as CSV or plain text."
+            )
         if len(line) > limits.LINE_BYTES:
             raise DataError(
                 f"{name}, line {number}: longer than the limit of {limits.LINE_BYTES:,} bytes."

@@ -118,6 +118,8 @@ class Progress:
 
     def _render(self) -> RenderableType:
         line = Table.grid(padding=(0, 1))
-        bar = ProgressBar(self._total, self._completed, width=20)
-        line.add_row(Text(self._title), bar, Text(self._status(), no_wrap=True))
+        title, status = Text(self._title), Text(self._status(), no_wrap=True)
+        room = _console().width - title.cell_len - status.cell_len - 2
+        bar = ProgressBar(self._total, self._completed, width=max(1, min(room, 20)))
+        line.add_row(title, bar, status)
         return line
