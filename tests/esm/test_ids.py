@@ -70,6 +70,7 @@ def test_a_sequence_is_reported_at_its_own_line(load):
         (["Q2", "ONE_HUMAN"], {}, r"a.csv, line 4: .*a.fasta, line 1 and .*a.fasta, line 8"),
         (["Q2", "mutant"], {}, "found different ones"),
         (["1", "2"], {}, r"line 3: .*such as 'sp\|P1\|ONE_HUMAN', found '1'.*data.id_column"),
+        (["P1", "Q2"], {"fasta": ""}, "a.fasta: expected protein sequences, found none"),
         (["P1", "Q2"], {"header": "Gene"}, "headed 'id'.*data.id_column"),
         (["P1", "Q2"], {"sequences": None}, "FASTA file, give that as data.sequences"),
         (["P1", "Q2"], {"fasta": "id,sequence\nP1,MK\n"}, "a.fasta, line 1: expected a FASTA"),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from stoker.errors import DataError
 from stoker.esm.fasta import read_records
 from stoker.esm.findings import Findings, shortened
 from stoker.esm.proteins import Protein, make_protein
@@ -36,14 +37,19 @@ def look_up(rows: list[Row], table: Findings, files: list[Findings]) -> list[Mat
         else:
             table.note(row.line, "rows whose id is not in data.sequences were left out.", row.id)
     if rows and not found:
-        first = next(read_records(files[0]), None)
-        raise table.error(
-            rows[0].line,
-            f"expected ids that {files[0].path} has, such as "
-            f"{shortened(first.id if first else 'P12345')!r}, found {shortened(rows[0].id)!r} and "
-            "no other that it has. Check data.sequences and data.id_column.",
-        )
+        raise _no_match(rows[0], table, files[0])
     return found
+
+
+def _no_match(row: Row, table: Findings, fasta: Findings) -> DataError:
+    first = next(read_records(fasta), None)
+    if first is None:
+        return DataError(f"{fasta.path}: expected protein sequences, found none.")
+    return table.error(
+        row.line,
+        f"expected ids of {fasta.path}, such as {shortened(first.id)!r}, found "
+        f"{shortened(row.id)!r}, and no other row matches either. Check data.id_column.",
+    )
 
 
 def _plain(name: str) -> str:
