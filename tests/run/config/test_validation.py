@@ -49,7 +49,7 @@ GOOD = "recipe: x\ntrain: {steps: 10}\ndata:\n  train: [a]\n"
         ("optim: {final_lr: 1}", "line 5: optim: final_lr (1) must be at most lr (0.001)."),
         ("optim: {betas: [0.5]}", "line 5: optim.betas: expected a list of 2, each a number"),
         ("optim:\n  betas:\n  - 0.9\n  - 1", "line 8: optim.betas.1: expected a number (at least"),
-        ("optim: 3", "line 5: optim: expected a section, found 3."),
+        ("optim: 3", "line 5: optim: expected a section, found 3. Set its keys: optim."),
         ("run: {dir: ''}", "line 5: run.dir: expected a path or null, found ''."),
         (r'run: {dir: "D:\new"}', "line 5: run.dir: found a control character in a path. Put"),
         ("  wdl: 2", "line 5: data.wdl: expected a number (at least 0, at most 1) or a section"),

@@ -136,7 +136,9 @@ def _mistake(keys: Keys, problem: ErrorDetails, setting: Setting, outline: Outli
     expected = outline.at(keys).describe()
     if not expected or (expected in ("text", "a path") and kind not in _TEXT_WANTED):
         return f"{subject}{problem['msg']}, found {setting.show()}."
-    return f"{subject}expected {expected}, found {setting.show()}."
+    inside = ", ".join(dotted((*keys, key)) for key in outline.at(keys).keys)
+    advice = f" Set its keys: {inside}." if inside else ""
+    return f"{subject}expected {expected}, found {setting.show()}.{advice}"
 
 
 def _unknown(keys: Keys, outline: Outline) -> str:
