@@ -8,7 +8,7 @@ import random
 import shutil
 import zipfile
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
@@ -203,6 +203,15 @@ def test_a_pickle_runs_no_code(tmp_path, dump):
     with pytest.raises(WeightsError, match=r"w\.pt is a pickle that .*run code"):
         VarBuilder.open(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("inner", ["best", "checkpoints/step-00000002"])
+def test_a_folder_points_to_weights_that_lie_deeper(tmp_path, inner):
+    for folder in ("checkpoints/step-00000001", inner):
+        (tmp_path / folder).mkdir(parents=True)
+        save_file(TENSORS, tmp_path / folder / "tensors.safetensors")
+    with pytest.raises(WeightsError, match=f"Did you mean .*{inner}"):
+        VarBuilder.open(tmp_path)
 
 
 def test_places_without_one_checkpoint_are_explained(tmp_path):

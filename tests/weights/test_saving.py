@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -54,9 +55,27 @@ def test_views_of_one_storage_are_each_saved(tmp_path):
 
 def test_wrappers_leave_no_trace_in_the_names(tmp_path):
     model = tied_model()
-    compiled_like = nn.Sequential(model[0], nn.ModuleDict({"_orig_mod": model[1]}), model[2])
-    wrapped = nn.ModuleDict({"_orig_mod": nn.DataParallel(compiled_like)})
+    compiled = torch.compile(model[1], backend="eager")
+    parts = nn.Sequential(model[0], compiled, nn.DataParallel(model[2]))
+    wrapped = torch.compile(nn.DataParallel(parts), backend="eager")
     assert stored(save_weights(wrapped, tmp_path)) == values(model)
+
+
+def test_savers_to_one_folder_leave_one_whole_save(tmp_path):
+    model = tied_model()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: save_weights(model, tmp_path, max_shard_bytes=80), range(12)))
+    weight_map = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert {path.name for path in tmp_path.glob("*.safetensors")} == set(weight_map.values())
+    assert stored(tmp_path) == values(model)
+
+
+def test_a_save_over_an_index_whose_shards_are_gone_keeps_its_own(tmp_path):
+    model = tied_model()
+    save_weights(model, tmp_path, max_shard_bytes=80)
+    for shard in tmp_path.glob("*.safetensors"):
+        shard.unlink()
+    assert stored(save_weights(model, tmp_path, max_shard_bytes=80)) == values(model)
 
 
 def test_equal_weights_give_equal_files_with_the_usual_permissions(tmp_path):

@@ -150,7 +150,10 @@ def _locate_all(locations: Iterable[str | os.PathLike[str]]) -> Files:
 
 
 def _locate_in_folder(folder: Path) -> Files:
-    names = _choose([path.name for path in folder.iterdir() if not path.is_dir()], str(folder))
+    files = [path.name for path in folder.iterdir() if not path.is_dir()]
+    if not any(re.fullmatch("|".join(_PREFERENCE), name, re.IGNORECASE) for name in files):
+        _point_deeper(folder)
+    names = _choose(files, str(folder))
     if names[0].lower().endswith(INDEX_SUFFIX):
         return _read_index(folder / names[0])
     if numbered := _SHARD_NUMBER.search(names[0]):
@@ -160,6 +163,13 @@ def _locate_in_folder(folder: Path) -> Files:
         _require_shards(folder, sorted(expected.difference(names)))
     label = folder / names[0] if len(names) == 1 else folder
     return Files(str(label), [folder / name for name in names])
+
+
+def _point_deeper(folder: Path) -> None:
+    """A run's folder has its weights in folders of its own, or only in its checkpoints."""
+    for pattern in ("[!.]*/*.safetensors", "checkpoints/[!.]*/*.safetensors"):
+        if last := max(folder.glob(pattern), default=None):
+            raise WeightsError(f"{folder} holds no weights itself. Did you mean {last.parent}?")
 
 
 def _choose(names: Collection[str], where: str) -> list[str]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
-_WRAPPERS = ("module", "_orig_mod")  # from DistributedDataParallel and torch.compile
+from stoker.weights.storable import WRAPPER_PARTS
+
 _OLD_ENDINGS = {
     "weight": "gamma",
     "bias": "beta",
@@ -64,7 +65,7 @@ def match_present_names(wanted: Collection[str], present: Mapping[str, str]) -> 
 
 def _bare(name: str) -> str:
     *path, last = name.split(".")
-    return ".".join([*(part for part in path if part not in _WRAPPERS), last])
+    return ".".join([*(part for part in path if part not in WRAPPER_PARTS), last])
 
 
 def _spellings(wanted: Collection[str]) -> dict[str, list[str]]:
@@ -149,7 +150,8 @@ def _accept(matching: Matching, proposals: Mapping[_Shift, dict[str, list[str]]]
 
 def _reasons(name: str, stored: str, shift: _Shift) -> list[str]:
     reasons = [str(shift)] if any(shift) else []
-    if wrappers := [w for w in _WRAPPERS if name.split(".").count(w) != stored.split(".").count(w)]:
+    own, theirs = name.split("."), stored.split(".")
+    if wrappers := [part for part in WRAPPER_PARTS if own.count(part) != theirs.count(part)]:
         reasons.append("passed over " + " and ".join(f"'{wrapper}.'" for wrapper in wrappers))
     if (ending := stored.rpartition(".")[2]) != name.rpartition(".")[2]:
         reasons.append(f"stored under the old name {ending!r}")

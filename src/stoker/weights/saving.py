@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch import nn
 from stoker.errors import ConfigError, SetupError, WeightsError
 from stoker.weights.header import DTYPES, LENGTH_BYTES, METADATA, TIES, TIES_VERSION, string_map
 from stoker.weights.locating import INDEX_SUFFIX, OTHER_SUFFIXES, read_weight_map
+from stoker.weights.storable import plain_state, separate
 from stoker.writing import atomic_path, write_atomically
 
 _STORABLE = {getattr(torch, name) for name, _ in DTYPES.values()}
@@ -41,14 +43,31 @@ def save_weights(
     tensors, ties = _without_ties(_tensors_of(weights, target))
     shards = _split(tensors, max_shard_bytes)
     index = target.with_name(target.name + INDEX_SUFFIX)
-    superseded = _shards_of(index)
-    if len(shards) == 1:
-        _write(target, tensors, strings, ties)
-        _remove([index, *superseded])
-        return target
-    _write_shards(target, index, shards, strings, ties)
-    _remove([target, *superseded])
-    return index
+    with _taking_turns(target.parent):
+        superseded = _shards_of(index)
+        if len(shards) == 1:
+            _write(target, tensors, strings, ties)
+            _remove([index, *superseded])
+            return target
+        _write_shards(target, index, shards, strings, ties)
+        _remove([target, *superseded - _shards_of(index)])  # a lost shard's name was free
+        return index
+
+
+@contextmanager
+def _taking_turns(folder: Path) -> Iterator[None]:
+    """Ranks that all save would otherwise remove each other's shards."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # some disks can't lock, and writing tells of any other fault
+                folder.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may hold it open
+        yield
 
 
 def _target(path: Path) -> Path:
@@ -63,7 +82,7 @@ def _tensors_of(
     weights: nn.Module | Mapping[str, torch.Tensor], target: Path
 ) -> Mapping[str, torch.Tensor]:
     if isinstance(weights, nn.Module):
-        weights = _unwrapped_state(weights)
+        weights = plain_state(weights)
     for name, tensor in weights.items():
         if not isinstance(name, str) or name == METADATA:
             fault = "can't be a tensor's name"
@@ -77,14 +96,6 @@ def _tensors_of(
             continue
         raise WeightsError(f"Could not save {target}: {name!r} {fault}.")
     return weights
-
-
-def _unwrapped_state(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The state under the names that it has without DDP and torch.compile."""
-    module = getattr(module, "_orig_mod", module)
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _unwrapped_state(module.module)
-    return {name.replace("._orig_mod.", "."): value for name, value in module.state_dict().items()}
 
 
 def _without_ties(
@@ -154,22 +165,11 @@ def _write(
         partial.touch()
         usual_mode = partial.stat().st_mode
         try:
-            save_file(_packed(tensors), partial, metadata)
+            save_file(separate(tensors), partial, metadata)
         except SafetensorError as error:
             raise SetupError(f"Could not write {path}: {error}.") from error
         partial.chmod(usual_mode)  # the library's files are private to their owner
         _sort_metadata(partial)
-
-
-def _packed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """As the library takes them: contiguous, and no two in one storage."""
-    packed, storages = {}, set()
-    for name, tensor in tensors.items():
-        plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        storage = plain.untyped_storage().data_ptr()
-        packed[name] = plain.clone() if storage in storages else plain
-        storages.add(storage)
-    return packed
 
 
 def _sort_metadata(path: Path) -> None:

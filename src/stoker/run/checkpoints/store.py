@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from stoker import limits
 from stoker.errors import CheckpointError, SetupError
 from stoker.run.folder import move_aside
+from stoker.weights.storable import separate
 from stoker.writing import atomic_path, remove_partials
 
 VERSION = 1
@@ -56,7 +57,7 @@ class CheckpointStore:
             partial.mkdir()
             (partial / _STATE).write_text(json.dumps(state, allow_nan=False))
             try:
-                save_file(_separate(tensors), partial / _TENSORS)
+                save_file(separate(tensors), partial / _TENSORS)
             except SafetensorError as error:
                 raise SetupError(f"Could not write {target}: {error}.") from error
             shutil.copymode(partial / _STATE, partial / _TENSORS)  # safetensors ignores the umask
@@ -130,14 +131,3 @@ def _read_manifest(path: Path) -> dict[str, str]:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Contiguous CPU tensors that share no memory, as safetensors wants, with few copies."""
-    separate, storages = {}, set()
-    for name, tensor in tensors.items():
-        dense = tensor.cpu().contiguous()
-        storage = dense.untyped_storage().data_ptr()
-        separate[name] = dense.clone() if storage in storages else dense
-        storages.add(storage)
-    return separate
