@@ -93,6 +93,8 @@ def test_a_users_function_gets_the_config_that_it_asks_for(config, overrides, ki
         ("recipe=", "recipe: expected .* found nothing"),
         ("recipe=my_missing.part:train", "no module my_missing.part is installed"),
         ("recipe=my_recipes:absent", "my_recipes.py has no function absent"),
+        ("recipe=my_recipes.py:train", "found the file .* Write my_recipes:train,"),
+        ("recipe=code/my_recipes.py", "Write my_recipes:FUNCTION"),
         ("recipe=my_recipes:lonely", "must take two arguments"),
         ("run.kep=1", r"Did you mean run\.keep"),
     ],
@@ -100,6 +102,11 @@ def test_a_users_function_gets_the_config_that_it_asks_for(config, overrides, ki
 def test_bad_recipes(config, override, message):
     with pytest.raises(ConfigError, match=message):
         load_recipe(config, override)
+
+
+def test_a_script_is_not_taken_for_a_config():
+    with pytest.raises(ConfigError, match=r"found a script.*recipe: train:FUNCTION"):
+        load_recipe("train.py")
 
 
 def test_an_error_inside_the_users_module_keeps_its_traceback(config):

@@ -153,3 +153,26 @@ def test_evaluation_in_the_loop_changes_nothing_that_is_trained(tmp_path):
 def test_a_run_that_is_over_says_so(tmp_path, use):
     with pytest.raises(StokerError, match="This run is over"):
         use(train(tmp_path, steps=1).run)
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["left in eval", "loaded in eval"])
+def test_a_mode_that_a_resume_would_not_find_is_warned_of(run, training):
+    script = Script(run)
+    script.model.train(training)
+    with pytest.warns(StokerWarning, match=r"Model began .* model\.train\(\)") as warned:
+        script.loop(lambda _: script.model.train(not script.model.training), steps=4)
+    assert len(warned) == 1
+
+
+def test_each_loop_may_have_its_own_mode_and_go_on_in_the_same_data(run):
+    script = Script(run).loop(steps=2)
+    script.model.eval()
+    script.loop(steps=1)
+    assert sorted(script.seen) == list(range(45))
+
+
+def test_a_look_at_the_data_that_costs_the_epoch_a_batch_is_warned_of(run):
+    script = Script(run)
+    next(iter(script.batches))
+    with pytest.warns(StokerWarning, match="starts at batch 1"):
+        script.loop(steps=1)

@@ -120,10 +120,13 @@ class Run:
         return self._replicas.wrap(model, ddp_options)
 
     def shard(self, loader: Iterable[T], **options: Any) -> ShardedLoader[T]:
-        """`stoker.shard` with this run's rank, world size and seed."""
+        """`stoker.shard` with this run's rank, world size and seed. Checkpoints hold its place."""
         own: dict[str, Any] = {"rank": self.rank, "world_size": self.world_size, "seed": self.seed}
         sharded = shard(loader, **own | options)
         self._shards.add(sharded)
+        # Loaders are known by the order of their making, which must hold on a resume and any rank.
+        if not (self._stepper.is_in_step or options.keys() & {"rank", "world_size"}):
+            self._keeper.follow(sharded)
         return sharded
 
     def track(self, **things: object) -> None:

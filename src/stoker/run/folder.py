@@ -8,6 +8,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 from stoker.errors import ConfigError, SetupError
 from stoker.writing import remove_partials
 
+POSITIONS = ("step", "samples", "seconds")  # that open each row of metrics.jsonl
+
 _LOCK_SECONDS = 2.0  # a run that was just killed needs a moment to let go
 
 

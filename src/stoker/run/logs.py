@@ -16,12 +16,11 @@ import torch
 
 from stoker.errors import ConfigError, SetupError, StokerWarning
 from stoker.extras import require_extra
+from stoker.run.folder import POSITIONS
 from stoker.terminal import printable, say
 from stoker.writing import atomic_path
 
 Metric = float | str | None
-
-_POSITION_KEYS = ("step", "samples", "seconds")
 
 
 class Journal:
@@ -137,7 +136,7 @@ def _line(row: Mapping[str, Metric]) -> bytes:
 
 
 def _plain(name: str, value: object) -> Metric:
-    if name in _POSITION_KEYS:
+    if name in POSITIONS:
         raise ConfigError(f"run.log adds {name} by itself. Leave it out, or use another name.")
     if isinstance(value, torch.Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
         value = value.item()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
+from stoker.errors import ConfigError
 from stoker.run.config.free_form import FreeForm
 from stoker.run.config.layers import read_layers, warn_of_slips
 from stoker.run.config.syntax import to_yaml
@@ -29,6 +30,7 @@ _BUILT_IN = {
     "esm": ("stoker.esm.recipe:train", "stoker.esm.schema:EsmConfig"),
 }
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
+_SCRIPT = re.compile(r"(?:.*[/\\])?(\w+)\.py(:\w+)?")
 _ALWAYS_ADJUSTABLE = re.compile(r"run\..*|(.*\.)?(lr|learning_rate|steps|epochs)")
 
 
@@ -65,6 +67,11 @@ class Recipe:
 
 def load_recipe(path: str | os.PathLike[str], *overrides: str) -> Recipe:
     """`path` is a config file, a run's folder, or a bundled name such as nnue-demo."""
+    if Path(path).suffix.lower() == ".py":
+        raise ConfigError(
+            f"{path}: expected a YAML config, found a script. Start it with python or torchrun, or "
+            f"write a config with `recipe: {Path(path).stem}:FUNCTION`."
+        )
     root = read_layers(path, overrides)
     named = root.children.get("recipe", Setting(None, root.source))
     if (name := named.text.lower()) in _BUILT_IN:
@@ -114,6 +121,11 @@ def _schema_of(named: Setting, folder: Path) -> type[BaseModel] | None:
     if named.text in _BUILT_IN:
         built_in: type[BaseModel] = resolve_name(_BUILT_IN[named.text][1])
         return built_in
+    if script := _SCRIPT.fullmatch(named.text):
+        raise named.error(
+            f"recipe: expected a module's name, found the file {named.show()}. Write "
+            f"{script[1]}{script[2] or ':FUNCTION'}, and keep the file beside the config."
+        )
     if not _FUNCTION.fullmatch(named.text):
         expected = f"{', '.join(_BUILT_IN)} or package.module:function"
         raise named.error(f"recipe: expected {expected}, found {named.show()}.")

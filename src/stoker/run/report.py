@@ -14,10 +14,10 @@ from typing import Self
 from stoker.errors import DataError, StokerWarning
 from stoker.reading import read_lines
 from stoker.run.config import load_config
+from stoker.run.folder import POSITIONS
 from stoker.run.recipes import flatten
 from stoker.terminal import format_count, format_table
 
-_POSITIONS = ("step", "samples", "seconds")
 _NOTHING = "-"
 
 
@@ -27,7 +27,7 @@ class Series:
 
     values: "array[float]" = field(default_factory=lambda: array("d"))
     at: dict[str, "array[float]"] = field(
-        default_factory=lambda: {p: array("d") for p in _POSITIONS}
+        default_factory=lambda: {p: array("d") for p in POSITIONS}
     )
 
 
@@ -69,7 +69,7 @@ class History:
         numbers = {key: n for key, n in items if isinstance(n, float) and math.isfinite(n)}
         if "step" not in numbers:
             return False
-        self.end |= {key: numbers.pop(key) for key in _POSITIONS if key in numbers}
+        self.end |= {key: numbers.pop(key) for key in POSITIONS if key in numbers}
         for name, value in numbers.items():
             series = self.metrics[name]
             series.values.append(value)

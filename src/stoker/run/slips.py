@@ -1,15 +1,19 @@
 """Slips in a loop that raise nothing, and would go unnoticed until a resume or a resize.
 
-Each is looked for once, in a process's first steps, so that the looking costs a run nothing.
+Those that cost time to look for are looked for once, in a process's first steps.
 """
 
+import math
 from collections.abc import Iterator
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from stoker.data import ShardedLoader
 from stoker.run.checkpoints.tracking import Tracked
 from stoker.run.group import Meeting
 from stoker.run.logs import Journal
@@ -21,8 +25,24 @@ class Slips:
         self._stage, self._tracked, self._warn = stage, tracked, journal.warn
         self._uncleared: list[torch.Tensor] = []
         self._saw_gradient = False
+        self._sources: WeakSet[ShardedLoader[Any]] = WeakSet()
+        self._modes: dict[nn.Module, bool] = {}  # whether each trained in the loop's first step
+        self._modes_due: float = 0  # the step before which they are not compared again
+
+    def before_loop(self, source: object) -> None:
+        self._modes.clear()
+        if isinstance(source, ShardedLoader) and source not in self._sources:
+            self._sources.add(source)
+            if source.cursor and all(source is not e.thing for e in self._tracked.entries.values()):
+                self._warn(
+                    f"The data was read before run.steps, so its epoch starts at batch "
+                    f"{source.cursor}. To look at a batch, take it from the original loader."
+                )
 
     def before_backward(self) -> None:
+        if self._stage.meter.step >= self._modes_due:
+            self._modes_due = self._stage.meter.step + 1
+            self._compare_modes()
         uncleared, self._uncleared = self._uncleared, []
         if uncleared and all(map(_has_gradient, uncleared)):
             self._warn(
@@ -55,6 +75,16 @@ class Slips:
                 f"run.track was not given {' or '.join(missing)}. What it isn't given is in no "
                 "checkpoint, and starts anew when the run resumes."
             )
+
+    def _compare_modes(self) -> None:
+        for model in self._stage.replicas.models:
+            if self._modes.setdefault(model, model.training) != model.training:
+                self._modes_due = math.inf
+                now, first = ("train", "eval") if model.training else ("eval", "train")
+                self._warn(
+                    f"{type(model).__name__} began this loop in {first} mode and is now in {now} "
+                    "mode, which no checkpoint holds. Call model.train() at the top of each step."
+                )
 
     def _count_unshared(self) -> int:
         gradients = [parameter.grad for parameter in self._stage.parameters()]

@@ -38,12 +38,17 @@ class Stepper:
         self._slips = Slips(stage, tracked, journal)
         self._stop = StopRequest(announce=stage.group.rank == 0)
 
+    @property
+    def is_in_step(self) -> bool:
+        return self._work is not None
+
     def run(
         self, loop: Loop[T], settings: RunSettings, unit: str
     ) -> Generator[Step[T], None, None]:
-        if self._work:
+        if self.is_in_step:
             raise StokerError("Another run.steps is still under way. Finish it, or close() it.")
         asked = loop.batches_per_step
+        self._slips.before_loop(loop.source)
         is_current = self._keeper.begin(loop)
         if is_current and loop.batches_per_step != asked and loop.size_was_given:
             self._journal.warn(

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
 
 import stoker
 from stoker.errors import CheckpointError, StokerWarning
@@ -194,6 +195,77 @@ def test_generators_tensors_dicts_and_a_scaler_are_tracked(tmp_path):
         return script.model
 
     assert_resumes_exactly(script, tmp_path, [3, 6])
+
+
+@pytest.mark.parametrize("loops", [1, 3])
+def test_loaders_beside_the_loops_own_resume_too(tmp_path, loops):
+    def script(run, after):
+        script = Script(run)
+        validation = run.shard(DataLoader(toy.Augmented(5), batch_size=2))
+        unlabelled = run.shard(DataLoader(toy.Augmented(9), batch_size=2, shuffle=True))
+
+        def score():
+            return sum(x.sum() for _, x, _ in validation)
+
+        def work(script):
+            extra = next(iter(unlabelled), None) or next(iter(unlabelled))
+            script.model.head.bias.data += score() + extra[1].sum()
+            after(script)
+
+        for _ in range(loops):
+            script.loop(work, steps=9 // loops)
+            run.log(val_loss=score())
+        return script.model
+
+    assert_resumes_exactly(script, tmp_path, [2, 4, 6, 7, 9])
+
+
+def test_other_validation_data_starts_anew_and_is_not_refused(tmp_path):
+    for steps, size in [(2, 5), (3, 6)]:
+        with opened(tmp_path) as run:
+            validation = run.shard(DataLoader(range(size)))
+            Script(run).loop(lambda _, batches=validation: list(batches), steps=steps)
+    assert validation.epoch == 1
+
+
+def train_with(folder, kinds):
+    """Three steps with each kind of optimizer in turn, each resuming from the one before."""
+    for number, kind in enumerate(kinds, 1):
+        with opened(folder) as run:
+            model = nn.Linear(128, 64)
+            optimizer = kind(model.parameters(), lr=1e-2)
+            scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
+            run.track(model=model, optimizer=optimizer, scheduler=scheduler)
+            for step in run.steps(run.shard([1]), steps=3 * number):
+                for _ in step:
+                    run.backward(model(torch.randn(32, 128)).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step()
+    return model.weight
+
+
+def test_a_run_switches_to_the_8_bit_optimizer_and_back(tmp_path):
+    exact = train_with(tmp_path / "a", [torch.optim.AdamW] * 3)
+    mixed = train_with(tmp_path / "b", [torch.optim.AdamW, stoker.AdamW8bit, torch.optim.AdamW])
+    assert 0 < (mixed - exact).abs().mean() < 2e-4  # a step moves a weight by about 5e-3
+    log = (tmp_path / "b" / "log.txt").read_text()
+    assert "optimizer: AdamW -> AdamW8bit" in log
+    assert "optimizer: AdamW8bit -> AdamW" in log
+
+
+@pytest.mark.parametrize(
+    "kinds", [(torch.optim.SGD, stoker.AdamW8bit), (stoker.AdamW8bit, torch.optim.SGD)]
+)
+def test_a_switch_to_or_from_another_family_is_refused(tmp_path, kinds):
+    with pytest.raises(CheckpointError, match="tracked as optimizer"):
+        train_with(tmp_path, kinds)
+
+
+def test_a_model_loads_from_a_checkpoint_outside_any_run(tmp_path):
+    trained, model = train(tmp_path, steps=2).model, toy.Model()
+    stoker.load_weights(model, tmp_path / "checkpoints/step-00000002", rename="model/{}".format)
+    assert_same_bits(model, trained)
 
 
 def test_the_8_bit_optimizer_resumes(tmp_path):

@@ -10,8 +10,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from stoker.data import ShardedLoader
 from stoker.errors import CheckpointError
 from stoker.run.checkpoints.packing import Packer, unpack
+from stoker.run.checkpoints.side_loaders import SideLoaders
 from stoker.run.checkpoints.store import Checkpoint, CheckpointStore
 from stoker.run.checkpoints.tracking import Tracked
 from stoker.run.group import Meeting
@@ -32,6 +34,7 @@ class Keeper:
         self._store, self._keep = CheckpointStore(folder), keep
         self._stage, self._tracked, self._journal = stage, tracked, journal
         self._loops: list[Loop[Any]] = []
+        self._side_loaders = SideLoaders()
         self._saves_after_loop = 0  # calls of `Run.save` since the last loop ended
         self._checkpoint = self._read()  # held until the run has gone past it
         if self._checkpoint:
@@ -54,6 +57,9 @@ class Keeper:
             for other, entry in self._tracked.entries.items():
                 if entry.thing is getattr(thing, "optimizer", None):
                     self._restore(other)
+
+    def follow(self, loader: ShardedLoader[Any]) -> None:
+        self._side_loaders.add(loader, len(self._loops))
 
     def begin(self, loop: Loop[Any]) -> bool:
         """Put a loop where it was. Returns False if a later one had already begun."""
@@ -109,11 +115,13 @@ class Keeper:
             raise Diverged(f"After step {step:,}, {weight} is not finite.")
         packer = Packer()
         loops = [packer.pack(_distinct(by_rank), "data") for by_rank in zip(*records, strict=True)]
+        source = self._loops[-1].source if self._loops else None
         state = {
             "seed": self._stage.seed,
             "progress": progress,
             "saves_after_loop": self._saves_after_loop,
             "loops": loops,
+            "loaders": packer.pack(self._side_loaders.state_dict(without=source), "loaders"),
             "tracked": self._tracked.pack(packer),
         }
         path = self._store.write(step, state, packer.tensors)
@@ -160,6 +168,9 @@ class Keeper:
         for name, entry in self._tracked.entries.items():
             if optimizers or not isinstance(entry.thing, Optimizer):
                 self._restore(name)
+        if self._checkpoint:
+            packed, tensors = self._checkpoint.state.get("loaders", {}), self._checkpoint.tensors
+            self._side_loaders.load_state_dict(unpack(packed, tensors, self._stage.device))
 
     def _restore(self, name: str) -> list[str]:
         saved = self._checkpoint.state["tracked"].get(name) if self._checkpoint else None

@@ -1,7 +1,6 @@
 """Taking the state of each kind of thing that a run can track, and putting it back."""
 
 import random
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from stoker.errors import ConfigError
+from stoker.optim import AdamW8bit
+from stoker.optim.conversion import to_torch
+from stoker.weights.storable import plain_name, plain_state
 
 
 class StateAccess(NamedTuple):
@@ -22,7 +23,7 @@ class StateAccess(NamedTuple):
 def state_access(name: str, thing: Any) -> StateAccess:
     match thing:
         case nn.Module():
-            return StateAccess(partial(_module_state, thing), partial(_load_module, thing))
+            return StateAccess(partial(plain_state, thing), partial(_load_module, thing))
         case torch.optim.Optimizer():
             return StateAccess(thing.state_dict, partial(_load_optimizer, thing))
         case object(state_dict=get, load_state_dict=put):
@@ -43,36 +44,21 @@ def state_access(name: str, thing: Any) -> StateAccess:
     )
 
 
-def _module_state(module: nn.Module) -> dict[str, Any]:
-    return {_plain_name(module, key): value for key, value in module.state_dict().items()}
-
-
 def _load_module(module: nn.Module, saved: Mapping[str, Any]) -> None:
     state = module.state_dict()  # reused for the layers' version numbers, which hang on it
-    own_names = {_plain_name(module, key): key for key in state}
+    own_names = {plain_name(module, key): key for key in state}
     state.clear()
     state.update({own_names.get(name, name): value for name, value in saved.items()})
     module.load_state_dict(state)
 
 
-def _plain_name(module: nn.Module, key: str) -> str:
-    """A `state_dict` key without what DDP and torch.compile add to it, at any depth."""
-    compiler = sys.modules.get("torch._dynamo.eval_frame")  # slow to import, if nothing did yet
-    compiled = (compiler.OptimizedModule,) if compiler else ()
-    kept = []
-    owner: object = module
-    for part in key.split("."):
-        is_wrapper = isinstance(owner, (DistributedDataParallel, DataParallel, *compiled))
-        if not (is_wrapper and part in ("module", "_orig_mod")):
-            kept.append(part)
-        owner = getattr(owner, part, None)
-    return ".".join(kept)
-
-
 def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """torch would take another optimizer's state without a word, and fail a step later."""
     own, other = optimizer.param_groups[0].keys(), saved["param_groups"][0].keys()
-    if own - other - {"initial_lr"} and other - own - {"initial_lr"}:
+    converts = isinstance(optimizer, AdamW8bit) and "betas" in other
+    if isinstance(optimizer, torch.optim.AdamW) and "state_bits" in other:
+        saved = to_torch(saved, optimizer.param_groups)
+    elif not converts and own - other - {"initial_lr"} and other - own - {"initial_lr"}:
         raise ValueError(
             f"it was an optimizer with {sorted(other - own)}, not {sorted(own - other)}"
         )

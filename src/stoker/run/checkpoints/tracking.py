@@ -46,6 +46,7 @@ class Tracked:
     def pack(self, packer: Packer) -> dict[str, Any]:
         return {
             name: {
+                "class": type(entry.thing).__name__,
                 "state": packer.pack(entry.access.get(), name),
                 "settings": packer.pack(entry.settings, f"{name} settings"),
                 "loops_before": entry.loops_before,
@@ -62,6 +63,8 @@ class Tracked:
         changes: list[str] = []
         try:
             if entry.settings is not None:
+                if saved.get("class", now := type(entry.thing).__name__) != now:
+                    changes.append(f"{name}: {saved['class']} -> {now}")
                 then = unpack(saved["settings"], checkpoint.tensors, device)
                 state = retune(state, then, entry.settings, name, changes)
             entry.access.put(state)
