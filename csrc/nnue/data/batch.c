@@ -1,6 +1,7 @@
 // From samples to a network's inputs: 384*theirs + 64*type + square, for each of the two views.
 #include "nnue/data/chess_data_api.h"
 #include "nnue/data/nibbles.h"
+#include "nnue/data/scores.h"
 
 #define GROUP 64 // samples whose squares are listed before any is read back
 #define INPUT_ON_A1(code) (384 * (code >> 3 & 1) + 64 * (code & 7))
@@ -117,8 +118,8 @@ static void write_inputs(const ChessSample *samples, size_t count, int16_t *stm,
 INLINE float target_of(const ChessSample *sample, const float *expected_results, float wdl) {
     float expected = expected_results[sample->score - NO_SCORE];
     float result = (float)sample->result / RESULT_WIN;
-    if (UNLIKELY(sample->score == NO_SCORE || sample->result == NO_RESULT))
-        return sample->score == NO_SCORE ? result : expected;
+    if (UNLIKELY(is_unscored(sample->score) || sample->result == NO_RESULT))
+        return sample->result == NO_RESULT ? expected : result;
     // Separate statements are never fused, so every build gives the same bits.
     float from_result = wdl * result, from_score = (1 - wdl) * expected;
     return from_result + from_score;

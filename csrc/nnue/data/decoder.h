@@ -5,10 +5,10 @@
 
 #include "nnue/data/nibbles.h"
 #include "nnue/data/position.h"
+#include "nnue/data/scores.h"
 
 #define RECORD_BYTES 32 // of bulletformat, its forge variant and marlinformat
 #define RESULT_DRAW (RESULT_WIN / 2)
-#define STOCKFISH_NO_SCORE 32002
 
 typedef struct {
     DecodeOptions options;
@@ -49,11 +49,6 @@ INLINE bool skip_bad(Decoder *d, Fault fault, const uint8_t *place, size_t size)
     return d->options.skip_bad;
 }
 
-INLINE int stored_score(int16_t score) { return score == NO_SCORE ? NO_SCORE + 1 : score; }
-INLINE int stockfish_score(int16_t score) {
-    return score == STOCKFISH_NO_SCORE ? NO_SCORE : stored_score(score);
-}
-
 // NO_SCORE is its own negative in 16 bits.
 INLINE Label turn_label(Label label, bool score, bool result) {
     return (Label){(int16_t)(score ? -label.score : label.score),
@@ -84,7 +79,8 @@ INLINE bool passes_basic_rules(Decoder *d, int pieces, int score) {
     if (filter->skip_randomly && mix(d->seed + d->report.seen) >> 32 < filter->skip_randomly)
         return false;
     return (pieces >= filter->min_pieces) & (pieces <= filter->max_pieces) &
-           (score == NO_SCORE ? !filter->skip_unscored : abs(score) <= filter->max_score);
+           (score == NO_SCORE || abs(score) <= filter->max_score) &
+           !(filter->skip_unscored && is_unscored(score));
 }
 
 INLINE bool passes_move_rules(const ChessFilter *filter, const Position *p, Move move) {

@@ -53,7 +53,7 @@ static ptrdiff_t take_digits(Scanner *s, double *value) {
     return s->at - first;
 }
 
-static int take_sign(Scanner *s) {
+int take_sign(Scanner *s) {
     if (s->end - s->at >= 3 && !memcmp(s->at, "\xe2\x88\x92", 3)) { // the typographic minus
         s->at += 3;
         return -1;

@@ -47,6 +47,9 @@ INLINE bool take_word(Scanner *s, const char *word) {
 // The next line, without its ending, a byte-order mark or the blanks around it.
 Scanner take_line(Scanner *text);
 
+// -1 after a minus, and otherwise 1.
+int take_sign(Scanner *s);
+
 // Each of these leaves the scanner where it was if it returns false.
 bool take_count(Scanner *s, int *count);
 bool take_number(Scanner *s, bool decimal_comma, double *number);

@@ -4,7 +4,6 @@
 #include "nnue/data/decoder.h"
 #include "nnue/data/scanner.h"
 
-#define MATE_SCORE 32000
 #define PADDING " \"'"
 #define SEPARATORS "|,;\t"
 

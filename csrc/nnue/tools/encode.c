@@ -108,8 +108,8 @@ INLINE bool complete(ChessPosition *full, Gaps gaps, EncodeReport *report) {
         report->dropped_without_result += !no_score;
         return false;
     }
-    report->mate_scores += !no_score && abs(full->score) > LARGEST_PLAIN_SCORE;
-    report->marked_scores += no_score && gaps == GAPS_MARK;
+    report->mate_scores += !is_unscored(full->score) && abs(full->score) > LARGEST_PLAIN_SCORE;
+    report->marked_scores += no_score ? gaps == GAPS_MARK : is_unscored(full->score);
     report->invented_zeros += no_score && gaps == GAPS_FILL;
     report->invented_draws += no_result;
     if (no_score)

@@ -1,8 +1,7 @@
 #include "nnue/tools/notation.h"
 
-#include <stdlib.h>
+#include "nnue/data/scores.h"
 
-#define MATE_SCORE 32000
 #define FARTHEST_MATE 500
 #define ANY_TYPE -1
 
@@ -123,8 +122,6 @@ Fault read_move(Scanner word, const Position *p, Move *move) {
 static int mate_score(int sign, int distance) {
     return sign * (MATE_SCORE - (distance < FARTHEST_MATE ? distance : FARTHEST_MATE));
 }
-
-static int take_sign(Scanner *s) { return !take_char(s, '+') && take_char(s, '-') ? -1 : 1; }
 
 int read_engine_score(Scanner comment) {
     skip_any_of(&comment, BLANKS);

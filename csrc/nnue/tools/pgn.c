@@ -38,11 +38,7 @@ static Scanner take_comment(Scanner *s) {
 
 static bool starts_comment(const Scanner *s) { return is_any_of(peek(s), "{;%"); }
 
-static bool take_half(Scanner *s) {
-    bool found = s->end - s->at >= 5 && !memcmp(s->at, "\xc2\xbd-\xc2\xbd", 5);
-    s->at += 5 * found;
-    return found;
-}
+static bool take_half(Scanner *s) { return take_word(s, "\xc2\xbd-\xc2\xbd"); }
 
 // Beyond ASCII, all is byte-order marks, odd spaces and annotators' glyphs, but for a drawn result
 // and for figurines, without which a piece's move would pass for a pawn's.

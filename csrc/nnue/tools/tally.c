@@ -12,7 +12,7 @@ void stoker_tally(const ChessPosition *positions, size_t count, Tally *tally) {
         int outcome = label.result == NO_RESULT ? UNKNOWN_OUTCOME : outcome_of(label.result);
         tally->outcomes[full->black_to_move][outcome]++;
         tally->pieces[count_bits(full->occupied)]++;
-        if (label.score == NO_SCORE)
+        if (is_unscored(label.score))
             tally->without_score++;
         else if (abs(label.score) > LARGEST_PLAIN_SCORE)
             tally->mates[label.score > 0]++;

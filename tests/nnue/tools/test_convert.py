@@ -5,10 +5,11 @@ import sys
 import chess
 import pytest
 
+from stoker.nnue import BatchLoader
 from stoker.reading import open_bytes
 from tests.nnue.data.encoders import ENCODERS, encoded
 from tests.nnue.data.games import binpack_keeps, random_games, turns_of, viri_keeps
-from tests.nnue.tools.commands import line_of, run
+from tests.nnue.tools.commands import info, line_of, run
 
 KINGS = "4k3/8/8/8/8/8/8/4K3"
 REAL_FILES = ["bullet_batch.bf", "cwtch_splat.marlin", "cwtch_1.vf", "chess960_random.vf"]
@@ -98,8 +99,23 @@ def test_stockfish_s_mark_for_no_score_stays_until_it_is_filtered(convert):
     fen = f"{KINGS} b - - 0 30"
     plain = "".join(f"fen {fen}\nmove e8e7\nscore {n}\nply 59\nresult 0\ne\n" for n in (32002, 4))
     assert convert.lines(plain) == [f"{fen} | -32002 | 0.5", f"{fen} | -4 | 0.5"]
-    assert "1 without a score kept 32002" in convert.said
+    assert "1 without a score kept the mark 32002" in convert.said
     assert convert.lines(plain, "--filter") == [f"{fen} | -4 | 0.5"]
+
+
+@pytest.mark.parametrize("target", ["bullet", "marlin", "text"])
+def test_that_mark_means_no_score_in_what_it_is_converted_to(convert, target):
+    entries = [("w", 32002, -1), ("b", 32002, 0), ("b", 32000, -1)]
+    plain = "".join(f"fen {KINGS} {t}\nscore {n}\nresult {r}\ne\n" for t, n, r in entries)
+    converted = convert(plain, "--to", target)
+    [batch] = BatchLoader(convert.output, 8, wdl=0, shuffle=False)
+    assert batch.target.tolist() == [0, 0.5, 1]
+    [described] = info(convert.output)
+    assert (described["without_score"], described["mate_scores"]) == (2, 1)
+    assert len(convert.lines(converted)) == 3
+    assert "2 without a score kept the mark" in convert.said
+    for rule in ("skip_unscored=true", "max_score=32000"):
+        assert len(convert.lines(converted, "--rule", rule)) == 1
 
 
 def test_an_empty_output_is_refused(convert):

@@ -19,17 +19,15 @@ class PositionBlock:
     first_fault: str | None  # the place and cause, in the first block that has a bad record
 
 
-def read_positions(
-    file: DataFile, settings: ReadingSettings, seed: int = 0
-) -> Iterator[PositionBlock]:
-    """Decode a file from `open_files`, a few megabytes at a time. `seed` decides random skips."""
+def read_positions(file: DataFile, settings: ReadingSettings) -> Iterator[PositionBlock]:
+    """Decode a file from `open_files`, a few megabytes at a time."""
     decoder = Decoder(settings, POSITION)
     any_bad = False
     with BlockReader() as reader:
         for index in range(file.blocks):
             block = reader.read(file, index)
-            block_seed = derive_seed(seed, file.checksum, index)
-            positions, report = decoder.decode(file.dialect, block.data, block_seed)
+            seed = derive_seed(file.checksum, index)
+            positions, report = decoder.decode(file.dialect, block.data, seed)
             if report.fault and not settings.skip_bad:
                 raise fault_error(block, report)
             fault = describe_fault(block, report) if report.fault and not any_bad else None

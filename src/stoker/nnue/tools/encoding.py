@@ -15,7 +15,8 @@ _KEEP = "--keep-incomplete keeps them."
 _LOSSES = {  # by the fields of EncodeReport
     "dropped_without_score": f"left out for want of a score. {_KEEP}",
     "dropped_without_result": f"left out for want of a result. {_KEEP}",
-    "marked_scores": "without a score kept 32002, which now reads as a mate. --filter drops them.",
+    "marked_scores": "without a score kept the mark 32002, which other trainers may take for a "
+    "mate. --rule skip_unscored=true drops them.",
     "invented_zeros": "without a score got 0. Train on them with a wdl of 1.",
     "invented_draws": "without a result became draws.",
     "rounded_results": "had a result that was rounded to a loss, a draw or a win.",
