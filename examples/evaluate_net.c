@@ -3,8 +3,11 @@
 //     cc -O2 -DHIDDEN=256 examples/evaluate_net.c -o evaluate_net
 //     echo "4k3/8/8/8/8/8/8/3QK3 w" | ./evaluate_net runs/first/quantised.bin
 //
-// Set the constants below to those in the JSON file beside the net. docs/nnue-export.md has the
-// arithmetic.
+// Set the constants below to those in the JSON file beside the net, SCALE included. For buckets:
+//
+//     -DOUTPUT_BUCKETS=8 -DMIRROR=1 -DKING_BUCKETS=4 -DKING_TABLE=0,0,1,1,2,2,2,2,3,...
+//
+// docs/nnue-export.md has the arithmetic.
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -33,8 +36,18 @@
 #ifndef WIDTHS // of the further layers and then of the output, such as 16,32,1
 #define WIDTHS 1
 #endif
-
-enum { QA = 255, QB = 64, QC = 1024, SCALE = 400 };
+#ifndef QA
+#define QA 255
+#endif
+#ifndef QB
+#define QB 64
+#endif
+#ifndef QC
+#define QC 1024
+#endif
+#ifndef SCALE
+#define SCALE 400
+#endif
 
 enum { SCRELU, CRELU, RELU, SQRELU };
 enum { WHITE, BLACK };

@@ -39,6 +39,16 @@ def export(network: Network, constants: Constants, path: Path, *, allow_overflow
     )
 
 
+@torch.no_grad()
+def round_output_weights(network: Network, constants: Constants) -> None:
+    """Move them to values that an export stores exactly.
+
+    Their steps of 1/QB are coarse, and activations are never negative, so rounding them shifts all
+    evaluations one way. Steps of training that come afterwards take that shift out again.
+    """
+    network.get_parameter("layers.0.weight").mul_(constants.qb).round_().div_(constants.qb)
+
+
 def engine_weights(network: Network) -> dict[str, torch.Tensor]:
     """The network's weights with the factoriser folded in."""
     weights = network.state_dict() | {"input.weight": network.input_weight().detach()}

@@ -1,13 +1,13 @@
 """`recipe: nnue`: train a chess network, sum it up, and export it for an engine."""
 
 import warnings
-from pathlib import Path
 
 from torch import Tensor, nn
 
 from stoker.errors import StokerWarning, WeightsError
 from stoker.nnue.batch import SparseBatch
-from stoker.nnue.export import engine_weights, export
+from stoker.nnue.data.paths import shown_path
+from stoker.nnue.export import engine_weights, export, round_output_weights
 from stoker.nnue.loader import BatchLoader
 from stoker.nnue.material import fit_material, material_loss
 from stoker.nnue.network import Network
@@ -84,6 +84,7 @@ def _take_steps(
     optimizer = make_optimizer(network.parameters(), config.optim)
     run.track(model=network, optimizer=optimizer)
     validate_every = steps_between_validations(config, total_steps, len(validation or ()))
+    unrounded_steps = config.unrounded_steps(total_steps)
 
     for step in run.steps(loader, steps=total_steps, unit="positions"):
         optimizer.param_groups[0]["lr"] = learning_rate(config.optim, run.step, total_steps)
@@ -91,6 +92,8 @@ def _take_steps(
             run.backward(objective(batch), count=batch.size)
         optimizer.step()
         optimizer.zero_grad()
+        if step.number > unrounded_steps:
+            round_output_weights(network, config.constants)
         if config.model.clip:
             network.clip_weights(config.model.clip)
         if validation and step.number % validate_every == 0:
@@ -160,7 +163,7 @@ def _sum_up_and_export(
         end="\n\n",
         flush=True,
     )
-    folder = run.dir.relative_to(Path.cwd()) if run.dir.is_relative_to(Path.cwd()) else run.dir
+    folder = shown_path(run.dir)
     try:
         report = export(
             network,

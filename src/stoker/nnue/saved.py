@@ -11,7 +11,7 @@ from torch import Tensor
 from stoker.errors import StokerError, StokerWarning, WeightsError
 from stoker.nnue.architecture import INPUTS
 from stoker.nnue.network import Network
-from stoker.nnue.quantised.file import Description, read_description, read_net
+from stoker.nnue.quantised.file import FLOAT_SUFFIXES, Description, read_description, read_net
 from stoker.nnue.schema import NnueConfig
 from stoker.run.checkpoints.packing import unpack
 from stoker.run.checkpoints.store import CheckpointStore, read_checkpoint
@@ -19,7 +19,6 @@ from stoker.run.config import load_config
 from stoker.weights import VarBuilder, save_weights
 
 _WEIGHTS_NAME, _CONFIG_NAME = "model.safetensors", "config.yaml"
-_FLOAT_SUFFIXES = (".safetensors", ".pt", ".pth")
 
 
 def make_network(config: NnueConfig) -> Network:
@@ -75,7 +74,7 @@ def load_network(path: Path, config: NnueConfig) -> Network:
     network, source = make_network(config), find_weights(path)
     if source.is_dir():
         stored = _read_checkpoint(source)
-    elif source.suffix.lower() in _FLOAT_SUFFIXES:
+    elif source.suffix.lower() in FLOAT_SUFFIXES:
         builder = VarBuilder.open(source)
         stored = {name: builder.get(name) for name in builder.names()}
     else:

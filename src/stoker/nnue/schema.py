@@ -16,6 +16,7 @@ from stoker.nnue.architecture import (
     Architecture,
 )
 from stoker.nnue.data.settings import LoaderSettings
+from stoker.nnue.numbers import read_numbers
 from stoker.nnue.quantised.net import INT16_MAX, Constants, layout
 from stoker.run.schema import Adjustable, InputPath, RecipeConfig, Section, TrainSettings
 
@@ -29,10 +30,11 @@ def _as_paths(value: object) -> object:
 
 
 def _join_rows(value: object) -> object:
-    """A table may be written as a board, with a list for each rank."""
-    if not isinstance(value, list | tuple):
+    """A table may be written as a board, with a list or a line of numbers for each rank."""
+    if not isinstance(value, list | tuple | str):
         return value
-    return [entry for row in value for entry in _as_list(row)]
+    rows = (read_numbers(row) if isinstance(row, str) else _as_list(row) for row in _as_list(value))
+    return [entry for row in rows for entry in row]
 
 
 _Files = Annotated[tuple[InputPath, ...], Field(min_length=1), BeforeValidator(_as_paths)]
@@ -162,6 +164,13 @@ class NnueExport(Section):
     qc: _Constant = Field(
         Constants.qc, description="What takes the place of `qb` in a net with further `layers`."
     )
+    round_early: float = Field(
+        0.1,
+        ge=0,
+        le=0.5,
+        description="For this last share of a cosine or linear schedule, the output weights are "
+        "already rounded, so that the others make up for it. Not with further `layers`.",
+    )
     allow_overflow: bool = Field(
         False, description="Export a net that 16-bit sums or products can't hold, with a warning."
     )
@@ -179,3 +188,8 @@ class NnueConfig(RecipeConfig):
     @property
     def constants(self) -> Constants:
         return Constants(self.export.qa, self.export.qb, self.export.qc, round(self.loss.scale))
+
+    def unrounded_steps(self, total_steps: int) -> int:
+        """The other schedules have no end to settle in: a longer run repeats a shorter one."""
+        settles = self.optim.schedule in ("cosine", "linear") and not self.model.layers
+        return total_steps - int(settles * self.export.round_early * total_steps)

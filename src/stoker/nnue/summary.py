@@ -16,6 +16,12 @@ _KNOWN_POSITIONS = {  # White is to move in each
     "Black has no knight on b8": "r1bqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w",
     "White has no queen": "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNB1KBNR w",
 }
+_ADVICE = {  # by the first part of the data on which counting material does better
+    "training": "The net has yet to learn what pieces are worth. Train for longer (most nets\n"
+    "need thousands of steps), or try another optim.lr.",
+    "validation": "The net has learned its games by heart, and needs more. With only these, try\n"
+    "a smaller model.hidden, no buckets, a lower loss.wdl or more optim.weight_decay.",
+}
 
 
 def format_effort(architecture: Architecture, positions: float, seconds: float) -> str:
@@ -30,7 +36,9 @@ def format_losses(losses: dict[str, tuple[float, float]]) -> str:
         change = own / material - 1 if material else 0
         verdict = f"{abs(change):.0%} {'higher' if change > 0 else 'lower'}"
         rows.append([part, f"{own:.5f}", f"{material:.5f}", verdict])
-    return format_table(rows, right={1, 2, 3})
+    table = format_table(rows, right={1, 2, 3})
+    behind = [part for part, (own, material) in losses.items() if own > material]
+    return f"{table}\n{_ADVICE[behind[0]]}" if behind else table
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -7,12 +8,14 @@ import pytest
 from stoker.nnue.fen import inputs_of
 from stoker.nnue.quantised.evaluation import evaluate
 from stoker.nnue.quantised.file import write_net
+from stoker.nnue.quantised.net import Constants
 from tests.nnue.quantised.nets import ARCHITECTURES, random_fens, random_net
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "evaluate_net.c"
 
 
-def compile_example(architecture, program):
+def compile_example(net, program):
+    architecture = net.architecture
     compiler = shutil.which("cc") or pytest.skip("needs a C compiler")
     constants = {
         "HIDDEN": architecture.hidden,
@@ -23,6 +26,7 @@ def compile_example(architecture, program):
         "OUTPUT_BUCKETS": architecture.output_buckets,
         "PAIRWISE": int(architecture.pairwise),
         "WIDTHS": ",".join(map(str, architecture.widths[1:])),
+        **{name.upper(): value for name, value in asdict(net.constants).items()},
     }
     flags = ["-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror"]
     flags += [f"-D{name}={value}" for name, value in constants.items()]
@@ -31,9 +35,9 @@ def compile_example(architecture, program):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_c_example_gives_the_same_integers(name, tmp_path):
-    net = random_net(ARCHITECTURES[name])
+    net = random_net(ARCHITECTURES[name], Constants(qa=181, qb=80, qc=512, scale=266))
     write_net(net, tmp_path / "net.bin")
-    compile_example(net.architecture, tmp_path / "engine")
+    compile_example(net, tmp_path / "engine")
     printed = subprocess.check_output(
         [tmp_path / "engine", tmp_path / "net.bin"], input="\n".join(random_fens()), text=True
     )

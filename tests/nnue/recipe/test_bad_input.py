@@ -59,6 +59,7 @@ def test_too_few_games_to_hold_any_out(train, tmp_path):
         ("model: {hidden: 100}", ["model.hidden", "multiple of 8", "4096", "100"]),
         ("model: {activation: gelu}", ["model.activation", "screlu", "gelu"]),
         ("model: {king_buckets: [0, 1]}", ["king_buckets", "32", "64"]),
+        ("model: {king_buckets: 0 0 1 l}", ["king_buckets", "whole numbers", "0 0 1 l"]),
         ("model: {layers: [16, 0]}", ["model.layers", "4096"]),
         ("loss: {wdl: 1.5}", ["loss.wdl", "at least 0", "at most 1", "1.5"]),
         ("export: {qa: 0}", ["export.qa", "32767"]),

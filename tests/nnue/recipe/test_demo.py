@@ -31,7 +31,7 @@ def check_summary(run, share_of_material):
     assert queen_down < -500
     in_integers = int(stoker_command("nnue", "eval", run.dir, chess.STARTING_FEN).stdout)
     assert abs(in_integers - start) < 25
-    assert float(re.search(r"by (\S+) cp on average", shown)[1]) < 12
+    assert float(re.search(r"by (\S+) cp on average", shown)[1]) < 5
 
 
 def test_the_demo_beats_counting_material(train):
@@ -64,14 +64,16 @@ def test_each_bundled_config_beats_counting_material(train, name):
 
 def test_the_guides_config_loop_and_commands_run(games, tmp_path, monkeypatch):
     guide = (Path(__file__).parents[3] / "docs" / "nnue.md").read_text()
-    blocks = dict(re.findall(r"```(yaml|python)\n(.*?)```", guide, re.DOTALL))
     monkeypatch.chdir(tmp_path)
     shutil.copy(games, "games.vf")
-    Path("first.yaml").write_text(blocks["yaml"])
+    for name, config in re.findall(r"```yaml\n# (\S+)\n(.*?)```", guide, re.DOTALL):
+        Path(name).write_text(config)
+    buckets = load_recipe("buckets.yaml").config.model.king_buckets
+    assert buckets == load_recipe("nnue-king-buckets").config.model.king_buckets
     commands = re.findall(r"^stoker (.*first.*)$", guide, re.MULTILINE)
     assert [stoker_command(*shlex.split(line)).exit_code for line in commands] == [0, 0, 0]
     names = {}
-    exec(blocks["python"], names)
+    exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names)
     assert all(state["step"] > 0 for state in names["optimizer"].state.values())
     assert len(names["optimizer"].state) == 4
 
@@ -94,10 +96,13 @@ def test_the_material_fit_finds_the_values_that_made_the_targets(power):
 
 def test_the_summary_says_so_when_the_network_is_worse():
     table = format_losses({"training": (0.01, 0.04), "validation": (0.05, 0.04)})
-    assert [line.split()[-2:] for line in table.splitlines()[1:]] == [
+    assert [line.split()[-2:] for line in table.splitlines()[1:3]] == [
         ["75%", "lower"],
         ["25%", "higher"],
     ]
+    assert "by heart" in table
+    assert "Train for longer" in format_losses({"training": (5, 4), "validation": (5, 4)})
+    assert len(format_losses({"training": (1, 4), "validation": (3, 4)}).splitlines()) == 3
 
 
 def test_a_long_run_is_timed_in_hours():

@@ -24,9 +24,17 @@ def test_each_architecture_keeps_its_evaluations_in_integers(train, name):
     error = np.abs(integers - floats).mean()
     reported = float(re.search(r"by (\S+) cp on average", run.result.stdout)[1])
     assert floats.std() > 100
-    # Large activations multiply the rounding of the output weights.
-    assert error < (15 if name == "sqrelu" else 8)
+    assert error < 4
     assert error / 3 < reported < error * 3
+
+
+def test_output_weights_are_rounded_for_the_last_steps_only(train):
+    early = train("export.qb=50", "export.round_early=0.3")
+    never = train("export.qb=50", "export.round_early=0", name="never")
+    first, second = early.logged("loss"), never.logged("loss")
+    assert [step for step in first if first[step] != second[step]] == [9, 10]
+    scaled = 50 * early.weights["layers.0.weight"]
+    torch.testing.assert_close(scaled, scaled.round())
 
 
 def test_the_file_is_the_rounded_weights_in_the_layout_of_bullet(train):

@@ -122,6 +122,13 @@ def test_export_prefers_a_checkpoint_to_the_end_of_a_shorter_run(train, tmp_path
     assert exported(longer.dir, tmp_path / "net.bin") == net_of(longer)
 
 
+@pytest.mark.parametrize("source", ["model.safetensors", "checkpoints/step-00000005"])
+def test_float_weights_are_not_taken_for_a_net(earlier, source):
+    result = stoker_command("nnue", "eval", earlier.dir / source, random_fens()[0])
+    assert result.exit_code == 1
+    assert "stoker nnue export RUN" in result.stderr
+
+
 def test_a_damaged_checkpoint_is_not_exported(earlier, tmp_path):
     checkpoint = shutil.copytree(earlier.dir, tmp_path / "run") / "checkpoints" / "step-00000005"
     (checkpoint / "tensors.safetensors").write_bytes(b"cut")
@@ -140,7 +147,7 @@ def test_a_run_of_version_1_is_exported_as_it_was(tmp_path, source):
 def test_a_run_of_version_1_resumes(train, games, tmp_path):
     config = shutil.copytree(VERSION_1, tmp_path / "run") / "config.yaml"
     config.write_text(config.read_text().replace("games.vf", str(games)))
-    run = train(config=config, length="train.steps=25")
+    run = train("export.round_early=0", config=config, length="train.steps=25")
     assert "Resuming from step 20." in run.result.stderr
     assert list(run.logged("loss")) == list(range(1, 26))
     frozen = load_file(VERSION_1 / "model.safetensors")

@@ -58,7 +58,12 @@ def plain_loop(games, schedule, wdls, scale=400, power=2, clip=1.98):
 
 @pytest.mark.parametrize("settings", SCHEDULES)
 def test_each_schedule_trains_as_a_plain_loop_does(train, games, settings):
-    run = train("data.validation=0", *settings.split(), length=f"train.steps={STEPS}")
+    run = train(
+        "data.validation=0",
+        "export.round_early=0",
+        *settings.split(),
+        length=f"train.steps={STEPS}",
+    )
     expected = plain_loop(games, SCHEDULES[settings], [0.5] * STEPS)
     assert [*run.logged("loss").values()] == expected
 
@@ -135,6 +140,13 @@ def test_a_finished_run_is_summed_up_again_and_can_be_made_longer(train):
     assert (first.dir / "quantised.bin").read_bytes() == net
     assert train(length="train.steps=15").last("samples") == 15 * 512
     assert (first.dir / "quantised.bin").read_bytes() != net
+
+
+def test_a_constant_rate_gives_the_same_weights_in_two_runs_as_in_one(train):
+    train("optim.schedule=constant")
+    resumed = train("optim.schedule=constant", length="train.steps=20")
+    unbroken = train("optim.schedule=constant", name="unbroken", length="train.steps=20")
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
 
 
 def test_the_8_bit_optimizer_learns_as_much(train):

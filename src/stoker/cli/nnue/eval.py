@@ -1,5 +1,4 @@
 import io
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -8,21 +7,20 @@ from typing import Any, cast, get_args
 
 import click
 
-from stoker.errors import DataError
+from stoker.errors import DataError, WeightsError
 from stoker.nnue.architecture import Activation, Architecture
 from stoker.nnue.fen import inputs_of
+from stoker.nnue.numbers import read_numbers
 from stoker.nnue.quantised.evaluation import evaluate
-from stoker.nnue.quantised.file import NET_NAME, Description, read_description, read_net
+from stoker.nnue.quantised.file import (
+    FLOAT_SUFFIXES,
+    NET_NAME,
+    Description,
+    read_description,
+    read_net,
+)
 from stoker.nnue.quantised.net import Constants
 from stoker.reading import lines_of
-
-
-def _numbers(text: str) -> tuple[int, ...]:
-    """Whole numbers, as typed or as pasted from a table in an engine's source."""
-    words = re.findall(r"[^\s,;{}\[\]()]+", text)
-    if not words or not all(map(str.isdecimal, words)):
-        raise ValueError(f"expected numbers with commas or spaces between them, found {text!r}")
-    return tuple(map(int, words))
 
 
 @click.command("eval")
@@ -36,13 +34,15 @@ def _numbers(text: str) -> tuple[int, ...]:
 @click.option("--output-buckets", type=int, help="Heads, chosen by piece count.  [default: 1]")
 @click.option(
     "--king-buckets",
-    type=_numbers,
+    type=read_numbers,
     metavar="TABLE",
     help="A bucket for each king square from a1: 64 numbers, or 32 (files a to d) to mirror.",
 )
 @click.option("--mirror", is_flag=True, default=None, help="Mirror when the king is on e to h.")
 @click.option("--pairwise", is_flag=True, default=None, help="Multiply each accumulator's halves.")
-@click.option("--layers", type=_numbers, metavar="WIDTHS", help="Further layers, such as 16,32.")
+@click.option(
+    "--layers", type=read_numbers, metavar="WIDTHS", help="Further layers, such as 16,32."
+)
 @click.option("--qa", type=int, help=f"1.0 in the accumulators.  [default: {Constants.qa}]")
 @click.option("--qb", type=int, help=f"1.0 in the output layer.  [default: {Constants.qb}]")
 @click.option("--qc", type=int, help=f"1.0 in further layers.  [default: {Constants.qc}]")
@@ -53,7 +53,7 @@ def command(net: Path, fens: tuple[str, ...], **options: Any) -> None:
     Prints centipawns for the side to move, one a line. NET is a quantised net or a run's folder.
     Its layout comes from the options, then from NET.json, and its hidden size from its length.
     """
-    path = net / NET_NAME if net.is_dir() else net
+    path = _find_net(net)
     quantised = read_net(path, _describe(path, options))
     for place, fen in _positions(fens):
         try:
@@ -62,6 +62,16 @@ def command(net: Path, fens: tuple[str, ...], **options: Any) -> None:
             remedy = "Put each FEN in quotes" if fens else "Give one FEN a line"
             raise DataError(f"{place}: {error}. {remedy}.") from error
         click.echo(evaluate(quantised, stm, nstm))
+
+
+def _find_net(given: Path) -> Path:
+    path = given / NET_NAME if given.is_dir() else given
+    if path.suffix.lower() in FLOAT_SUFFIXES or (given.is_dir() and not path.exists()):
+        raise WeightsError(
+            f"{given}: expected a quantised net, or a finished run. Make a net from a run or a "
+            "checkpoint with: stoker nnue export RUN -o NET"
+        )
+    return path
 
 
 def _describe(path: Path, options: dict[str, Any]) -> Description:

@@ -43,6 +43,10 @@ def find_files(files: Entry | Iterable[Entry]) -> list[Path]:
     return found
 
 
+def shown_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
 def _expand(path: Path) -> set[Path]:
     matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:

@@ -18,6 +18,7 @@ from stoker.writing import atomic_path
 
 FORMAT_VERSION = 1
 NET_NAME = "quantised.bin"  # in a run's folder
+FLOAT_SUFFIXES = (".safetensors", ".pt", ".pth")  # any other file is taken for a quantised net
 
 _ALIGNMENT = 64
 _PADDING = b"bullet" * 11

@@ -40,7 +40,3 @@ class Intake(Progress):
         if isinstance(block, PgnBlock):
             self.other_variants += block.other_variants
         self.advance(block.size if self._knows_size else block.seen, units=block.seen)
-
-
-def shown_path(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
