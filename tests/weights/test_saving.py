@@ -1,8 +1,9 @@
 import errno
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from threading import Thread
 
 import pytest
 import torch
@@ -61,10 +62,20 @@ def test_wrappers_leave_no_trace_in_the_names(tmp_path):
     assert stored(save_weights(wrapped, tmp_path)) == values(model)
 
 
-def test_savers_to_one_folder_leave_one_whole_save(tmp_path):
+def test_savers_to_one_folder_leave_one_whole_save(tmp_path, monkeypatch):
     model = tied_model()
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: save_weights(model, tmp_path, max_shard_bytes=80), range(12)))
+    save = partial(save_weights, model, tmp_path, max_shard_bytes=80)
+    second, write_index = Thread(target=save), saving.write_atomically
+
+    def let_the_second_in(*arguments):
+        if second.ident is None:
+            second.start()
+            second.join(0.5)
+        write_index(*arguments)
+
+    monkeypatch.setattr(saving, "write_atomically", let_the_second_in)
+    save()
+    second.join()
     weight_map = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert {path.name for path in tmp_path.glob("*.safetensors")} == set(weight_map.values())
     assert stored(tmp_path) == values(model)

@@ -88,9 +88,10 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     with stoker.Run(tmp_path, device="cpu") as run:
         model, extra = torch.nn.Linear(2, 1), {}
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+        validation = run.shard(range(7))
         run.track(model=model, optimizer=optimizer, extra=extra)
         assert [list(step) for step in run.steps(run.shard(range(7)), epochs=1)] == [[4, 5], [6]]
-    assert model.weight.tolist() == [[1.0, 2.0]]
+    assert (model.weight.tolist(), validation.epoch) == ([[1.0, 2.0]], 3)
     assert optimizer.state[model.bias]["momentum_buffer"].tolist() == [1.5]
     assert extra == {"best": float("inf"), 3: (1, b"a")}
 
