@@ -176,37 +176,52 @@ static bool is_padding(const uint8_t *at, const uint8_t *end) {
     return end - at < STEM_BYTES && !memcmp(at, zeros, (size_t)(end - at));
 }
 
-// Nothing marks where a chain starts, so a fault costs the rest of its chunk.
-static bool take_chunk(Decoder *d, const uint8_t *place, const uint8_t *end) {
-    while (!is_padding(place, end)) {
-        const uint8_t *chain = place;
+// Nothing marks where a chain starts, so a fault costs the rest of its chunk. `chain` is moved to
+// the first one that is lost, and `place` to the byte at fault.
+static Fault take_chains(Decoder *d, const uint8_t **chain, const uint8_t **place,
+                         const uint8_t *end) {
+    for (*place = *chain; !is_padding(*chain, end); *chain = *place) {
         DecodeReport before = d->report;
-        Fault fault = take_chain(d, &place, end);
+        Fault fault = take_chain(d, place, end);
         if (fault) {
             retract(d, before);
-            return skip_bad(d, fault, place, (size_t)(end - chain));
+            return fault;
         }
     }
-    return true;
+    return NULL;
 }
 
 static bool starts_chunk(const uint8_t *at, const uint8_t *end) {
     return end - at >= CHUNK_HEADER_BYTES && !memcmp(at, "BINP", 4);
 }
 
+static const uint8_t *find_chunk(const uint8_t *at, const uint8_t *end) {
+    while (at < end && !starts_chunk(at, end))
+        at++;
+    return at;
+}
+
+// Sets `next` to what follows the chunk, and says whether decoding goes on.
+static bool take_chunk(Decoder *d, const uint8_t *chunk, const uint8_t **next) {
+    const uint8_t *chain = chunk + CHUNK_HEADER_BYTES, *place;
+    bool is_whole = read_u32(chunk + 4) <= (size_t)(d->end - chain);
+    *next = is_whole ? chain + read_u32(chunk + 4) : find_chunk(chain, d->end);
+    Fault fault = take_chains(d, &chain, &place, *next);
+    size_t lost = (size_t)(*next - chain);
+    if (!is_whole)
+        return skip_bad(d, "a chunk that is cut short", chunk, lost);
+    return !fault || skip_bad(d, fault, place, lost);
+}
+
 void decode_binpack(Decoder *d) {
     for (const uint8_t *chunk = d->start, *next; chunk < d->end; chunk = next) {
-        bool marked = starts_chunk(chunk, d->end);
-        if (marked && read_u32(chunk + 4) <= (size_t)(d->end - chunk) - CHUNK_HEADER_BYTES) {
-            next = chunk + CHUNK_HEADER_BYTES + read_u32(chunk + 4);
-            if (!take_chunk(d, chunk + CHUNK_HEADER_BYTES, next))
+        if (starts_chunk(chunk, d->end)) {
+            if (!take_chunk(d, chunk, &next))
                 return;
-            continue;
+        } else {
+            next = find_chunk(chunk, d->end);
+            if (!skip_bad(d, "no BINP where a chunk should start", chunk, (size_t)(next - chunk)))
+                return;
         }
-        for (next = chunk + 1; next < d->end && !starts_chunk(next, d->end);)
-            next++;
-        Fault fault = marked ? "a chunk that is cut short" : "no BINP where a chunk should start";
-        if (!skip_bad(d, fault, chunk, (size_t)(next - chunk)))
-            return;
     }
 }

@@ -15,7 +15,7 @@ from stoker.nnue import BatchLoader
 from stoker.reading import zstd
 from tests.nnue.data import encoders
 from tests.nnue.data.encoders import ENCODERS, encoded
-from tests.nnue.data.games import random_games, turns_of
+from tests.nnue.data.games import random_games
 from tests.nnue.data.reading import epoch, fingerprints, numbered_records, written
 
 
@@ -76,9 +76,19 @@ def test_a_cut_file(name, missing, tmp_path):
     path = written(tmp_path / "cut", encoded(name)[: -missing - 10 * (name == "text")])
     refused(path, r", .*byte \d+.*: expected .*, found .*skip_bad")
     kept, bad_records = epoch_skipping_bad(path)
-    games = random_games()[-1:] if name == "viri" else random_games()[30:]  # the last chunk's
-    lost = len(turns_of(games)) if name in ("viri", "binpack") else 1
+    lost = len(random_games()[-1]) if name in ("viri", "binpack") else 1
     assert (kept, bad_records) == (whole[:-lost], 1)
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_long_chunk_that_is_cut_between_games_is_one_fault(compress, small_blocks, tmp_path):
+    games = random_games()
+    start = encoders.binpack(games[:30], games_per_chunk=30)
+    cut = encoders.binpack(games, games_per_chunk=len(games))[: len(start)]
+    path = written(tmp_path / "cut", compress(cut))
+    refused(path, ", byte 0: expected binpack, found a chunk that is cut short")
+    expected = epoch(written(tmp_path / "start", start), shuffle=False, filter=False)
+    assert epoch_skipping_bad(path) == (expected, 1)
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstd.compress], ids=["gzip", "zstd"])
@@ -138,7 +148,8 @@ def test_a_bad_chunk_costs_only_itself(offset, patch, place, found, tmp_path):
     start = len(encoders.binpack(games[:10]))
     path = written(tmp_path / "bad", patched(encoded("binpack"), start + offset, patch))
     refused(path, f", byte {start + place}: expected binpack, found {found}")
-    rest = written(tmp_path / "rest", encoders.binpack(games[:10] + games[20:]))
+    kept = games if offset == 4 else games[:10] + games[20:]  # only its length is bad
+    rest = written(tmp_path / "rest", encoders.binpack(kept))
     assert epoch_skipping_bad(path) == (epoch(rest, shuffle=False, filter=False), 1)
 
 

@@ -114,11 +114,13 @@ def _chunk_edges(path: Path, content: Content, skip_bad: bool) -> NDArray[np.int
             found = f"{header[:4]!r} where a chunk should start with BINP"
         elif length > limits.BINPACK_CHUNK_BYTES:
             found = f"a chunk of {length} bytes, over the limit of {limits.BINPACK_CHUNK_BYTES}"
-        elif not content.read(offset + _CHUNK_HEADER_BYTES + length - 1, 1):
-            found = "a chunk that is cut short"
-        else:
+        elif content.read(offset + _CHUNK_HEADER_BYTES + length - 1, 1):
             offset += _CHUNK_HEADER_BYTES + length
             continue
+        elif skip_bad:  # one block takes all that is left, for the games before the cut
+            return np.array([*edges, content.size()], np.int64)
+        else:
+            found = "a chunk that is cut short"
         if not skip_bad:
             raise DataError(
                 f"{path}, byte {offset}: expected binpack, found {found}. {SKIP_ADVICE}"
