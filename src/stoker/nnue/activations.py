@@ -1,25 +1,9 @@
-"""Each activation is a clamp from zero up to a ceiling, and then perhaps a square."""
-
-import math
-from typing import NamedTuple
+"""The activations in plain PyTorch."""
 
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.nnue.architecture import Activation
-
-
-class Form(NamedTuple):
-    ceiling: float
-    squared: bool
-
-
-FORMS: dict[Activation, Form] = {
-    "screlu": Form(1.0, squared=True),
-    "crelu": Form(1.0, squared=False),
-    "relu": Form(math.inf, squared=False),
-    "sqrelu": Form(math.inf, squared=True),
-}
+from stoker.nnue.architecture import FORMS, Activation
 
 
 def activate(values: Tensor, activation: Activation | None) -> Tensor:

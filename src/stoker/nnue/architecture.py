@@ -1,18 +1,38 @@
 """The shape of a network, which training, export and integer evaluation all share."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from stoker import limits
 from stoker.errors import ConfigError
 
 INPUTS = 768  # 2 sides, 6 piece types, 64 squares
+OWN_KING = 5 * 64  # the first of its 64 inputs
 MOST_PIECES = 32
 MOST_KING_BUCKETS = 64
 MOST_LAYERS = 8
 
-# clamp(x, 0, 1)^2, clamp(x, 0, 1), max(x, 0) and max(x, 0)^2
 Activation = Literal["screlu", "crelu", "relu", "sqrelu"]
+
+
+class Form(NamedTuple):
+    """Each activation is a clamp from zero up to a ceiling, and then perhaps a square."""
+
+    ceiling: float
+    squared: bool
+
+    @property
+    def clipped(self) -> bool:
+        return self.ceiling < math.inf
+
+
+FORMS: dict[Activation, Form] = {
+    "screlu": Form(1.0, squared=True),
+    "crelu": Form(1.0, squared=False),
+    "relu": Form(math.inf, squared=False),
+    "sqrelu": Form(math.inf, squared=True),
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +84,10 @@ class Architecture:
             )
         if not all(0 <= bucket < MOST_KING_BUCKETS for bucket in table):
             raise ConfigError(f"king_buckets must hold numbers from 0 to {MOST_KING_BUCKETS - 1}.")
+
+    @property
+    def form(self) -> Form:
+        return FORMS[self.activation]
 
     @property
     def input_buckets(self) -> int:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from stoker import native
 from stoker.errors import DataError
-from stoker.nnue.activations import FORMS
 from stoker.nnue.architecture import INPUTS, MOST_PIECES, Architecture
 from stoker.nnue.batch import SparseBatch
 from stoker.nnue.fused_dense import DenseLayer
@@ -123,7 +122,7 @@ def _describe(library: native.Library, architecture: Architecture) -> Any:
     step = library.ffi.new("StokerStep *")
     step.hidden, step.pairwise = architecture.hidden, architecture.pairwise
     step.input_buckets, step.heads = architecture.input_buckets, architecture.output_buckets
-    step.activation = FORMS[architecture.activation]
+    step.activation = architecture.form
     step.king_offset, step.king_flip = zip(*map(architecture.king_view, range(64)), strict=True)
     step.head_of = [architecture.output_bucket(pieces) for pieces in range(MOST_PIECES + 1)]
     return step

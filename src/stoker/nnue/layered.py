@@ -12,11 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.nnue.activations import activate
-from stoker.nnue.architecture import MOST_PIECES, Architecture
+from stoker.nnue.architecture import MOST_PIECES, OWN_KING, Architecture
 from stoker.nnue.batch import SparseBatch
 from stoker.nnue.sparse_linear import sparse_linear
-
-_OWN_KING = 5 * 64
 
 
 def evaluate(architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch) -> Tensor:
@@ -44,7 +42,7 @@ def _rows(architecture: Architecture, batch: SparseBatch) -> Tensor:
     inputs = torch.stack([batch.stm, batch.nstm], dim=1).int()
     if not (architecture.mirror or architecture.king_buckets):
         return inputs
-    past_first = inputs - _OWN_KING
+    past_first = inputs - OWN_KING
     kings = past_first.where(past_first >= 0, 63).amin(dim=2, keepdim=True).clamp(max=63)
     offset, flip = _tables(architecture, inputs.device)[0][kings].unbind(-1)
     return torch.where(inputs < 0, inputs, offset + (inputs ^ flip))

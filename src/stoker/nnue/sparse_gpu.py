@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from stoker.native.gpu import Kernel
-from stoker.nnue.activations import FORMS
-from stoker.nnue.architecture import Activation
+from stoker.nnue.architecture import FORMS, Activation
 from stoker.nnue.sparse_twin import sparse_linear_twin
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.errors import ConfigError, DataError
-from stoker.nnue.activations import FORMS
-from stoker.nnue.architecture import Activation
+from stoker.nnue.architecture import FORMS, Activation
 from stoker.nnue.sparse_gpu import TritonSparseLinear, has_kernel
 from stoker.nnue.sparse_native import NativeSparseLinear, is_native
 from stoker.nnue.sparse_twin import sparse_linear_twin

@@ -8,8 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from stoker import native
 from stoker.errors import DataError
-from stoker.nnue.activations import FORMS
-from stoker.nnue.architecture import Activation
+from stoker.nnue.architecture import FORMS, Activation
 
 _ADDITIONS_FOR_A_THREAD = 1 << 20  # fewer are not worth waking one for
 

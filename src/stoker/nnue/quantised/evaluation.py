@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.nnue.quantised.net import CLIPPED, SQUARED, QuantisedNet
+from stoker.nnue.architecture import OWN_KING
+from stoker.nnue.quantised.net import QuantisedNet
 
 Integers = NDArray[np.int64]
-
-_OWN_KING = 5 * 64  # the first of its 64 inputs
 
 
 def evaluate(net: QuantisedNet, stm: Sequence[int], nstm: Sequence[int]) -> int:
@@ -22,7 +21,7 @@ def evaluate(net: QuantisedNet, stm: Sequence[int], nstm: Sequence[int]) -> int:
 
 
 def _accumulate(net: QuantisedNet, inputs: Sequence[int]) -> Integers:
-    king = next(index - _OWN_KING for index in inputs if 0 <= index - _OWN_KING < 64)
+    king = next(index - OWN_KING for index in inputs if 0 <= index - OWN_KING < 64)
     offset, flip = net.architecture.king_view(king)
     rows = net.arrays["input.weight"][offset + (np.array(inputs) ^ flip)]
     accumulator: Integers = rows.sum(axis=0, dtype=np.int64) + net.arrays["input.bias"]
@@ -37,7 +36,7 @@ def _through_output_layer(
     if net.architecture.pairwise:
         left, right = np.hsplit(_activate(net, accumulators, qa), 2)
         activations, divisor = left * right, qa
-    elif net.architecture.activation in SQUARED:
+    elif net.architecture.form.squared:
         activations, divisor = _clamp(net, accumulators, qa) ** 2, qa
     else:
         activations, divisor = _clamp(net, accumulators, qa), 1
@@ -66,12 +65,12 @@ def _dense(net: QuantisedNet, layer: int, head: int, inputs: Integers, divisor: 
 
 def _activate(net: QuantisedNet, values: Integers, one: int) -> Integers:
     clamped = _clamp(net, values, one)
-    return _multiply(clamped, clamped, one) if net.architecture.activation in SQUARED else clamped
+    return _multiply(clamped, clamped, one) if net.architecture.form.squared else clamped
 
 
 def _clamp(net: QuantisedNet, values: Integers, one: int) -> Integers:
     positive = np.maximum(values, 0)
-    return np.minimum(positive, one) if net.architecture.activation in CLIPPED else positive
+    return np.minimum(positive, one) if net.architecture.form.clipped else positive
 
 
 def _multiply(left: Integers, right: Integers, one: int) -> Integers:

@@ -12,8 +12,6 @@ from stoker.errors import ConfigError, WeightsError
 from stoker.nnue.architecture import INPUTS, Architecture
 
 INT16_MIN, INT16_MAX = -(1 << 15), (1 << 15) - 1
-CLIPPED = ("screlu", "crelu")
-SQUARED = ("screlu", "sqrelu")
 
 
 @dataclass(frozen=True)

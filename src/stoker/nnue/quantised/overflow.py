@@ -5,7 +5,6 @@ from numpy.typing import NDArray
 
 from stoker.nnue.architecture import INPUTS, MOST_PIECES, Architecture
 from stoker.nnue.quantised.net import (
-    CLIPPED,
     INT16_MAX,
     INT16_MIN,
     Constants,
@@ -46,7 +45,7 @@ def _has_16_bit_products(architecture: Architecture) -> bool:
 
     Unclipped activations and the layers of deeper nets have wider products.
     """
-    return architecture.activation in CLIPPED and not architecture.layers
+    return architecture.form.clipped and not architecture.layers
 
 
 def _largest_sum(rows: NDArray[np.int32]) -> NDArray[np.int64]:
