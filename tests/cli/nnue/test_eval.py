@@ -99,7 +99,7 @@ def test_a_bad_fen_is_refused_with_its_line(path, fen, message):
     ("option", "message"),
     [
         ("--king-buckets=0,1", "needs 32 entries"),
-        ("--king-buckets=a,b", "expected numbers"),
+        ("--king-buckets=a,b", "expected whole numbers"),
         ("--output-buckets=0", "from 1 to 32"),
         ("--qa=0", "qa must be"),
     ],
