@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.chess_data import PIECES, write_file
 from benchmarks.nnue.baselines import Bag, Dense, Tuned
-from benchmarks.nnue.trainers import Stoker, Trainer, positions_a_second
+from benchmarks.nnue.trainers import BATCH_SIZE, Stoker, Trainer, positions_a_second
 from stoker import native
 from stoker.nnue import Network
 from stoker.nnue.data.settings import SHUFFLE_BUFFER
@@ -64,8 +64,18 @@ def variants(folder: Path, rounds: int) -> Iterator[tuple[object, ...]]:
         yield name, format_count(ours), peer, format_count(theirs), f"{ours / theirs:.2f}x", goal
 
 
+def profile(folder: Path, rounds: int) -> Iterator[tuple[object, ...]]:
+    trainer = Stoker(Network(), write_file(folder / "profile.bf", "bullet", POSITIONS))
+    for _ in range(rounds):
+        trainer()
+    total, positions = trainer.seconds.total(), rounds * trainer.steps * BATCH_SIZE
+    yield "H=256, one thread", "ns a position", "share"
+    for part, seconds in trainer.seconds.items():
+        yield part, f"{1e9 * seconds / positions:.0f}", f"{seconds / total:.0%}"
+
+
 def main() -> None:
-    tables = {"baselines": against_baselines, "variants": variants}
+    tables = {"baselines": against_baselines, "variants": variants, "profile": profile}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tables)
     parser.add_argument("--rounds", type=int, default=3)

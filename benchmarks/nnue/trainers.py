@@ -1,8 +1,11 @@
 """Trainers that take turns: each call trains on a known number of positions."""
 
 import os
-from collections.abc import Mapping
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -39,12 +42,24 @@ class Stoker(Trainer):
 
     def __init__(self, network: Network, path: Path, threads: int = 1) -> None:
         super().__init__(network, path, SHUFFLE_BUFFER // BATCH_SIZE, threads)
+        self.seconds: Counter[str] = Counter()
 
     def step(self) -> None:
-        self.model.loss(self.loader.next_batch()[1]).backward()
-        self.optimizer.step()
+        _, batch = self._timed("loader", self.loader.next_batch)
+        loss = self._timed("fused kernel", self.model.loss, batch)
+        self._timed("autograd", loss.backward)
+        self._timed("AdamW", self.optimizer.step)
         self.optimizer.zero_grad()
-        self.model.clip_weights(CLIP)
+        self._timed("clipping", self.model.clip_weights, CLIP)
+
+    def _timed(self, part: str, function: Callable[..., Any], *arguments: object) -> Any:
+        """By this thread's CPU time; what the loader's thread takes meanwhile is the loader's."""
+        own, everyones = time.thread_time(), time.process_time()
+        result = function(*arguments)
+        own, everyones = time.thread_time() - own, time.process_time() - everyones
+        self.seconds["loader"] += everyones - own
+        self.seconds[part] += own
+        return result
 
 
 def positions_a_second(trainers: Mapping[str, Trainer], rounds: int) -> dict[str, float]:
