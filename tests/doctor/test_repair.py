@@ -2,6 +2,7 @@ import os
 import shutil
 from dataclasses import replace
 from hashlib import sha256
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,8 @@ def installer(broken, monkeypatch):
 
 
 def test_fix_with_real_pip_then_repeat_then_undo(broken, tmp_path):
+    if not find_spec("pip"):
+        pytest.skip("needs pip, which this environment lacks")
     before = broken.contents()
     result, _ = broken.doctor("--fix", "--yes")
     assert result.exit_code == 1

@@ -2,8 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -123,19 +122,21 @@ class IndexedSource:
     def _fetched(self, turns: Iterator[Turn], start: Position) -> Iterator[Turn]:
         waiting: deque[Turn] = deque()  # sent to the workers, and not yet back
         stem = derive_seed(self._terms.seed, start.epoch, max(start.lap, 1), "fetch")
+        own_rank = self._terms.own_rank or 0
 
-        def tasks() -> Generator[Task, None, None]:
-            for turn in turns:
-                waiting.append(turn)
-                seed = derive_seed(stem, self._terms.own_rank or 0, turn.place)
-                yield start.epoch, seed, turn.batch
+        def next_task() -> Task | None:
+            if (turn := next(turns, None)) is None:
+                return None
+            waiting.append(turn)
+            return start.epoch, derive_seed(stem, own_rank, turn.place), turn.batch
 
-        # Left open, the tasks would tie this source to its persistent workers in a cycle.
-        with closing(tasks()) as sent:
-            for batch, problem in self._loaded(sent, stem, is_first_lap=start.lap <= 1):
+        try:
+            for batch, problem in self._loaded(iter(next_task, None), stem, start.lap <= 1):
                 if problem:
                     warnings.warn(problem, StokerWarning, stacklevel=2)
                 yield Turn(batch, *waiting.popleft()[1:])
+        finally:
+            turns = iter(())  # or the tasks would tie this source to persistent workers in a cycle
 
     def _loaded(self, tasks: Iterator[Task], seed: int, is_first_lap: bool) -> Iterable[Any]:
         if self._persistent and is_first_lap:
