@@ -14,6 +14,7 @@ from benchmarks.sharding.parts import NOISE
 from benchmarks.sharding.ranks import on_ranks
 from stoker.errors import CheckpointError, ConfigError, DataError, StokerWarning
 from tests.data.loaders import epoch, ids
+from tests.run.processes import PRELOADED
 
 NAMES = [
     "shuffled",
@@ -78,7 +79,7 @@ def work(rank, world_size, states):
 
 @pytest.fixture(scope="module")
 def worlds():
-    two = on_ranks(2, work, {}, preload=[__name__])
+    two = on_ranks(2, work, {}, preload=[__name__, *PRELOADED])
     return {2: two, 3: on_ranks(3, work, {name: two[0][name][0].state for name in NAMES})}
 
 

@@ -21,7 +21,8 @@ from stoker.run.checkpoints.keeper import Keeper
 from stoker.run.steps import StepWork
 
 ROOT = Path(__file__).parents[2]
-_PRELOADED = ["pytest", "torch._dynamo", "stoker.run.training", "stoker.nnue.recipe"]
+# A process has one fork server, so whichever test starts it must load these.
+PRELOADED = ["pytest", "torch._dynamo", "stoker.run.training", "stoker.nnue.recipe"]
 _ONE_CPU_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends SIGKILL")
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
 def run_ranks(target, *args, world_size=1, env=None, fault=None):
     """Call `target(*args)` in `world_size` processes that are set up as torchrun would do it."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(PRELOADED)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
