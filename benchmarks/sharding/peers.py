@@ -11,6 +11,7 @@ from lightning_fabric import Fabric
 
 from benchmarks.sharding.checks import STOP, rows, seed_globals
 
+ENDLESS = 500  # batches, which is many times any of the loaders' epochs
 ACCELERATE_SETTINGS = [
     {},
     {"dispatch_batches": False, "use_seedable_sampler": True},
@@ -30,7 +31,13 @@ class Peer:
         for part in (*parts, dataset, getattr(dataset, "dataset", None)):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(number)
-        return map(rows, self.loader)
+        return self._batches()
+
+    def _batches(self):
+        for count, batch in enumerate(self.loader):
+            if count == ENDLESS:  # as when a loader that repeats its sampler is rebuilt
+                raise RuntimeError("the epoch does not end")
+            yield rows(batch)
 
     def state(self):
         return STOP
