@@ -65,6 +65,12 @@ def _explain_pickle(path: Path, error: Exception) -> str:
             f"{path} is a pickle that is damaged, or has instructions that could run code, so it "
             "was not loaded. Save a state_dict with torch.save's default pickle protocol."
         )
+    if "not in the zipfile format" in str(error):
+        return (
+            f"{path} is a pickle that this torch can't read without letting it run code, such as "
+            "a file from before torch 1.6. If you trust it, load it yourself and pass its tensors "
+            "to save_weights."
+        )
     if "TorchScript" in str(error):
         return f"{path} is a TorchScript program, which is code. Save its state_dict() instead."
     reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
