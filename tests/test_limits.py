@@ -1,22 +1,23 @@
 import csv
 import re
+import sys
 import tracemalloc
 from contextlib import closing
-from importlib import import_module
 from pathlib import Path
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from stoker import limits
-from stoker.cli import train
+from stoker.cli import main, train
 from stoker.esm.alphabet import CONTEXT
 from stoker.nnue import BatchLoader, architecture
 from stoker.nnue.data.library_stream import _MOST_POSITIONS
 from stoker.nnue.schema import NnueData, NnueModel
 from stoker.run.logs import MetricsLog
 from stoker.run.schema import RunSettings
-from tests.oversized import CASES, MEMORY_CAP, RECORD, STATUS, demo, memory_cap
+from tests.oversized import CASES, MEMORY_CAP, RECORD, STATUS, memory_cap
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
 
@@ -119,14 +120,13 @@ def test_weighted_entries_keep_no_file_open(tmp_path):
         assert psutil.Process().num_fds() <= before + 1
 
 
-@needs_linux
-@pytest.mark.parametrize(
-    "together", ["data.batch_size=4194304", "data.batch_size=65536 model.layers=[4096]"]
-)
-def test_running_out_of_memory_is_a_message(together, tmp_path, monkeypatch):
-    """The first fails in NumPy, and the second in torch."""
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_running_out_of_memory_is_a_message(library, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    import_module("torch._dynamo")  # as the first optimizer would, within the cap
-    case = demo(f"{together} data.validation=0 run.threads=1 train.steps=1", "Out of memory")
-    with memory_cap():
-        assert case.says in case.refusal()
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path(f"greedy_{library}.py").write_text(
+        f"import {library}\ndef train(run, config): {library}.empty(1 << 58)"
+    )
+    Path("config.yaml").write_text(f"recipe: greedy_{library}:train")
+    result = CliRunner().invoke(main, ["train", "config.yaml"], catch_exceptions=False)
+    assert "Error: Out of memory" in result.stderr
