@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.chess_data import write_file
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.blocks import BlockReader
-from stoker.nnue.data.decoding import SAMPLE, Decoder, empty_samples
+from stoker.nnue.data.decode import SAMPLE, Decoder, empty_samples
 from stoker.nnue.data.files import open_files
 from stoker.nnue.data.settings import SHUFFLE_BUFFER, ReadingSettings
 from stoker.terminal import format_bytes, format_table

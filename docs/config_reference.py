@@ -7,11 +7,11 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from stoker.esm.schema import EsmConfig
-from stoker.nnue.schema import NnueConfig
-from stoker.run.config.outline import Outline
-from stoker.run.config.syntax import to_yaml
-from stoker.run.recipes import is_marked_adjustable
+from stoker.config.outline import Outline
+from stoker.config.yaml_io import to_yaml
+from stoker.esm.train.config import EsmConfig
+from stoker.nnue.train.config import NnueConfig
+from stoker.run.recipe import is_marked_adjustable
 from stoker.run.schema import RecipeConfig
 
 PAGE = Path(__file__).with_name("config-reference.md")

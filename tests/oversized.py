@@ -20,7 +20,7 @@ import stoker
 from stoker import limits
 from stoker.cli import main
 from stoker.errors import StokerError
-from stoker.esm.architecture import config_of
+from stoker.esm.model.architecture import config_of
 from stoker.nnue import BatchLoader, Network
 from stoker.reading import zstd
 from tests.esm.tiny import TINY

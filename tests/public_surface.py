@@ -12,8 +12,8 @@ from pydantic import BaseModel
 import stoker
 from stoker.cli import main
 from stoker.data import ShardedLoader
-from stoker.esm.schema import EsmConfig
-from stoker.nnue.schema import NnueConfig
+from stoker.esm.train.config import EsmConfig
+from stoker.nnue.train.config import NnueConfig
 from stoker.run import schema
 from stoker.run.steps import Step
 

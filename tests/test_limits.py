@@ -11,10 +11,11 @@ from click.testing import CliRunner
 
 from stoker import limits
 from stoker.cli import main, train
-from stoker.esm.alphabet import CONTEXT
-from stoker.nnue import BatchLoader, architecture
+from stoker.esm.model.alphabet import CONTEXT
+from stoker.nnue import BatchLoader
 from stoker.nnue.data.library_stream import _MOST_POSITIONS
-from stoker.nnue.schema import NnueData, NnueModel
+from stoker.nnue.model import architecture
+from stoker.nnue.train.config import NnueData, NnueModel
 from stoker.run.logs import MetricsLog
 from stoker.run.schema import RunSettings
 from tests.oversized import CASES, MEMORY_CAP, RECORD, STATUS, memory_cap

@@ -78,7 +78,7 @@ def test_modules_follow_the_default_device(card):
 def test_weights_reach_a_device_in_small_pieces(tmp_path, monkeypatch, how):
     path, on_host = tmp_path / "model.safetensors", []
     stoker.save_weights(torch.nn.Linear(256, 256, bias=False), path)
-    monkeypatch.setattr("stoker.weights.mapped.WINDOW_BYTES", 4096)
+    monkeypatch.setattr("stoker.weights.files.mapped.WINDOW_BYTES", 4096)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -140,9 +140,9 @@ def test_a_recipe_waits_only_to_log(recipe, monkeypatch):
         step(optimizer)
 
     monkeypatch.setattr(stoker.AdamW8bit, "step", counting_step)
-    monkeypatch.setattr("stoker.run.context.take_device", lambda *_: META)
+    monkeypatch.setattr("stoker.run.run.take_device", lambda *_: META)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
-    monkeypatch.setattr("stoker.esm.predictor.Predictor.save", lambda *_: None)
+    monkeypatch.setattr("stoker.esm.model.predictor.Predictor.save", lambda *_: None)
     with card, pytest.raises(Enough):
         main(["train", *recipe], standalone_mode=False)
     assert [number for number in range(1, STEPS) if waits_by_step[number]] == [3, 6]

@@ -16,7 +16,7 @@ from benchmarks.gpu.training import Row, training
 from benchmarks.optimizer import BITSANDBYTES, FUSED, layouts, make_steps
 from benchmarks.timing import median_seconds
 from stoker import native
-from stoker.nnue import sparse_gpu
+from stoker.nnue.kernels import sparse_gpu
 from stoker.optim import gpu
 
 

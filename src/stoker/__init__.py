@@ -9,14 +9,14 @@ from stoker.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from stoker import esm, nnue
+    from stoker.config import load_config
     from stoker.data import shard
+    from stoker.data.rng import seed_everything
     from stoker.errors import StokerError, StokerWarning
     from stoker.optim import AdamW8bit
-    from stoker.run.config import load_config
-    from stoker.run.context import Run
     from stoker.run.devices import free_gpus, pick_device
-    from stoker.run.parallel import parallel_map
-    from stoker.run.seeds import seed_everything
+    from stoker.run.parallel_map import parallel_map
+    from stoker.run.run import Run
     from stoker.weights import VarBuilder, empty_weights, load_weights, save_weights
 
 __all__ = [
@@ -46,11 +46,11 @@ __getattr__, __dir__ = lazy_exports(
         "data": ["shard"],
         "errors": ["StokerError", "StokerWarning"],
         "optim": ["AdamW8bit"],
-        "run.config": ["load_config"],
-        "run.context": ["Run"],
+        "config": ["load_config"],
+        "run.run": ["Run"],
         "run.devices": ["free_gpus", "pick_device"],
-        "run.parallel": ["parallel_map"],
-        "run.seeds": ["seed_everything"],
+        "run.parallel_map": ["parallel_map"],
+        "data.rng": ["seed_everything"],
         "weights": ["VarBuilder", "empty_weights", "load_weights", "save_weights"],
     },
     subpackages=["errors", "esm", "nnue", "weights"],

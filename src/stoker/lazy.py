@@ -1,20 +1,32 @@
-"""Exports that load on first use, so that importing a package doesn't wait for torch."""
+"""Imports that wait for first use: a package's exports, and optional dependencies."""
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from importlib.util import find_spec
+
+from stoker.errors import SetupError
+
+_EXTRAS = {"chess": "chess", "plot": "matplotlib", "tensorboard": "tensorboardX"}
 
 
 def lazy_exports(
-    package: str, homes: Mapping[str, Sequence[str]], subpackages: Sequence[str] = ()
+    package: str, modules: Mapping[str, Sequence[str]], subpackages: Sequence[str] = ()
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of a package. `homes` gives each of its modules' names."""
-    home_of = {name: home for home, names in homes.items() for name in names}
+    """The `__getattr__` and `__dir__` of a package. `modules` lists what each exports."""
+    module_of = {name: module for module, names in modules.items() for name in names}
 
     def get(name: str) -> object:
         if name in subpackages:
             return import_module(f"{package}.{name}")
-        if name in home_of:
-            return getattr(import_module(f"{package}.{home_of[name]}"), name)
+        if name in module_of:
+            return getattr(import_module(f"{package}.{module_of[name]}"), name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
-    return get, lambda: sorted([*home_of, *subpackages])
+    return get, lambda: sorted([*module_of, *subpackages])
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Raise, with the command that installs it, unless the extra's package is there."""
+    package = _EXTRAS[extra]
+    if find_spec(package) is None:
+        raise SetupError(f"{purpose} needs {package}. Install it with: pip install {package}")

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import torch
 
-from stoker.data import randomness
+from stoker.data import rng as randomness
 
 
 def draws():

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import stoker
 from benchmarks.sharding import parts
-from stoker.data.sources.overrides import Override, judge
+from stoker.data.overrides import Override, judge
 from stoker.errors import StokerWarning
 from tests.data.loaders import assert_resumes_anywhere, epoch, on_ranks
 

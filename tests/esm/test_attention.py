@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stoker.esm.attention import attend, attend_in_c, attend_in_torch, rotary_positions
+from stoker.esm.model.attention import attend, attend_in_c, attend_in_torch, rotary_positions
 
 
 def inputs(lengths, head_size, scale=1.0):

@@ -1,8 +1,8 @@
 import pytest
 
 from stoker import StokerError, StokerWarning
-from stoker.esm.dataset import load_dataset
-from stoker.esm.schema import EsmData
+from stoker.esm.data.dataset import load_dataset
+from stoker.esm.train.config import EsmData
 from tests.esm.tiny import random_proteins
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.errors.StokerWarning")

@@ -14,8 +14,8 @@ import torch
 from safetensors import safe_open
 
 from stoker.esm import Esm2, parts
-from stoker.esm.outputs import as_text
-from stoker.esm.source import ProteinFile
+from stoker.esm.data.source import ProteinFile
+from stoker.esm.writers import as_text
 from tests.esm.commands import stoker, stoker_main
 from tests.esm.tiny import random_proteins, save_tiny_model, write_fasta
 from tests.run.processes import needs_fork, run_ranks

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from stoker import StokerError, StokerWarning, limits
-from stoker.esm.source import ProteinFile
+from stoker.esm.data.source import ProteinFile
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.errors.StokerWarning")
 

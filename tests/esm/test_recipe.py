@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from stoker.esm import Esm2
-from stoker.esm.feeding import LengthBuckets
-from stoker.esm.labels import Task
-from stoker.esm.metrics import scores_of
+from stoker.esm.data.labels import Task
+from stoker.esm.train.batches import LengthBuckets
+from stoker.esm.train.metrics import scores_of
 from tests.esm.commands import stoker
 from tests.esm.tiny import KINDS, labelled_rows, save_tiny_model, write_fasta, write_labelled_table
 from tests.run.processes import needs_fork, stoker_train, train_through_kills

@@ -5,7 +5,7 @@ import random
 
 from stoker import VarBuilder, save_weights
 from stoker.esm import Esm2
-from stoker.esm.architecture import Architecture, config_of
+from stoker.esm.model.architecture import Architecture, config_of
 
 TINY = Architecture(layers=2, width=32, heads=2, feed_forward=64, token_dropout=True, eps=1e-5)
 KINDS = {"acidic": "DE", "basic": "KR", "oily": "LIV"}

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from stoker import StokerError
-from stoker.nnue import BatchLoader, feeding
+from stoker.nnue import BatchLoader
+from stoker.nnue.data import feeding
 from tests.native.kernels import never_waiting
 
 GAMES = str(files("stoker.nnue") / "configs" / "demo.vf")

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from stoker import StokerError, VarBuilder
-from stoker.nnue import Network, SparseBatch, layered
+from stoker.nnue import Network, SparseBatch
+from stoker.nnue.model import layered
 from tests.nnue.random_batches import KING_TABLE, dense_outputs, random_batch, random_network
 
 BUCKETED = {"mirror": True, "king_buckets": KING_TABLE, "output_buckets": 8}

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from stoker import StokerWarning
 from stoker.native.gpu import choices
-from stoker.nnue import SparseLinear, sparse_gpu
+from stoker.nnue import SparseLinear
+from stoker.nnue.kernels import sparse_gpu
 from tests.native.kernels import TARGETS, compile_for, never_waiting, spoil
 from tests.nnue.random_batches import KING_TABLE, random_batch, random_network
 
@@ -20,7 +21,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 @pytest.fixture
 def device(triton_device, monkeypatch):
     """Where SparseLinear takes the kernels, with no self-check to fall back on."""
-    monkeypatch.setattr("stoker.nnue.sparse_linear.is_native", lambda *tensors: False)
+    monkeypatch.setattr("stoker.nnue.model.sparse_linear.is_native", lambda *tensors: False)
     monkeypatch.setattr(sparse_gpu, "KERNEL", sparse_gpu.Kernel("Unchecked", lambda device: None))
     return triton_device
 
@@ -88,7 +89,7 @@ def test_odd_sizes(device, outputs, shape, dtype):
     ],
 )
 def test_features_of_any_length(device, monkeypatch, counts):
-    spoil(monkeypatch, "stoker.nnue.triton_sparse", SPAN=4)
+    spoil(monkeypatch, "stoker.nnue.kernels.triton_kernels", SPAN=4)
     layer = make(len(counts) - 1, 8, None)
     listed = torch.arange(-1, len(counts) - 1).repeat_interleave(torch.tensor(counts))
     assert_matches_twin(layer, listed[torch.randperm(len(listed))].view(-1, 2), device)
@@ -134,7 +135,7 @@ def test_self_check_passes_in_the_midst_of_a_users_pass(triton_device):
 @pytest.mark.triton
 @pytest.mark.parametrize("fault", ["forward", "find_deltas", "sum_spans", "compiling"])
 def test_a_wrong_kernel_gives_way_to_the_twin(triton_device, monkeypatch, fault):
-    from stoker.nnue import triton_sparse
+    from stoker.nnue.kernels import triton_kernels as triton_sparse
 
     launch = sparse_gpu._launch
 
@@ -145,7 +146,7 @@ def test_a_wrong_kernel_gives_way_to_the_twin(triton_device, monkeypatch, fault)
 
     monkeypatch.setattr(sparse_gpu, "_launch", slightly_wrong)
     if fault == "compiling":
-        spoil(monkeypatch, "stoker.nnue.triton_sparse", ROWS=7)
+        spoil(monkeypatch, "stoker.nnue.kernels.triton_kernels", ROWS=7)
     layer, indices = make(3, 8, "crelu"), random_indices(3, 4, 2)
     expected = layer(indices).bfloat16()
     layer.to(triton_device, torch.bfloat16)
@@ -169,7 +170,7 @@ def test_kernels_compile_with_wide_loads_and_no_atomics(tmp_path):
         for dtype, width in [("*fp32", "i32:16"), ("*bf16", "i32")]
         for kernel in kernels
     ]
-    compiled = compile_for("stoker.nnue.triton_sparse", variants, tmp_path, warps=1)
+    compiled = compile_for("stoker.nnue.kernels.triton_kernels", variants, tmp_path, warps=1)
     for target, wide_load in TARGETS.items():
         assert all(wide_load in assembly for assembly in compiled[target][: len(kernels)])
         assert not any("atom" in assembly for assembly in compiled[target])

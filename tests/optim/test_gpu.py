@@ -5,7 +5,8 @@ import torch
 
 from stoker import AdamW8bit, StokerWarning
 from stoker.native.gpu import choices
-from stoker.optim import cpu, gpu, moments, paths, twin
+from stoker.optim import cpu, gpu, moments, paths
+from stoker.optim import reference as twin
 from tests.native.kernels import TARGETS, compile_for, never_waiting, spoil
 from tests.optim.training import (
     DTYPES,
@@ -72,7 +73,7 @@ def test_state_moves_between_the_three_paths(device):
 
 @pytest.mark.triton
 def test_many_small_tensors_take_one_launch(device, monkeypatch):
-    from stoker.optim.triton_step import adamw_step
+    from stoker.optim.triton_kernel import adamw_step
 
     launches, run = [], adamw_step.run
     monkeypatch.setitem(vars(adamw_step), "run", lambda *a, **k: launches.append(run(*a, **k)))
@@ -106,7 +107,7 @@ def test_self_check_passes_and_leaves_the_generator_alone(device):
     ],
 )
 def test_a_wrong_kernel_trips_the_self_check(device, monkeypatch, constant, wrong, reason):
-    spoil(monkeypatch, "stoker.optim.triton_step", **{constant: wrong})
+    spoil(monkeypatch, "stoker.optim.triton_kernel", **{constant: wrong})
     with pytest.warns(StokerWarning, match=reason):
         assert not gpu.KERNEL.runs_on(device)
 
@@ -119,7 +120,7 @@ def test_kernel_compiles(tmp_path):
         for dtype, coded, alignment in [("bf16", True, 16), ("fp32", True, 1), ("fp16", False, 16)]
     ]
     variants = [("adamw_step", arguments) for arguments in variants]
-    compiled = compile_for("stoker.optim.triton_step", variants, tmp_path)
+    compiled = compile_for("stoker.optim.triton_kernel", variants, tmp_path)
     for target, wide_load in TARGETS.items():
         aligned, unaligned, _ = compiled[target]
         assert aligned.count(wide_load) > unaligned.count(wide_load)

@@ -8,8 +8,9 @@ from torch.optim import AdamW
 
 from benchmarks.optimizer import temporary_bytes
 from stoker import AdamW8bit, native
-from stoker.optim import cpu, moments, twin
-from stoker.optim.update import flat_chunk
+from stoker.optim import cpu, moments
+from stoker.optim import reference as twin
+from stoker.optim.step import flat_chunk
 from tests.optim.training import (
     DTYPES,
     assert_agree,

@@ -17,12 +17,12 @@ import torch
 import torch.distributed as dist
 
 from stoker.cli import main
-from stoker.run.checkpoints.keeper import Keeper
+from stoker.run.checkpoint.checkpointer import Keeper
 from stoker.run.steps import StepWork
 
 ROOT = Path(__file__).parents[2]
 # A process has one fork server, so whichever test starts it must load these.
-PRELOADED = ["pytest", "torch._dynamo", "stoker.run.training", "stoker.nnue.recipe"]
+PRELOADED = ["pytest", "torch._dynamo", "stoker.run.training", "stoker.nnue.train.recipe"]
 _ONE_CPU_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends SIGKILL")

@@ -9,7 +9,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from torch.testing import assert_close
 
 from stoker.errors import SetupError
-from stoker.run.launch import Seat, launch
+from stoker.run.distributed.launch import Seat, launch
 from tests.run import toy
 from tests.run.processes import free_port, needs_fork, started, stoker_train
 

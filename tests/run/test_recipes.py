@@ -5,9 +5,9 @@ import yaml
 from click.testing import CliRunner
 
 from stoker.cli import main
+from stoker.config.merge import bundled_configs
 from stoker.errors import ConfigError
-from stoker.run.config.layers import bundled_configs
-from stoker.run.recipes import flatten, load_recipe
+from stoker.run.recipe import flatten, load_recipe
 
 SCRIPT = """\
 from __future__ import annotations

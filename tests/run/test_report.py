@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
-from stoker.run.curves import loss_panels, save_panels
-from stoker.run.report import History
+from stoker.run.report.plots import loss_panels, save_panels
+from stoker.run.report.table import History
 
 
 def make_run(name, rows, config=None):

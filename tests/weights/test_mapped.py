@@ -15,8 +15,9 @@ from safetensors.torch import load_file, save, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoker.errors import WeightsError
-from stoker.weights import VarBuilder, load_weights, mapped, save_weights
-from stoker.weights.header import DTYPES
+from stoker.weights import VarBuilder, load_weights, save_weights
+from stoker.weights.files import mapped
+from stoker.weights.files.header import DTYPES
 from tests.weights.files import bits, shifted
 
 ALL_DTYPES = [getattr(torch, name) for name, _ in DTYPES.values()]

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, load_model
 from torch import nn
 
 from stoker.errors import ConfigError, SetupError, WeightsError
-from stoker.weights import VarBuilder, empty_weights, load_weights, save_weights, saving
+from stoker.weights import VarBuilder, empty_weights, load_weights, save_weights
+from stoker.weights import save as saving
 
 
 def tied_model():

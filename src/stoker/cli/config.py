@@ -1,6 +1,6 @@
 import click
 
-from stoker.run.recipes import load_recipe
+from stoker.run.recipe import load_recipe
 
 
 @click.command("config")

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from stoker.run.curves import Panel, loss_panels, save_panels
-from stoker.run.report import History, compare
+from stoker.run.report.plots import Panel, loss_panels, save_panels
+from stoker.run.report.table import History, compare
 from stoker.terminal import say
 
 
@@ -31,6 +31,6 @@ def _chess_panels(histories: list[History]) -> list[Panel]:
     folders = [run.folder for run in histories if run.settings.get("recipe") == "nnue"]
     if not folders:
         return []
-    from stoker.nnue.tools.panels import chess_panels  # only now, because it imports torch
+    from stoker.nnue.tools.plots import chess_panels  # only now, because it imports torch
 
     return chess_panels(folders)

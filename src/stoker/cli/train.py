@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from stoker.errors import ConfigError, StokerError, StokerWarning
-from stoker.run.launch import PeerError, Seat, end_with_launcher, launch
-from stoker.run.recipes import load_recipe
+from stoker.run.distributed.launch import PeerError, Seat, end_with_launcher, launch
+from stoker.run.recipe import load_recipe
 
 
 @click.command("train")

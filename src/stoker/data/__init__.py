@@ -5,6 +5,6 @@ makes a loader give that sequence again at will, `dealing` hands it to the ranks
 `sharding` keeps the position in it.
 """
 
-from stoker.data.sharding import ShardedLoader, shard
+from stoker.data.sharded_loader import ShardedLoader, shard
 
 __all__ = ["ShardedLoader", "shard"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stoker.data.dealing import Seat
+from stoker.data.assignment import Seat
 from stoker.errors import DataError
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker.data.dealing import length_of
+from stoker.data.assignment import length_of
 from stoker.errors import CheckpointError
 
 VERSION = 1

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 from stoker.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from stoker.esm.architecture import MODELS
-    from stoker.esm.model import Esm2
+    from stoker.esm.model.architecture import MODELS
+    from stoker.esm.model.esm2 import Esm2
 
 __all__ = ["MODELS", "Esm2"]
 
-__getattr__, __dir__ = lazy_exports(__name__, {"architecture": ["MODELS"], "model": ["Esm2"]})
+__getattr__, __dir__ = lazy_exports(
+    __name__, {"model.architecture": ["MODELS"], "model.esm2": ["Esm2"]}
+)

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from stoker import __version__
 from stoker.errors import ConfigError
-from stoker.esm.outputs import Rows
-from stoker.esm.packing import Packed, default_batch_tokens, map_in_batches, within_budget
-from stoker.esm.proteins import Protein
-from stoker.esm.source import ProteinFile
-from stoker.run.context import Run
+from stoker.esm.data.sequences import Protein
+from stoker.esm.data.source import ProteinFile
+from stoker.esm.model.packing import Packed, default_batch_tokens, map_in_batches, within_budget
+from stoker.esm.writers import Rows
+from stoker.run.run import Run
 from stoker.terminal import Progress, say
 from stoker.writing import atomic_path
 

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING
 from stoker.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from stoker.nnue.batch import SparseBatch
-    from stoker.nnue.loader import BatchLoader
-    from stoker.nnue.network import Network
-    from stoker.nnue.sparse_linear import SparseLinear
+    from stoker.nnue.data.batch import SparseBatch
+    from stoker.nnue.data.loader import BatchLoader
+    from stoker.nnue.model.network import Network
+    from stoker.nnue.model.sparse_linear import SparseLinear
 
 __all__ = ["BatchLoader", "Network", "SparseBatch", "SparseLinear"]
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "batch": ["SparseBatch"],
-        "loader": ["BatchLoader"],
-        "network": ["Network"],
-        "sparse_linear": ["SparseLinear"],
+        "data.batch": ["SparseBatch"],
+        "data.loader": ["BatchLoader"],
+        "model.network": ["Network"],
+        "model.sparse_linear": ["SparseLinear"],
     },
 )

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
-from stoker.optim import conversion, moments, paths
+from stoker.optim import convert as conversion
+from stoker.optim import moments, paths
 from stoker.optim.moments import Moments, State
 from stoker.optim.options import Group, check_options, check_tensors
-from stoker.optim.update import Coefficients, Update
+from stoker.optim.step import Coefficients, Update
 
 
 class AdamW8bit(Optimizer):

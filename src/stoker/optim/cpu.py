@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from stoker import native
-from stoker.optim.update import Update, pack
+from stoker.optim.step import Update, pack
 
 _LEAST_BLOCKS_PER_THREAD = 512  # fewer take less time than waking a thread does
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from stoker.native.gpu import Kernel
-from stoker.optim import moments, twin
-from stoker.optim.update import Coefficients, Update, pack
+from stoker.optim import moments
+from stoker.optim import reference as twin
+from stoker.optim.step import Coefficients, Update, pack
 
 TILE = 8  # blocks for each program: with four warps, a thread takes 16 elements
 _WIDE = 16  # bytes in a GPU's widest load
@@ -43,7 +44,7 @@ def _kind_of(update: Update) -> _Kind:
 def _launch(kind: _Kind, updates: Sequence[Update]) -> None:
     import triton.language as tl
 
-    from stoker.optim.triton_step import adamw_step
+    from stoker.optim.triton_kernel import adamw_step
 
     types = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
     records, blocks = pack(updates, align=TILE)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import ConfigError
-from stoker.optim.update import TYPE_NUMBERS
+from stoker.optim.step import TYPE_NUMBERS
 
 Group = dict[str, Any]
 

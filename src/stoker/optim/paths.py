@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from stoker.optim import cpu, gpu, twin
-from stoker.optim.update import Update, pieces
+from stoker.optim import cpu, gpu
+from stoker.optim import reference as twin
+from stoker.optim.step import Update, pieces
 
 
 def step(updates: Sequence[Update]) -> None:

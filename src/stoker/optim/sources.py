@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stoker.errors import CheckpointError
 from stoker.optim import moments
-from stoker.optim.update import flat_chunk
+from stoker.optim.step import flat_chunk
 
 Source = Callable[[slice], tuple[Tensor, Tensor]]  # m and v of a chunk, in float32
 

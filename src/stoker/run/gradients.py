@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from stoker.errors import StokerError
-from stoker.run.group import Group, Meeting
+from stoker.run.distributed.group import Group, Meeting
 
 
 class MeanGradient:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from stoker.errors import ConfigError, SetupError, StokerWarning
-from stoker.extras import require_extra
+from stoker.lazy import require_extra
 from stoker.run.folder import POSITIONS
 from stoker.terminal import printable, say
 from stoker.writing import atomic_path

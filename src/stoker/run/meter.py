@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from stoker.errors import StokerError
-from stoker.run.group import Group, Meeting
+from stoker.run.distributed.group import Group, Meeting
 
 
 class Diverged(StokerError):

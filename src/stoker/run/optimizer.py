@@ -5,8 +5,8 @@ import math
 import torch
 from torch.optim.optimizer import ParamsT
 
+from stoker.config.schema import OptimSettings
 from stoker.optim import AdamW8bit
-from stoker.run.schema import OptimSettings
 
 
 def make_optimizer(parameters: ParamsT, settings: OptimSettings) -> torch.optim.Optimizer:

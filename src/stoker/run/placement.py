@@ -7,7 +7,7 @@ from joblib import cpu_count
 
 from stoker.errors import SetupError
 from stoker.run.devices import pick_device
-from stoker.run.launch import Seat, under_torchrun
+from stoker.run.distributed.launch import Seat, under_torchrun
 
 
 def take_device(choice: str, seat: Seat) -> torch.device:

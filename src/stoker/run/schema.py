@@ -1,178 +1,23 @@
-"""The settings that every recipe has, and the types from which a recipe builds its own."""
+"""The classes from which a recipe builds its config schema."""
 
-import glob
-import os
-import re
-from pathlib import Path
-from typing import Annotated, Literal, Self
-
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    StringConstraints,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
+from stoker.config.schema import (
+    Adjustable,
+    InputPath,
+    LaunchSettings,
+    OptimSettings,
+    RecipeConfig,
+    RunSettings,
+    Section,
+    TrainSettings,
 )
-from pydantic_core import PydanticKnownError
 
-
-class Adjustable:
-    """Marks a setting that may change when a run resumes: `Annotated[int, Adjustable]`."""
-
-
-class WrittenText(str):
-    """Text from a config, which knows the folder that a path in it would start from."""
-
-    folder = Path()
-
-
-def _resolve_path(value: object) -> object:
-    if not isinstance(value, str | os.PathLike):
-        return value
-    if value == "":
-        raise PydanticKnownError("string_too_short", {"min_length": 1})
-    if re.search(r"[\x00-\x1f]", os.fspath(value)):  # as "D:\new" gives, in double quotes
-        raise ValueError(
-            "found a control character in a path. Put a path with backslashes in single quotes"
-        )
-    folder = (value.folder if isinstance(value, WrittenText) else Path()).absolute()
-    path = os.path.expanduser(value)  # noqa: PTH111, as Path's raises on a name such as ~draft
-    if glob.escape(path) != path and not os.path.lexists(folder / path):
-        folder = Path(glob.escape(str(folder)))  # only what the user wrote is a pattern
-    return Path(os.path.normpath(folder / path))
-
-
-InputPath = Annotated[Path, BeforeValidator(_resolve_path)]
-"""A path or a glob, made absolute from the folder of the file that set it."""
-
-
-class Section(BaseModel):
-    """A group of settings. It is frozen, and refuses keys that it doesn't know."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_bare_heading(cls, value: object) -> object:
-        return {} if value is None else value
-
-    @field_validator("*", mode="wrap")
-    @classmethod
-    def _read_as_meant(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
-        """Take a choice in any letter case, and don't take `true` for the number 1."""
-        try:
-            result = validate(value)
-        except ValidationError as error:
-            kinds = {problem["type"] for problem in error.errors()}
-            if isinstance(value, str) and kinds & {"literal_error", "string_pattern_mismatch"}:
-                return validate(value.lower())
-            raise
-        if isinstance(value, bool) and type(result) in (int, float):
-            raise PydanticKnownError("float_type")
-        return result
-
-
-class RunSettings(Section):
-    dir: InputPath | None = Field(
-        None, description="The run's folder. By default, one under `runs/` named for the config."
-    )
-    device: Annotated[str, StringConstraints(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = Field(
-        "auto",
-        description="`auto` takes the GPU with the most free memory, or else the CPU.",
-        examples=["auto", "cpu", "cuda", "cuda:1", "mps"],
-    )
-    threads: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = Field(
-        "auto", description="CPU threads of each process. `auto` shares the cores out."
-    )
-    checkpoint_every: PositiveInt | None = Field(1000, description="Steps between checkpoints.")
-    checkpoint_minutes: PositiveFloat | None = Field(
-        None, description="Also save when this many minutes have passed since the last checkpoint."
-    )
-    keep: PositiveInt = Field(3, description="How many checkpoints to keep.")
-    log_every: PositiveInt = Field(10, description="Steps between lines of `metrics.jsonl`.")
-    bf16: bool = Field(False, description="Run forward passes under bfloat16 autocast.")
-    timeout: float = Field(
-        600.0, gt=0, le=1e6, description="Seconds that a process waits for the others."
-    )
-    tensorboard: bool = Field(False, description="Also write the metrics for TensorBoard.")
-
-
-_Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class OptimSettings(Section):
-    name: Literal["adamw", "adamw8bit"] = Field(
-        "adamw", description="The optimizer. `adamw8bit` keeps a quarter of the state."
-    )
-    lr: Annotated[PositiveFloat, Adjustable] = Field(1e-3, description="The peak learning rate.")
-    betas: tuple[_Beta, _Beta] = Field(
-        (0.9, 0.999), description="Decay rates of the gradient's mean and of its square's."
-    )
-    eps: PositiveFloat = Field(1e-8, description="Added to the update's denominator.")
-    weight_decay: NonNegativeFloat = Field(0.01, description="Decoupled weight decay.")
-    schedule: Annotated[Literal["constant", "step", "linear", "cosine"], Adjustable] = Field(
-        "cosine", description="How the learning rate falls after the warm-up."
-    )
-    warmup: Annotated[NonNegativeFloat, Adjustable] = Field(
-        0, description="Steps over which the rate rises to `lr`. Below 1, a share of the run."
-    )
-    final_lr: Annotated[NonNegativeFloat, Adjustable] = Field(
-        0.0, description="Where `linear` and `cosine` end, and the least that `step` falls to."
-    )
-    step_size: Annotated[PositiveInt | None, Adjustable] = Field(
-        None, description="Steps between the drops of `step`. By default, a third of the run."
-    )
-    gamma: Annotated[float, Adjustable] = Field(
-        0.1, gt=0, le=1, description="What each drop of `step` multiplies the rate by."
-    )
-
-    @model_validator(mode="after")
-    def _check_that_rate_falls(self) -> Self:
-        if self.final_lr > self.lr:
-            raise ValueError(f"final_lr ({self.final_lr:g}) must be at most lr ({self.lr:g})")
-        return self
-
-
-class TrainSettings(Section):
-    steps: Annotated[PositiveInt | None, Adjustable] = Field(
-        None, description="The run's length in optimizer steps. Give this or `epochs`."
-    )
-    epochs: Annotated[PositiveInt | None, Adjustable] = Field(
-        None, description="The run's length in passes over the data. Give this or `steps`."
-    )
-
-    @model_validator(mode="after")
-    def _check_length(self) -> Self:
-        if self.steps is None and self.epochs is None:
-            raise ValueError("the run needs a length: set train.steps or train.epochs")
-        if self.steps is not None and self.epochs is not None:
-            raise ValueError("set train.steps or train.epochs, not both")
-        return self
-
-
-class LaunchSettings(Section):
-    """What `stoker train` itself reads from any config."""
-
-    recipe: str = Field(description="`nnue`, `esm`, or your own `package.module:function`.")
-    seed: int = Field(
-        0, ge=0, lt=1 << 63, description="Decides the first weights and the order of the data."
-    )
-    run: Annotated[RunSettings, Adjustable] = Field(
-        default_factory=RunSettings, description="Where and how the run works."
-    )
-
-
-class RecipeConfig(LaunchSettings):
-    """A recipe's schema subclasses this, and adds sections such as `data` and `model`."""
-
-    optim: OptimSettings = Field(
-        default_factory=OptimSettings, description="The optimizer and its learning rate."
-    )
-    train: TrainSettings = Field(description="How long to train.")
+__all__ = [
+    "Adjustable",
+    "InputPath",
+    "LaunchSettings",
+    "OptimSettings",
+    "RecipeConfig",
+    "RunSettings",
+    "Section",
+    "TrainSettings",
+]

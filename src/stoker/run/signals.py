@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Self
 
-from stoker.run.launch import under_torchrun
+from stoker.run.distributed.launch import under_torchrun
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

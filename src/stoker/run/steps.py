@@ -10,13 +10,13 @@ from typing import Generic, TypeVar
 import torch
 
 from stoker.data import ShardedLoader
-from stoker.data.randomness import derive_seed, seed_random
+from stoker.data.rng import derive_seed, seed_random
 from stoker.errors import StokerError
+from stoker.run.distributed.group import Group
+from stoker.run.distributed.strategy import Replicas
 from stoker.run.gradients import MeanGradient
-from stoker.run.group import Group
 from stoker.run.loops import Draw, Loop
 from stoker.run.meter import Meter
-from stoker.run.replicas import Replicas
 
 T = TypeVar("T")
 

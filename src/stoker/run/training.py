@@ -9,16 +9,16 @@ from pathlib import Path, PurePath
 
 from pydantic import BaseModel
 
+from stoker.config.free_form import FreeForm
+from stoker.config.merge import read_layers
+from stoker.config.yaml_io import to_yaml
 from stoker.errors import CheckpointError, ConfigError
-from stoker.run.checkpoints.store import CheckpointStore
-from stoker.run.config.free_form import FreeForm
-from stoker.run.config.layers import read_layers
-from stoker.run.config.syntax import to_yaml
-from stoker.run.context import Run
+from stoker.run.checkpoint.store import CheckpointStore
+from stoker.run.distributed.group import Meeting
+from stoker.run.distributed.launch import was_restarted
 from stoker.run.folder import lock_folder, move_aside
-from stoker.run.group import Meeting
-from stoker.run.launch import was_restarted
-from stoker.run.recipes import Recipe, flatten
+from stoker.run.recipe import Recipe, flatten
+from stoker.run.run import Run
 from stoker.writing import write_atomically
 
 _UNSET = object()

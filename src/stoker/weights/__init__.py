@@ -10,12 +10,12 @@ from stoker.lazy import lazy_exports
 if TYPE_CHECKING:
     from stoker.weights.builder import VarBuilder
     from stoker.weights.empty import empty_weights
-    from stoker.weights.hints import Constant, Init, Kaiming, Normal, Uniform
+    from stoker.weights.files.sources import Backend
+    from stoker.weights.initializers import Constant, Init, Kaiming, Normal, Uniform
     from stoker.weights.layers import embedding, layer_norm, linear
-    from stoker.weights.loading import load_weights
+    from stoker.weights.load import load_weights
     from stoker.weights.report import LoadReport
-    from stoker.weights.saving import save_weights
-    from stoker.weights.sources import Backend
+    from stoker.weights.save import save_weights
 
 __all__ = [
     "Backend",
@@ -39,11 +39,11 @@ __getattr__, __dir__ = lazy_exports(
     {
         "builder": ["VarBuilder"],
         "empty": ["empty_weights"],
-        "hints": ["Constant", "Init", "Kaiming", "Normal", "Uniform"],
+        "initializers": ["Constant", "Init", "Kaiming", "Normal", "Uniform"],
         "layers": ["embedding", "layer_norm", "linear"],
-        "loading": ["load_weights"],
+        "load": ["load_weights"],
         "report": ["LoadReport"],
-        "saving": ["save_weights"],
-        "sources": ["Backend"],
+        "save": ["save_weights"],
+        "files.sources": ["Backend"],
     },
 )

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 from stoker.errors import ConfigError, SetupError, WeightsError
-from stoker.weights.checkpoint import Checkpoint
+from stoker.weights.files.checkpoint import Checkpoint
+from stoker.weights.files.locate import Location, locate
+from stoker.weights.files.mapped import SafetensorsBuffer
+from stoker.weights.files.sources import Backend, Request, Source, Tensors
 from stoker.weights.fresh import Fresh, Zeros
-from stoker.weights.hints import Constant, Init
-from stoker.weights.locating import Location, locate
-from stoker.weights.mapped import SafetensorsBuffer
+from stoker.weights.initializers import Constant, Init
 from stoker.weights.names import Rename, join, renamer, shape_mismatch, suggest
-from stoker.weights.sources import Backend, Request, Source, Tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer

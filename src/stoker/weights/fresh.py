@@ -6,9 +6,9 @@ import threading
 import torch
 
 from stoker.errors import WeightsError
-from stoker.weights.hints import Constant, Init
+from stoker.weights.files.sources import Request
+from stoker.weights.initializers import Constant, Init
 from stoker.weights.names import shape_mismatch
-from stoker.weights.sources import Request
 
 
 class Zeros:

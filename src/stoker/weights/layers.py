@@ -5,7 +5,7 @@ import math
 from torch import nn
 
 from stoker.weights.builder import VarBuilder
-from stoker.weights.hints import Init, Normal, Uniform
+from stoker.weights.initializers import Init, Normal, Uniform
 
 
 def linear(

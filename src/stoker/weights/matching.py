@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
-from stoker.weights.storable import WRAPPER_PARTS
+from stoker.weights.module_state import WRAPPER_PARTS
 
 _OLD_ENDINGS = {
     "weight": "gamma",

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker.terminal import format_bytes, format_count, format_table, printable
-from stoker.weights.formats import format_of, naming_failures, read_header
-from stoker.weights.header import Entry
-from stoker.weights.hub import Repository
-from stoker.weights.locating import Location, is_hub_id, locate
+from stoker.weights.files.formats import format_of, naming_failures, read_header
+from stoker.weights.files.header import Entry
+from stoker.weights.files.hub import Repository
+from stoker.weights.files.locate import Location, is_hub_id, locate
 from stoker.weights.names import fold_numbers, natural_order
 
 _DEPTH = 32  # the rest of a longer name is shown as one part
@@ -50,7 +50,7 @@ def _entries_in(path: Path) -> Mapping[str, Entry]:
     if format_of(path) == "safetensors":
         with naming_failures(path), path.open("rb") as file:
             return read_header(file, str(path)).entries
-    from stoker.weights.checkpoint import open_file  # only the other formats need torch
+    from stoker.weights.files.checkpoint import open_file  # only the other formats need torch
 
     source = open_file(path)
     return {name: source.entry(name) for name in source.names}

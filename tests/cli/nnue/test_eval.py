@@ -7,11 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
-from stoker.nnue.fen import inputs_of
-from stoker.nnue.quantised.evaluation import evaluate
-from stoker.nnue.quantised.file import write_net
-from stoker.nnue.quantised.net import Constants
-from tests.nnue.quantised.nets import ARCHITECTURES, MIRRORED_TABLE, random_fens, random_net
+from stoker.nnue.data.fen import inputs_of
+from stoker.nnue.export.evaluate import evaluate
+from stoker.nnue.export.file import write_net
+from stoker.nnue.export.layout import Constants
+from tests.nnue.export.nets import ARCHITECTURES, MIRRORED_TABLE, random_fens, random_net
 
 TABLE = " ".join(map(str, MIRRORED_TABLE))
 NET = random_net(ARCHITECTURES["everything"], Constants(qa=181, qc=2048, scale=300))

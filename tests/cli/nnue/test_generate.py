@@ -12,10 +12,11 @@ import pytest
 import torch
 
 from stoker.errors import SetupError
-from stoker.nnue import BatchLoader, generate
-from stoker.nnue.selfplay import BLACK_WON, DRAWN, WHITE_WON, Match, judge, play_games
+from stoker.nnue import BatchLoader
+from stoker.nnue.tools import generate
+from stoker.nnue.tools.selfplay import BLACK_WON, DRAWN, WHITE_WON, Match, judge, play_games
 from tests.nnue.data.games import inputs
-from tests.nnue.recipe.runs import demo_games, split_games, stoker_command
+from tests.nnue.train.runs import demo_games, split_games, stoker_command
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="the fake engine starts from a sh script")
 

@@ -14,6 +14,7 @@ from tests.nnue.data.encoders import ENCODERS
 from tests.nnue.data.games import random_games
 
 CSRC = Path(__file__).parents[3] / "csrc"
+C_SOURCES = [*CSRC.glob("chess/*.c"), *CSRC.glob("formats/*.c"), CSRC / "nnue/features_768.c"]
 SANITISED = [
     "-O1",
     "-gline-tables-only",
@@ -46,7 +47,7 @@ def fuzzer(tmp_path_factory):
 
     @cache
     def build(name):
-        sources = [Path(__file__).with_name("fuzz_readers.c"), *CSRC.glob("nnue/data/*.c")]
+        sources = [Path(__file__).with_name("fuzz_readers.c"), *C_SOURCES]
         flags = [*SANITISED, *BUILDS[name], f"-I{CSRC}", "-lm"]
         subprocess.run(["clang", *sources, *flags, "-o", folder / name], check=True)
         return folder / name

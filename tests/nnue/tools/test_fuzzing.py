@@ -19,7 +19,7 @@ def fuzzer(tmp_path_factory):
     flags = [*SANITISED, "-O0", f"-I{CSRC}", "-lm", "-o", program]
     if not runs("clang", "-xc", "/dev/null", *flags, "-Wl,--unresolved-symbols=ignore-all"):
         pytest.skip("needs clang with libFuzzer and the sanitizers")
-    sources = [*CSRC.glob("nnue/tools/*.c"), *CSRC.glob("nnue/data/*.c")]
+    sources = [*CSRC.glob("chess/*.c"), *CSRC.glob("formats/*.c")]
     subprocess.run(["clang", Path(__file__).with_name("fuzz_pgn.c"), *sources, *flags], check=True)
     return program
 

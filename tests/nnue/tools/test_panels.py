@@ -4,8 +4,8 @@ import torch
 from matplotlib.figure import Figure
 
 from stoker.nnue import BatchLoader
-from stoker.nnue.tools.panels import chess_panels, fit_piece_squares
-from tests.nnue.recipe.runs import DEMO_GAMES, Trainer, demo_games, stoker_command
+from stoker.nnue.tools.plots import chess_panels, fit_piece_squares
+from tests.nnue.train.runs import DEMO_GAMES, Trainer, demo_games, stoker_command
 
 
 @pytest.fixture

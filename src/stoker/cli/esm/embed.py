@@ -4,11 +4,11 @@ from typing import get_args
 import click
 
 from stoker.cli.esm.job import hardware_options, run_job
-from stoker.esm.alphabet import CONTEXT
-from stoker.esm.architecture import DEFAULT_MODEL, find_model
-from stoker.esm.outputs import EMBEDDING_SUFFIXES, check_output, check_room_for_ids
-from stoker.esm.proteins import Long
-from stoker.esm.source import ProteinFile
+from stoker.esm.data.sequences import Long
+from stoker.esm.data.source import ProteinFile
+from stoker.esm.model.alphabet import CONTEXT
+from stoker.esm.model.architecture import DEFAULT_MODEL, find_model
+from stoker.esm.writers import EMBEDDING_SUFFIXES, check_output, check_room_for_ids
 
 
 @click.command("embed")
@@ -64,7 +64,7 @@ def command(
     check_room_for_ids(output, proteins)
 
     def work() -> None:
-        from stoker.esm import inference  # imports torch, which bad input needn't wait for
+        from stoker.esm import infer as inference  # imports torch, which bad input needn't wait for
 
         resources = inference.Resources(device, bf16, batch_tokens)
         inference.embed(proteins, output, model, layer, per_residue, resources)

@@ -8,8 +8,8 @@ from typing import TypeVar
 import click
 
 from stoker.errors import ConfigError, StokerError
-from stoker.esm.source import ProteinFile
-from stoker.run.launch import PeerError, Seat, launch
+from stoker.esm.data.source import ProteinFile
+from stoker.run.distributed.launch import PeerError, Seat, launch
 from stoker.terminal import say
 
 _Command = TypeVar("_Command", bound=Callable[..., None])

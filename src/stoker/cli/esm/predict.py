@@ -3,9 +3,9 @@ from pathlib import Path
 import click
 
 from stoker.cli.esm.job import hardware_options, run_job
-from stoker.esm.outputs import TABLE_SUFFIXES, check_output
-from stoker.esm.source import ProteinFile
-from stoker.esm.usage import read_usage
+from stoker.esm.data.source import ProteinFile
+from stoker.esm.model.usage import read_usage
+from stoker.esm.writers import TABLE_SUFFIXES, check_output
 
 
 @click.command("predict")
@@ -40,7 +40,7 @@ def command(
     proteins = ProteinFile(file, usage.max_residues, usage.long, usage.columns)
 
     def work() -> None:
-        from stoker.esm import inference  # imports torch, which bad input needn't wait for
+        from stoker.esm import infer as inference  # imports torch, which bad input needn't wait for
 
         inference.predict(proteins, output, run, inference.Resources(device, bf16, batch_tokens))
 

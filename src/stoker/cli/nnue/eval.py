@@ -8,18 +8,18 @@ from typing import Any, cast, get_args
 import click
 
 from stoker.errors import DataError, WeightsError
-from stoker.nnue.architecture import Activation, Architecture
-from stoker.nnue.fen import inputs_of
-from stoker.nnue.numbers import read_numbers
-from stoker.nnue.quantised.evaluation import evaluate
-from stoker.nnue.quantised.file import (
+from stoker.nnue.data.fen import inputs_of
+from stoker.nnue.export.evaluate import evaluate
+from stoker.nnue.export.file import (
     FLOAT_SUFFIXES,
     NET_NAME,
     Description,
     read_description,
     read_net,
 )
-from stoker.nnue.quantised.net import Constants
+from stoker.nnue.export.layout import Constants
+from stoker.nnue.model.architecture import Activation, Architecture
+from stoker.nnue.train.numbers import read_numbers
 from stoker.reading import lines_of
 
 

@@ -29,8 +29,8 @@ def command(run: Path, output: Path, allow_overflow: bool, **chosen: int | None)
     RUN is a run's folder, finished or not, or one of its checkpoints. The options default to the
     export section of its config.
     """
-    from stoker.nnue.export import export
-    from stoker.nnue.saved import files_to_keep, find_weights, load_network, read_run_config
+    from stoker.nnue.export.quantise import export
+    from stoker.nnue.train.load import files_to_keep, find_weights, load_network, read_run_config
 
     weights = find_weights(run)
     config = read_run_config(weights)

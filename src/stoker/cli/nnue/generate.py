@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from stoker.errors import ConfigError
-from stoker.extras import require_extra
+from stoker.lazy import require_extra
 from stoker.terminal import say
 from stoker.writing import refuse_overwriting
 
@@ -57,8 +57,8 @@ def command(
     require_extra("chess", "stoker nnue generate")
     import joblib
 
-    from stoker.nnue.generate import generate
-    from stoker.nnue.selfplay import BLACK_WON, DRAWN, WHITE_WON, Match
+    from stoker.nnue.tools.generate import generate
+    from stoker.nnue.tools.selfplay import BLACK_WON, DRAWN, WHITE_WON, Match
 
     if not rules["depth"] and not rules["nodes"]:
         rules["nodes"] = _DEFAULT_NODES

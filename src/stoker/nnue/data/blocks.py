@@ -7,7 +7,7 @@ from typing import Self
 from stoker import limits
 from stoker.errors import DataError
 from stoker.nnue.data.content import Content, StoredContent, StreamedContent
-from stoker.nnue.data.decoding import Report, find_boundary
+from stoker.nnue.data.decode import Report, find_boundary
 from stoker.nnue.data.files import BLOCK_BYTES, SKIP_ADVICE, DataFile
 
 _USUAL_REACH = 1 << 14  # how far past its edge a block's real start is looked for at first

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from stoker.errors import DataError
-from stoker.nnue.data.decoding import Decoder
+from stoker.nnue.data.decode import Decoder
 from stoker.nnue.data.formats import (
     BINPACK,
     BULLET,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import native
-from stoker.nnue.data.decoding import CACHE_LINE, NO_SCORE, Records
+from stoker.nnue.data.decode import CACHE_LINE, NO_SCORE, Records
 
 MOST_PIECES = 32
 

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from stoker import limits
 from stoker.errors import DataError
 from stoker.nnue.data.content import Content, open_content
-from stoker.nnue.data.decoding import Decoder, lenient_decoder
+from stoker.nnue.data.decode import Decoder, lenient_decoder
 from stoker.nnue.data.detection import HEAD_BYTES, detect
 from stoker.nnue.data.formats import RECORD_BYTES, Dialect, Format
+from stoker.nnue.data.score_check import ViewCheck
 from stoker.nnue.data.settings import ReadingSettings
-from stoker.nnue.data.views import ViewCheck
 from stoker.terminal import Progress
 
 BLOCK_BYTES = 1 << 18  # large enough to hide the cost of a call, and small enough to stay in cache

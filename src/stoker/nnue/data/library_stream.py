@@ -10,8 +10,8 @@ from stoker.nnue.data.content import StoredContent
 from stoker.nnue.data.expansion import Arrays
 from stoker.nnue.data.files import read_head
 from stoker.nnue.data.paths import Entry, find_files
+from stoker.nnue.data.plugin import UserLibrary
 from stoker.nnue.data.settings import FilterSettings, LoaderOptions, LoaderSettings
-from stoker.nnue.data.user_library import UserLibrary
 
 _MOST_POSITIONS = 1 << 15  # the interface numbers them in 16 bits
 

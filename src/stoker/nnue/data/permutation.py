@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import native
-from stoker.nnue.data.decoding import Records
+from stoker.nnue.data.decode import Records
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stoker.nnue.data.blocks import BlockReader, describe_fault, fault_error
-from stoker.nnue.data.decoding import POSITION, Decoder, Records
+from stoker.nnue.data.decode import POSITION, Decoder, Records
 from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.permutation import derive_seed
 from stoker.nnue.data.settings import ReadingSettings

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from stoker import limits
-from stoker.run.schema import Adjustable, InputPath, Section
+from stoker.config.schema import Adjustable, InputPath, Section
 
 View = Literal["white", "stm"]
 Part = Literal["train", "holdout"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from stoker.nnue.data.blocks import Block, BlockReader, describe_fault, fault_error
-from stoker.nnue.data.decoding import Decoder, Records, Report, copy_samples, empty_samples
+from stoker.nnue.data.decode import Decoder, Records, Report, copy_samples, empty_samples
 from stoker.nnue.data.files import DataFile
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from stoker.errors import DataError
-from stoker.nnue.data.decoding import filter_rules
+from stoker.nnue.data.decode import filter_rules
 from stoker.nnue.data.formats import BULLET, MARLIN, TEXT, Format
 from stoker.nnue.data.settings import ReadingSettings
 from stoker.nnue.tools.encoding import Encoder, format_notes

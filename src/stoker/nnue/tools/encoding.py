@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoker import native
-from stoker.nnue.data.decoding import Records
+from stoker.nnue.data.decode import Records
 from stoker.nnue.data.formats import BINPACK, BULLET, MARLIN, PLAIN, RECORD_BYTES, TEXT, Format
 
 TARGETS = {format.name: format for format in (BULLET, MARLIN, TEXT)}

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker.nnue.data.formats import TEXT
-from stoker.nnue.tools.census import Census
+from stoker.nnue.tools.info import Census
 from stoker.terminal import format_bytes, format_table, printable
 
 _BAR_WIDTH = 17

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import cast
 
 from stoker.nnue.data.blocks import Block, BlockReader, describe_fault, fault_error
-from stoker.nnue.data.decoding import POSITION, Decoder, filter_rules
+from stoker.nnue.data.decode import POSITION, Decoder, filter_rules
 from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.formats import BULLET, RECORD_BYTES, TEXT, Format
 from stoker.nnue.data.positions import PositionBlock

@@ -1,0 +1,61 @@
+// Reading lines, words, numbers and FENs from text that need not end with a zero byte.
+#pragma once
+
+#include "chess/position.h"
+
+// The text that is left to read.
+typedef struct {
+    const uint8_t *at, *end;
+} Scanner;
+
+// The next character, or 0 at the end.
+INLINE int peek(const Scanner *s) { return s->at < s->end ? *s->at : 0; }
+INLINE bool at_end(const Scanner *s) { return s->at == s->end; }
+INLINE bool is_digit(int c) { return c >= '0' && c <= '9'; }
+INLINE bool is_letter(int c) { return (c | 32) >= 'a' && (c | 32) <= 'z'; }
+
+INLINE bool take_char(Scanner *s, int c) {
+    bool found = peek(s) == c;
+    s->at += found;
+    return found;
+}
+
+INLINE bool is_any_of(int c, const char *set) {
+    for (; *set; set++)
+        if (c == (uint8_t)*set)
+            return true;
+    return false;
+}
+
+INLINE void skip_any_of(Scanner *s, const char *set) {
+    while (is_any_of(peek(s), set))
+        s->at++;
+}
+
+// Take `word`, given in lower case, if it comes next in either case and nothing is joined to it.
+INLINE bool take_word(Scanner *s, const char *word) {
+    Scanner rest = *s;
+    for (const uint8_t *c = (const uint8_t *)word; *c; c++)
+        if (!take_char(&rest, *c) && !(is_letter(*c) && take_char(&rest, *c ^ 32)))
+            return false;
+    if (is_letter(peek(&rest)) || is_digit(peek(&rest)) || is_any_of(peek(&rest), "./"))
+        return false;
+    *s = rest;
+    return true;
+}
+
+// The next line, without its ending, a byte-order mark or the blanks around it.
+Scanner take_line(Scanner *text);
+
+// -1 after a minus, and otherwise 1.
+int take_sign(Scanner *s);
+
+// Each of these leaves the scanner where it was if it returns false.
+bool take_count(Scanner *s, int *count);
+bool take_number(Scanner *s, bool decimal_comma, double *number);
+
+// Takes two to six fields. Without a full-move number the ply is NO_PLY.
+Fault take_fen(Scanner *s, Position *position);
+
+// Round to the nearest score that 16 bits hold.
+int rounded_score(double score);

@@ -1,0 +1,155 @@
+// What all formats share: the filter, the holdout, writing what is kept, and noting what is bad.
+#pragma once
+
+#include <stdlib.h>
+
+#include "chess/position.h"
+#include "formats/nibbles.h"
+#include "formats/scores.h"
+
+#define RECORD_BYTES 32 // of bulletformat, its forge variant and marlinformat
+#define RESULT_DRAW (RESULT_WIN / 2)
+
+typedef struct {
+    DecodeOptions options;
+    const uint8_t *start, *end;
+    uint64_t seed;
+    void *output;
+    size_t capacity;
+    DecodeReport report;
+} Decoder;
+
+typedef struct {
+    int score, result;
+} Label;
+
+void decode_bullet(Decoder *decoder);
+void decode_forge(Decoder *decoder);
+void decode_marlin(Decoder *decoder);
+void decode_viri(Decoder *decoder);
+void decode_binpack(Decoder *decoder);
+void decode_plain(Decoder *decoder);
+void decode_text(Decoder *decoder);
+
+size_t find_viri_boundary(const uint8_t *bytes, size_t size);
+size_t find_plain_boundary(const uint8_t *bytes, size_t size);
+size_t find_text_boundary(const uint8_t *bytes, size_t size);
+
+// A viriformat game starts with one of these.
+Fault read_marlin_record(const uint8_t *record, Position *position, Label *label);
+
+// Note that `size` bytes were lost to a fault at `place`, and say whether decoding goes on.
+INLINE bool skip_bad(Decoder *d, Fault fault, const uint8_t *place, size_t size) {
+    if (!d->report.fault) {
+        d->report.fault = fault;
+        d->report.fault_offset = (size_t)(place - d->start);
+    }
+    d->report.bad_records++;
+    d->report.bad_bytes += size;
+    return d->options.skip_bad;
+}
+
+// NO_SCORE is its own negative in 16 bits.
+INLINE Label turn_label(Label label, bool score, bool result) {
+    return (Label){(int16_t)(score ? -label.score : label.score),
+                   result && label.result != NO_RESULT ? RESULT_WIN - label.result : label.result};
+}
+
+// Turn a label as the file has it into one for the side to move.
+INLINE Label label_for_stm(const Decoder *d, Label label, int side, PointOfView usual) {
+    PointOfView score = d->options.score_view ? d->options.score_view : usual;
+    PointOfView result = d->options.result_view ? d->options.result_view : usual;
+    return turn_label(label, side & (score == VIEW_WHITE), side & (result == VIEW_WHITE));
+}
+
+// The split hashes content, so it is the same whatever the seed, the file's name or its place.
+INLINE bool in_wanted_part(const Decoder *d, uint64_t hash) {
+    return (hash >> 32 < d->options.holdout) == d->options.keep_holdout;
+}
+
+INLINE bool lone_position_wanted(const Decoder *d, Bitboard squares, Label label) {
+    return !d->options.holdout || in_wanted_part(d, mix(mix(squares) + (uint16_t)label.score +
+                                                        ((uint64_t)label.result << 16)));
+}
+
+// The rules that need no more than a bulletformat record holds. Call it once for each position.
+INLINE bool passes_basic_rules(Decoder *d, int pieces, int score) {
+    const ChessFilter *filter = &d->options.filter;
+    d->report.seen++;
+    if (filter->skip_randomly && mix(d->seed + d->report.seen) >> 32 < filter->skip_randomly)
+        return false;
+    return (pieces >= filter->min_pieces) & (pieces <= filter->max_pieces) &
+           (score == NO_SCORE || abs(score) <= filter->max_score) &
+           !(filter->skip_unscored && is_unscored(score));
+}
+
+INLINE bool passes_move_rules(const ChessFilter *filter, const Position *p, Move move) {
+    bool captures = p->theirs & bit(destination(move)) & all_if(move != NO_MOVE);
+    if (UNLIKELY(kind_of(move) != ORDINARY)) {
+        captures |= kind_of(move) == EN_PASSANT;
+        if (kind_of(move) == PROMOTION ? filter->skip_promotions
+                                       : kind_of(move) == CASTLING && filter->skip_castling)
+            return false;
+    }
+    return !(captures & filter->skip_captures);
+}
+
+INLINE Bitboard turned_if(bool turn, Bitboard squares) {
+    return squares ^ ((squares ^ __builtin_bswap64(squares)) & all_if(turn));
+}
+
+INLINE void write_sample(ChessSample *sample, const Position *p, Label label) {
+    Planes planes = {{turned_if(p->side, p->type[0]), turned_if(p->side, p->type[1]),
+                      turned_if(p->side, p->type[2]), turned_if(p->side, p->theirs)}};
+    sample->occupied = turned_if(p->side, occupied(p));
+    pack_pieces(sample->occupied, planes, sample->pieces);
+    sample->score = (int16_t)label.score;
+    sample->result = (uint16_t)label.result;
+    sample->unused = 0;
+}
+
+INLINE void write_position(ChessPosition *full, const Position *p, Move move, Label label) {
+    Label for_white = turn_label(label, p->side, p->side);
+    *full = (ChessPosition){
+        .occupied = occupied(p),
+        .ply = p->ply,
+        .score = (int16_t)for_white.score,
+        .result = (uint16_t)for_white.result,
+        .move = (uint16_t)move,
+        .clock = (uint16_t)p->clock,
+        .black_to_move = (uint8_t)p->side,
+        .en_passant = (uint8_t)(p->en_passant ? lowest_bit(p->en_passant) : NO_EN_PASSANT),
+    };
+    Planes planes = {{p->type[0] ^ p->castling, p->type[1], p->type[2] ^ p->castling,
+                      p->side == BLACK ? p->ours : p->theirs}};
+    pack_pieces(full->occupied, planes, full->pieces);
+}
+
+// Keep a sound position if it passes the filter. `label` is for the side to move.
+INLINE void offer(Decoder *d, const Position *p, Move move, Label label) {
+    const ChessFilter *filter = &d->options.filter;
+    bool in_plies = p->ply == NO_PLY || (p->ply >= filter->min_ply && p->ply <= filter->max_ply);
+    bool passes = passes_basic_rules(d, count_bits(occupied(p)), label.score);
+    if (!(passes & in_plies & passes_move_rules(filter, p, move)))
+        return;
+    size_t index = d->report.kept;
+    d->report.kept += !(filter->skip_checks && in_check(p));
+    if (UNLIKELY(index >= d->capacity))
+        return;
+    if (d->options.full_positions)
+        write_position((ChessPosition *)d->output + index, p, move, label);
+    else
+        write_sample((ChessSample *)d->output + index, p, label);
+}
+
+// As `offer`, for a format without games, in which each position is held out or not by itself.
+INLINE void offer_lone(Decoder *d, const Position *p, Label label) {
+    if (lone_position_wanted(d, turned_if(p->side, occupied(p)), label))
+        offer(d, p, NO_MOVE, label);
+}
+
+// Take back the positions of a game that turned out to be bad. `before` is the report at its start.
+INLINE void retract(Decoder *d, DecodeReport before) {
+    d->report.kept = before.kept;
+    d->report.seen = before.seen;
+}

@@ -1,0 +1,206 @@
+// One position a line: a FEN, then its score and result as columns, in brackets or as EPD.
+#include <math.h>
+
+#include "chess/scanner.h"
+#include "formats/decoder.h"
+
+#define PADDING " \"'"
+#define SEPARATORS "|,;\t"
+
+static const Fault BAD_RESULT = "a result that is not from 0 to 1, nor 1-0, 0-1 or 1/2-1/2";
+static const Fault BAD_SCORE = "a score that is not a number";
+
+typedef enum { SCORE, RESULT, NOTHING } Field;
+
+// What has been read of a line. A field can be read and yet be empty.
+typedef struct {
+    Scanner rest;
+    const DecodeOptions *options;
+    int side, separator; // the separator before the value being read, or 0
+    bool decimal_comma;
+    bool is_read[2];
+    Label label;
+} Line;
+
+static bool ends_value(const Scanner *s) {
+    return at_end(s) || is_any_of(peek(s), PADDING SEPARATORS "[]");
+}
+
+static bool take_value(Scanner *s, const char *word) {
+    Scanner rest = *s;
+    if (!take_word(&rest, word) || !ends_value(&rest))
+        return false;
+    *s = rest;
+    return true;
+}
+
+static bool take_missing_value(Scanner *s) {
+    return at_end(s) || is_any_of(peek(s), SEPARATORS) || take_value(s, "-") ||
+           take_value(s, "*") || take_value(s, "none") || take_value(s, "null") ||
+           take_value(s, "nan") || take_value(s, "n/a");
+}
+
+static bool take_pgn_result(Scanner *s, int *result) {
+    if (take_value(s, "1-0"))
+        *result = RESULT_WIN;
+    else if (take_value(s, "0-1"))
+        *result = 0;
+    else if (take_value(s, "1/2-1/2") || take_value(s, "1/2") || take_value(s, "\xc2\xbd-\xc2\xbd"))
+        *result = RESULT_DRAW;
+    else
+        return false;
+    return true;
+}
+
+static Fault take_result(Line *line) {
+    Scanner *s = &line->rest;
+    line->is_read[RESULT] = true;
+    if (take_pgn_result(s, &line->label.result) || take_missing_value(s))
+        return NULL;
+    double result;
+    if (!take_number(s, line->decimal_comma, &result) || !ends_value(s))
+        return BAD_RESULT;
+    if (line->options->signed_results) {
+        if (result != -1 && result != 0 && result != 1)
+            return "a result other than the -1, 0 or 1 that this file starts with";
+        result = (result + 1) / 2;
+    }
+    if (result < 0 || result > 1)
+        return BAD_RESULT;
+    line->label.result = (int)lround(result * RESULT_WIN);
+    return NULL;
+}
+
+static Fault take_score(Line *line) {
+    Scanner *s = &line->rest;
+    line->is_read[SCORE] = true;
+    if (take_missing_value(s))
+        return NULL;
+    bool is_mate = take_char(s, '#'); // as in #-3
+    const uint8_t *start = s->at;
+    double score;
+    if (!take_number(s, line->decimal_comma, &score) || !ends_value(s))
+        return BAD_SCORE;
+    // Spreadsheets that separate with semicolons group thousands with points.
+    if (line->separator == ';' && s->at - start > 4 && s->at[-4] == '.' && fabs(score) >= 1)
+        return "a score whose point could mark either decimals or thousands";
+    line->label.score = rounded_score(is_mate ? copysign(MATE_SCORE, score) : score);
+    return NULL;
+}
+
+static Fault take_bracketed_result(Line *line) {
+    skip_any_of(&line->rest, PADDING);
+    Fault fault = take_result(line);
+    skip_any_of(&line->rest, PADDING);
+    return fault || take_char(&line->rest, ']') ? fault : "a bracket that is not closed";
+}
+
+// EPD: c9 is the result, and ce the score for the side to move. Other operations are passed over.
+static Fault take_operation(Line *line) {
+    Scanner *s = &line->rest;
+    if (take_word(s, "c9")) {
+        skip_any_of(s, PADDING);
+        return at_end(s) ? BAD_RESULT : take_result(line);
+    }
+    if (take_word(s, "ce")) {
+        skip_any_of(s, PADDING);
+        Fault fault = take_score(line);
+        line->label = turn_label(line->label, line->side && !line->options->score_view, false);
+        return fault;
+    }
+    for (bool quoted = false; !at_end(s) && (quoted || *s->at != ';'); s->at++) {
+        if (*s->at == '|' && !quoted)
+            return "a word where a number should be";
+        quoted ^= *s->at == '"';
+    }
+    return NULL;
+}
+
+// What a value is that has no bracket or operation to say so.
+static Field next_column(const Line *line) {
+    TextColumns columns = line->options->columns;
+    Field first = columns == COLUMNS_SCORE_RESULT || columns == COLUMNS_SCORE ? SCORE : RESULT;
+    if (!line->is_read[first])
+        return first;
+    return columns == COLUMNS_SCORE || columns == COLUMNS_RESULT ? NOTHING : !first;
+}
+
+static Fault take_column(Line *line) {
+    switch (next_column(line)) {
+    case SCORE:
+        return take_score(line);
+    case RESULT:
+        return take_result(line);
+    default:
+        return "more numbers than the file's first lines have";
+    }
+}
+
+static bool starts_operation(Scanner s) { return is_letter(peek(&s)) && !take_missing_value(&s); }
+
+static Fault take_label(Line *line) {
+    Scanner *s = &line->rest;
+    bool has_columns = false, has_operations = false;
+    while (!(line->is_read[SCORE] && line->is_read[RESULT])) {
+        skip_any_of(s, PADDING);
+        int separator = line->separator = is_any_of(peek(s), SEPARATORS) ? *s->at++ : 0;
+        line->decimal_comma &= separator != ',';
+        skip_any_of(s, separator == '\t' ? PADDING : PADDING "\t");
+        if (at_end(s) && !(has_columns && separator && next_column(line) != NOTHING))
+            break;
+        Fault fault = NULL;
+        if (take_char(s, '[')) {
+            fault = take_bracketed_result(line);
+        } else if (take_pgn_result(s, &line->label.result)) {
+            line->is_read[RESULT] = true;
+        } else if (starts_operation(*s) && !(has_columns && separator)) {
+            fault = take_operation(line);
+            has_operations = true;
+        } else {
+            fault = take_column(line);
+            has_columns = true;
+        }
+        if (fault)
+            return fault;
+    }
+    if (has_columns && !has_operations && next_column(line) != NOTHING &&
+        !line->is_read[next_column(line)])
+        return "one number where a score and a result should be";
+    bool is_empty = line->label.score == NO_SCORE && line->label.result == NO_RESULT;
+    return is_empty ? "neither a score nor a result after the FEN" : NULL;
+}
+
+static Fault take_position(Decoder *d, Scanner text) {
+    Position position;
+    skip_any_of(&text, PADDING);
+    Fault fault = take_fen(&text, &position);
+    if (fault)
+        return fault;
+    Line line = {text, &d->options, position.side, 0, true, {false, false}, {NO_SCORE, NO_RESULT}};
+    fault = take_label(&line);
+    if (!fault)
+        offer_lone(d, &position, label_for_stm(d, line.label, position.side, VIEW_WHITE));
+    return fault;
+}
+
+// Blank, a comment, or the bare separators that a spreadsheet saves for an empty row.
+static bool holds_nothing(Scanner line) {
+    skip_any_of(&line, PADDING SEPARATORS);
+    return at_end(&line) || peek(&line) == '#';
+}
+
+void decode_text(Decoder *d) {
+    for (Scanner text = {d->start, d->end}; !at_end(&text);) {
+        const uint8_t *start = text.at;
+        Scanner line = take_line(&text);
+        Fault fault = holds_nothing(line) ? NULL : take_position(d, line);
+        if (fault && !skip_bad(d, fault, start, (size_t)(text.at - start)))
+            return;
+    }
+}
+
+size_t find_text_boundary(const uint8_t *bytes, size_t size) {
+    Scanner text = {bytes, bytes + size};
+    take_line(&text);
+    return at_end(&text) ? 0 : (size_t)(text.at - bytes);
+}

@@ -1,0 +1,146 @@
+"""A config's layers, each over the one before: its `defaults`, the file, then the overrides."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+
+import stoker
+from stoker import limits
+from stoker.config.tree import Keys, Setting, Source, dotted, shorten
+from stoker.config.yaml_io import Reader, read_scalar
+from stoker.errors import ConfigError, StokerWarning
+
+
+def bundled_configs() -> dict[str, Path]:
+    paths = Path(stoker.__file__).parent.glob("*/configs/*.yaml")
+    return {path.stem: path for path in sorted(paths)}
+
+
+def read_layers(name: str | os.PathLike[str], overrides: Iterable[str]) -> Setting:
+    path = _find(os.fspath(name), Path())
+    if path is None:
+        raise ConfigError(
+            f"{name}: no such config file. The bundled configs are {', '.join(bundled_configs())}."
+        )
+    reader = Reader()
+    layers = list(_Files(reader).layers(path, ()))
+    root = replace(layers[-1], value={})
+    for layer in layers:
+        root = _merge(root, layer)
+    for override in overrides:
+        names, value = _parse_override(override, reader)
+        root = _apply(root, names, value, ())
+    return root
+
+
+def warn_of_slips(root: Setting) -> None:
+    """With no schema to refuse it, a mistyped override would add a key that nothing reads."""
+    for keys, section in root.walk():
+        names = {str(key): child for key, child in section.children.items()}
+        written = [name for name, child in names.items() if not child.is_added]
+        for name in sorted(names.keys() - written):
+            for near in get_close_matches(name, written, n=1, cutoff=0.75):
+                added, meant = dotted((*keys, name)), dotted((*keys, near))
+                problem = f"{names[name].place}: {added} is a new key. Did you mean {meant}?"
+                warnings.warn(problem, StokerWarning, stacklevel=3)
+
+
+def _find(name: str, folder: Path) -> Path | None:
+    if "\0" in name:
+        return None
+    start = folder / os.path.expanduser(name)  # noqa: PTH111, as Path's raises on ~draft
+    for path in (start, Path(f"{start}.yaml"), Path(f"{start}.yml"), start / "config.yaml"):
+        if os.path.exists(path) and not path.is_dir():  # noqa: PTH110, as Path's raises too
+            return path
+    return bundled_configs().get(name)
+
+
+class _Files:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._opened = 0
+
+    def layers(self, path: Path, parents: tuple[Path, ...]) -> Iterator[Setting]:
+        """What `path` brings in, in order, and then its own settings."""
+        own = self._reader.read_file(path)
+        if not isinstance(own.value, dict):
+            raise own.error(f"expected `key: value` lines, found {own.show()}.")
+        chain = (*parents, path)
+        for entry, name in _default_names(own.value.get("defaults")):
+            yield from self.layers(self._follow(entry, name, chain), chain)
+        own.source.rank = next(self._reader.ranks)
+        yield own.without("defaults")
+
+    def _follow(self, entry: Setting, name: str, chain: tuple[Path, ...]) -> Path:
+        folder = chain[-1].parent
+        path = _find(name, folder)
+        if path is None:
+            raise entry.error(f"defaults: there is no file {folder / shorten(name)}.")
+        if any(path.samefile(parent) for parent in chain):
+            cycle = " -> ".join(map(str, (*chain, path)))
+            raise entry.error(f"defaults form a cycle: {cycle}. Remove one of its links.")
+        self._opened += 1
+        if self._opened > limits.CONFIG_FILES:
+            raise entry.error(f"defaults may bring in at most {limits.CONFIG_FILES} files.")
+        return path
+
+
+def _default_names(defaults: Setting | None) -> Iterator[tuple[Setting, str]]:
+    if defaults is None or defaults.value is None:
+        return
+    for entry in defaults.value if isinstance(defaults.value, list) else [defaults]:
+        if isinstance(entry.value, dict) and all(name.text for name in entry.value.values()):
+            for group, name in entry.value.items():
+                suffix = "" if name.text.endswith((".yaml", ".yml")) else ".yaml"
+                if name.value is not None:
+                    yield name, f"{group}/{name.text}{suffix}"
+        elif entry.text:
+            yield entry, entry.text
+        else:
+            raise entry.error(f"defaults: expected a path or `group: name`, found {entry.show()}.")
+
+
+def _merge(old: Setting | None, new: Setting) -> Setting:
+    """Sections merge key by key. Anything else, a list included, is replaced whole."""
+    if old is None or not isinstance(old.value, dict):
+        return new
+    if new.value is None and not new.text:
+        return old  # a heading whose lines were all commented out
+    if not isinstance(new.value, dict):
+        return new
+    merged = dict(old.value)
+    for key, child in new.value.items():
+        merged[key] = _merge(merged.get(key), child)
+    return replace(old, value=merged)
+
+
+def _parse_override(override: str, reader: Reader) -> tuple[list[str], Setting]:
+    source = Source(f"override {shorten(override)}", Path.cwd(), is_override=True)
+    source.rank = next(reader.ranks)
+    key, equals, text = (part.strip() for part in override.partition("="))
+    names = key.split(".")
+    if not equals or not all(names):
+        raise Setting(None, source).error("expected KEY=VALUE, such as optim.lr=3e-4.")
+    if len(names) > limits.CONFIG_DEPTH:
+        raise Setting(None, source).error(f"a key may have at most {limits.CONFIG_DEPTH} parts.")
+    if names[0] == "defaults":
+        raise Setting(None, source).error("only a file can have defaults.")
+    if text.startswith(("[", "{", '"', "'")):
+        return names, reader.read_text(text, source)
+    return names, Setting(read_scalar(text), source, text=text)  # so *.bin and a#b stay text
+
+
+def _apply(old: Setting | None, names: list[str], new: Setting, keys: Keys) -> Setting:
+    if not names:
+        return _merge(old, new) if old else replace(new, is_added=True)
+    if old is None or old.value is None:
+        old = Setting({}, new.source, is_added=old is None)
+    children = old.children
+    key = next((key for key in children if str(key) == names[0]), names[0])
+    if not isinstance(old.value, dict) and key not in children:
+        raise new.error(f"{dotted(keys)} is {old.show()}, which has no {shorten(names[0])!r}.")
+    children = children | {key: _apply(children.get(key), names[1:], new, (*keys, key))}
+    return replace(old, value=children if isinstance(old.value, dict) else [*children.values()])

@@ -1,0 +1,1 @@
+"""Reading proteins and their labels."""

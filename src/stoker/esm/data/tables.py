@@ -1,0 +1,184 @@
+"""Tables of sequences as spreadsheets save them: any separator, a title, headers in any case."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.errors import DataError
+from stoker.esm.data.findings import Findings, shortened
+from stoker.esm.data.sequences import Protein, make_protein
+from stoker.reading import read_lines
+
+# The headers under which each column is looked for, the likeliest first.
+USUAL_HEADERS = {
+    "sequence": ("sequence", "seq", "protein_sequence", "aa_sequence", "aa_seq", "sequences"),
+    "id": (
+        *("id", "accession", "entry", "protein_id", "sequence_id", "seq_id", "identifier"),
+        *("uniprot", "uniprot_id", "uniprot_accession", "entry_name", "name", "protein"),
+    ),
+    "label": ("label", "target", "labels", "class", "value", "y"),
+    "split": ("set", "split"),
+}
+# "Na", "none" and "-" are not here: each is a class in somebody's table.
+# What starts with # is a spreadsheet's formula that failed, such as #DIV/0! or the German #NV.
+_MISSING = re.compile(r"\?|NA|na|#?N/A|n/a|NaN|nan|NULL|null|#NV|#[A-Z/0]+[!?]")
+
+_SEPARATORS = "\t;,|"
+_MOST_LINES_ABOVE_HEADER = 100
+
+
+class Row(NamedTuple):
+    id: str
+    line: int
+    sequence: str  # as it is written
+    label: str  # empty if it is missing
+    split: str | None  # None if the table has no such column
+    separator: str
+
+    def protein(self, findings: Findings) -> Protein | None:
+        return make_protein(self.id, self.line, [(self.line, self.sequence)], findings)
+
+
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    cells: list[str]
+
+
+def read_table(
+    findings: Findings, named: Mapping[str, str], *, labelled: bool, by_id: bool = False
+) -> Iterator[Row]:
+    """`named` gives the headers of those columns that go by none of the usual ones.
+
+    With `by_id`, the sequences are elsewhere, and the table needs ids instead.
+    """
+    lines = read_lines(findings.path)
+    top = list(islice(lines, _MOST_LINES_ABOVE_HEADER))
+    role = "id" if by_id else "sequence"
+    wanted = _headers_for(role, named, labelled)
+    header = _find_header(top, wanted)
+    if header is None:
+        raise _no_header(findings.path, top, role, wanted[0])
+    columns = _find_columns(header, named, labelled, findings)
+    below = (line for _, line in chain(top[header.line :], lines))
+    for number, cells in _rows(below, header, findings):
+        values = {role: cells[index] for role, index in columns.items()}
+        name = values.pop("id", "") or f"line_{number}"
+        values = {role: "" if _MISSING.fullmatch(cell) else cell for role, cell in values.items()}
+        sequence, label = values.get("sequence", ""), values.get("label", "")
+        yield Row(name, number, sequence, label, values.get("split"), header.separator)
+
+
+def _no_header(path: Path, top: list[tuple[int, str]], role: str, wanted: str) -> DataError:
+    first = next((line.strip() for _, line in top if line.strip()), "")
+    advice = f"Add that header, or give the column's name as data.{role}_column."
+    if first.startswith(">"):
+        advice = "Give a FASTA file as data.sequences, and a table of ids and labels here."
+    elif role == "sequence":
+        advice += " If the sequences are in a FASTA file, give that as data.sequences."
+    found = repr(shortened(first, 80)) if first else "nothing"
+    return DataError(
+        f"{path}: expected a table with a column headed {wanted!r}, found {found}. {advice}"
+    )
+
+
+def is_table(path: Path, named: Mapping[str, str]) -> bool:
+    top = list(islice(read_lines(path), _MOST_LINES_ABOVE_HEADER))
+    return _find_header(top, _headers_for("sequence", named, labelled=False)) is not None
+
+
+def _key(header: str) -> str:
+    return re.sub(r"[\W_]+", "", header.casefold()) or header
+
+
+def _headers_for(role: str, named: Mapping[str, str], labelled: bool) -> tuple[str, ...]:
+    """A table to predict for may have the training table's headers, or else the usual ones."""
+    if role not in named:
+        return USUAL_HEADERS[role]
+    return (named[role],) if labelled else (named[role], *USUAL_HEADERS[role])
+
+
+def _find_header(top: list[tuple[int, str]], wanted: tuple[str, ...]) -> _Header | None:
+    """The first line with a sequence column, split by the separator that gives the most cells."""
+    keys = set(map(_key, wanted))
+    for number, line in top:
+        readings = [
+            _Header(number, separator, [cell.strip() for cell in cells])
+            for separator in _SEPARATORS
+            for cells in csv.reader([line[:65536]], delimiter=separator, skipinitialspace=True)
+            if keys.intersection(map(_key, cells))
+        ]
+        best = max(readings, key=lambda reading: len(reading.cells), default=None)
+        # A title may be that one word, too.
+        if best and (sum(map(bool, best.cells)) > 1 or not _has_header(top[number:], keys)):
+            return best
+    return None
+
+
+def _has_header(lines: list[tuple[int, str]], keys: set[str]) -> bool:
+    rows = (re.split(f"[{_SEPARATORS}]", line) for _, line in lines)
+    return any(len(cells) > 1 and keys.intersection(map(_key, cells)) for cells in rows)
+
+
+def _column_keys(cells: list[str], named: Mapping[str, str]) -> list[str]:
+    """The label's header may be named without its unit: Tm for `Tm (°C)`."""
+    keys = list(map(_key, cells))
+    if "label" not in named or (label := _key(named["label"])) in keys:
+        return keys
+    bare = (_key(re.split(r"[(\[]", cell)[0]) for cell in cells)
+    return [label if short == label else key for key, short in zip(keys, bare, strict=True)]
+
+
+def _find_columns(
+    header: _Header, named: Mapping[str, str], labelled: bool, findings: Findings
+) -> dict[str, int]:
+    keys = _column_keys(header.cells, named)
+    columns: dict[str, int] = {}
+    for role in USUAL_HEADERS if labelled else ("sequence", "id"):
+        taken = {_key(name) for other, name in named.items() if other != role}
+        found = [
+            name for name in _headers_for(role, named, labelled) if _key(name) in set(keys) - taken
+        ]
+        if found and keys.count(_key(found[0])) > 1:
+            problem = f"expected one column headed {found[0]!r}, found several. Rename the others."
+            raise findings.error(header.line, problem)
+        if found:
+            columns[role] = keys.index(_key(found[0]))
+    others = [index for index, key in enumerate(keys) if key and index not in columns.values()]
+    if labelled and "label" not in named and len(others) == 1:
+        columns.setdefault("label", others[0])
+    if labelled and (missing := sorted({"label", *named} - columns.keys())):
+        role = missing[0]
+        raise findings.error(
+            header.line,
+            f"expected a column headed {_headers_for(role, named, labelled)[0]!r}, found "
+            f"{shortened(', '.join(header.cells), 200)}. Set data.{role}_column to one of those.",
+        )
+    return columns
+
+
+def _rows(
+    lines: Iterable[str], header: _Header, findings: Findings
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line on which it starts, and with at least the header's cells."""
+    ended = (f"{line.rstrip(' ')}\n".lstrip("\x1a") for line in lines)
+    reader = csv.reader(ended, delimiter=header.separator, skipinitialspace=True, strict=True)
+    number, width = header.line + 1, len(header.cells)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row] + [""] * (width - len(row))
+            if any(cells[width:]):
+                raise findings.error(
+                    number,
+                    f"expected {width} cells, as in the header, found {len(cells)}. Put quotes "
+                    f"around a cell that has {header.separator!r} in it.",
+                )
+            if any(cells) and cells != header.cells:  # joined files repeat their header
+                yield number, cells
+            number = header.line + reader.line_num + 1
+    except csv.Error as error:
+        problem = f"could not read this row ({error}). Check that its quotes are in pairs."
+        raise findings.error(number, problem) from error

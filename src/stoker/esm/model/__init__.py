@@ -1,0 +1,1 @@
+"""The ESM-2 model, its tokens and its prediction head."""

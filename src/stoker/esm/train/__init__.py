@@ -1,0 +1,1 @@
+"""The esm recipe: its config and its fine-tuning loop."""

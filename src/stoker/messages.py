@@ -1,0 +1,34 @@
+"""Parts of error messages that several packages share."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from stoker.errors import StokerError
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+def check_version(what: object, found: object, newest: int, error: type[StokerError]) -> None:
+    """Refuse a stored format that a later release wrote."""
+    if isinstance(found, int) and found > newest:
+        raise error(
+            f"{what} has format version {found}, but this stoker reads up to {newest}. "
+            "Upgrade stoker."
+        )
+
+
+class Problem(NamedTuple):
+    key: str  # dotted; empty if the whole object is at fault
+    message: str  # without a full stop
+    found: object
+    kind: str  # pydantic's error type, such as "missing"
+
+
+def first_problem(error: "ValidationError") -> Problem:
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ").removesuffix(".")
+    return Problem(".".join(map(str, first["loc"])), message, first["input"], first["type"])
+
+
+def shorten(text: str, length: int = 80) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."

@@ -1,0 +1,69 @@
+"""From a float network to the file that an engine loads."""
+
+import warnings
+from pathlib import Path
+
+import torch
+
+from stoker.errors import StokerWarning, WeightsError
+from stoker.nnue.data.loader import BatchLoader
+from stoker.nnue.export.evaluate import evaluate
+from stoker.nnue.export.file import write_net
+from stoker.nnue.export.layout import Constants, QuantisedNet, quantise
+from stoker.nnue.export.overflow import find_overflow
+from stoker.nnue.model.network import Network
+from stoker.terminal import format_bytes
+
+# The bundled games, so that the figure needs no data and can be compared between nets.
+_GAMES = Path(__file__).parents[1] / "configs" / "demo.vf"
+_POSITIONS_TO_COMPARE = 1000
+
+
+def export(network: Network, constants: Constants, path: Path, *, allow_overflow: bool) -> str:
+    """Write a network on the CPU as a quantised net with its JSON file. Returns a report."""
+    arrays = {name: tensor.numpy() for name, tensor in engine_weights(network).items()}
+    net = quantise(arrays, network.architecture, constants)
+    if overflow := find_overflow(net):
+        if not allow_overflow:
+            raise WeightsError(
+                f"{overflow} Export with smaller constants, or train with a lower model.clip. "
+                "For an engine with wider integers, export with --allow-overflow."
+            )
+        warnings.warn(overflow, StokerWarning, stacklevel=2)
+    errors = _errors(network, net)
+    write_net(net, path)
+    return (
+        f"Wrote {path} ({format_bytes(path.stat().st_size)}).\n"
+        f"Rounding to integers moved {len(errors):,} evaluations by {errors.mean():.1f} cp on "
+        f"average, and {errors.max():.0f} at most."
+    )
+
+
+@torch.no_grad()
+def round_output_weights(network: Network, constants: Constants) -> None:
+    """Move them to values that an export stores exactly.
+
+    Their steps of 1/QB are coarse, and activations are never negative, so rounding them shifts all
+    evaluations one way. Steps of training that come afterwards take that shift out again.
+    """
+    network.get_parameter("layers.0.weight").mul_(constants.qb).round_().div_(constants.qb)
+
+
+def engine_weights(network: Network) -> dict[str, torch.Tensor]:
+    """The network's weights with the factoriser folded in."""
+    weights = network.state_dict() | {"input.weight": network.input_weight().detach()}
+    weights.pop("factoriser", None)
+    return weights
+
+
+@torch.no_grad()
+def _errors(network: Network, net: QuantisedNet) -> torch.Tensor:
+    """How far the integer evaluation of each position is from the float one, in centipawns."""
+    with BatchLoader(_GAMES, _POSITIONS_TO_COMPARE) as loader:
+        _, batch = loader.next_batch()
+    integers = [
+        evaluate(net, stm[stm >= 0].tolist(), nstm[nstm >= 0].tolist())
+        for stm, nstm in zip(batch.stm.numpy(), batch.nstm.numpy(), strict=True)
+    ]
+    errors: torch.Tensor = torch.tensor(integers) - net.constants.scale * network(batch)
+    return errors.abs()

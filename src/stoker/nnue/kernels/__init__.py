@@ -1,0 +1,1 @@
+"""The network's kernels in C and Triton, and their PyTorch reference."""

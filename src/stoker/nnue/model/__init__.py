@@ -1,0 +1,1 @@
+"""The network: its features, its architecture and its modules."""

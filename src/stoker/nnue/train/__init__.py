@@ -1,0 +1,1 @@
+"""The nnue recipe: its config, its training loop and its summary."""

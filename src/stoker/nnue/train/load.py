@@ -1,0 +1,143 @@
+"""Networks from what is on disk: a run, a checkpoint, a weights file or an engine's net."""
+
+import json
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from stoker.config import load_config
+from stoker.errors import StokerError, StokerWarning, WeightsError
+from stoker.nnue.export.file import FLOAT_SUFFIXES, Description, read_description, read_net
+from stoker.nnue.model.architecture import INPUTS
+from stoker.nnue.model.network import Network
+from stoker.nnue.train.config import NnueConfig
+from stoker.run.checkpoint.serialize import unpack
+from stoker.run.checkpoint.store import CheckpointStore, read_checkpoint
+from stoker.weights import VarBuilder, save_weights
+
+_WEIGHTS_NAME, _CONFIG_NAME = "model.safetensors", "config.yaml"
+
+
+def make_network(config: NnueConfig) -> Network:
+    weights = VarBuilder.fresh(config.seed)
+    return Network(**config.model.shape(), factoriser=config.model.factoriser, weights=weights)
+
+
+def save_network(network: Network, run_folder: Path, step: int) -> None:
+    save_weights(network, run_folder / _WEIGHTS_NAME, metadata={"step": str(step)})
+
+
+def find_weights(path: Path) -> Path:
+    """For a run's folder, its latest weights, even while it trains. Any other path is its own."""
+    if not (path / _CONFIG_NAME).is_file():
+        return path
+    final, checkpoints = path / _WEIGHTS_NAME, CheckpointStore(path).paths()
+    (step, _), checkpoint = max(checkpoints.items(), default=((0, 0), None))
+    if final.is_file():
+        # A run that was made longer still has the final weights of its earlier end.
+        final_step = VarBuilder.open(final).metadata.get("step", "")
+        if not final_step.isdecimal() or int(final_step) >= step:
+            return final
+    if checkpoint is None:
+        raise WeightsError(f"{path} holds no weights yet. Wait for the run's first checkpoint.")
+    return checkpoint
+
+
+def read_run_config(weights: Path) -> NnueConfig:
+    """The config of the run that holds this weights file or checkpoint."""
+    if not weights.exists():
+        raise WeightsError(f"{weights}: no such file or folder.")
+    folder = _run_folder(weights)
+    if not (folder / _CONFIG_NAME).is_file():
+        raise WeightsError(
+            f"{weights}: expected a run's folder, with {_CONFIG_NAME} in it, or a checkpoint there."
+        )
+    if (recipe := load_config(folder).get("recipe")) != "nnue":
+        raise WeightsError(f"{folder}: expected a run of the recipe nnue, found one of {recipe}.")
+    return load_config(folder, schema=NnueConfig)
+
+
+def files_to_keep(weights: Path) -> list[Path]:
+    """What a net must not be written over: these weights, and what their run can't make again."""
+    names = (_CONFIG_NAME, _WEIGHTS_NAME, "metrics.jsonl", "log.txt", "checkpoints/*/*")
+    return [weights, *(path for name in names for path in _run_folder(weights).glob(name))]
+
+
+def load_network(path: Path, config: NnueConfig) -> Network:
+    """The network of `config`, with the weights at `path`.
+
+    A quantised net without its JSON file is taken to have the config's layout and constants.
+    """
+    network, source = make_network(config), find_weights(path)
+    if source.is_dir():
+        stored = _read_checkpoint(source)
+    elif source.suffix.lower() in FLOAT_SUFFIXES:
+        builder = VarBuilder.open(source)
+        stored = {name: builder.get(name) for name in builder.names()}
+    else:
+        stored = _read_quantised(source, _describe(config))
+    factoriser = stored.pop("factoriser", torch.zeros(INPUTS, network.architecture.hidden))
+    _check_shapes(source, stored | {"factoriser": factoriser}, network)
+    _warn_of_another_meaning(source, _describe(config))
+    if network.factoriser is not None:
+        stored["factoriser"] = factoriser
+    else:
+        shared = factoriser.repeat(network.architecture.input_buckets, 1)
+        stored["input.weight"] = stored["input.weight"] + shared
+    network.load_state_dict(stored)
+    return network
+
+
+def _run_folder(weights: Path) -> Path:
+    parent = weights.absolute().parent
+    return parent.parent if parent.name == "checkpoints" else parent
+
+
+def _read_checkpoint(path: Path) -> dict[str, Tensor]:
+    if not path.name.startswith("step-"):
+        raise WeightsError(f"{path}: expected a run's folder, or a checkpoint in one.")
+    checkpoint = read_checkpoint(path)
+    state = checkpoint.state["tracked"].get("model", {}).get("state", {})
+    return dict(unpack(state, checkpoint.tensors, torch.device("cpu")))
+
+
+def _read_quantised(path: Path, assumed: Description) -> dict[str, Tensor]:
+    net = read_net(path, read_description(path) or assumed)
+    return {name: torch.from_numpy(array) for name, array in net.float_weights().items()}
+
+
+def _describe(config: NnueConfig) -> Description:
+    return Description(config.model.architecture, config.constants)
+
+
+def _warn_of_another_meaning(path: Path, wanted: Description) -> None:
+    """These settings leave every shape as it is, so nothing else would notice them."""
+    stored = None
+    with suppress(StokerError):  # weights that were copied out of their run say nothing of it
+        stored = read_description(path) or _describe(read_run_config(path))
+    for key, was in _meaning(stored or wanted).items():
+        if was != (now := _meaning(wanted)[key]):
+            message = f"{path} was trained with {key}: {json.dumps(was)}, not {json.dumps(now)}."
+            warnings.warn(message, StokerWarning, stacklevel=2)
+
+
+def _meaning(description: Description) -> dict[str, object]:
+    names = ("activation", "mirror", "king_buckets")
+    model = {f"model.{name}": getattr(description.architecture, name) for name in names}
+    return model | {"loss.scale": description.constants.scale}
+
+
+def _check_shapes(path: Path, stored: dict[str, Tensor], network: Network) -> None:
+    found = {name: list(tensor.shape) for name, tensor in stored.items()}
+    wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
+    wanted["factoriser"] = [INPUTS, network.architecture.hidden]
+    for name in wanted | found:
+        if wanted.get(name) != found.get(name):
+            raise WeightsError(
+                f"{path} doesn't fit {network.architecture}: for {name}, expected "
+                f"{wanted.get(name, 'nothing')}, found {found.get(name, 'nothing')}. "
+                "Make the config's model section match it."
+            )

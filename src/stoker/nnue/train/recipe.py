@@ -1,0 +1,178 @@
+"""`recipe: nnue`: train a chess network, sum it up, and export it for an engine."""
+
+import warnings
+
+from torch import Tensor, nn
+
+from stoker.errors import StokerWarning, WeightsError
+from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.loader import BatchLoader
+from stoker.nnue.data.paths import shown_path
+from stoker.nnue.export.file import NET_NAME
+from stoker.nnue.export.overflow import largest_safe_weight
+from stoker.nnue.export.quantise import engine_weights, export, round_output_weights
+from stoker.nnue.model.network import Network
+from stoker.nnue.train.config import NnueConfig
+from stoker.nnue.train.load import load_network, make_network, save_network
+from stoker.nnue.train.material import fit_material, material_loss
+from stoker.nnue.train.summary import format_effort, format_evaluations, format_losses
+from stoker.nnue.train.validation import (
+    find_leaked_file,
+    join,
+    read_validation,
+    shared_loss,
+    steps_between_validations,
+)
+from stoker.run.optimizer import learning_rate, make_optimizer
+from stoker.run.run import Run
+from stoker.terminal import printable
+
+_POSITIONS_TO_SUM_UP, _MOST_BATCHES_TO_SUM_UP = 1 << 16, 256
+
+
+def train(run: Run, config: NnueConfig) -> None:
+    data, loss = config.data, config.loss
+    network = _starting_network(run, config)
+    with BatchLoader(
+        data.train,
+        data.batch_size,
+        loss.scale,
+        lambda step: loss.wdl_at(step, total_steps),
+        seed=config.seed,
+        rank=run.rank,
+        world_size=run.world_size,
+        holdout=data.holdout,
+        device=run.device,
+        **data.loader_options(),
+    ) as loader:
+        total_steps = config.train.steps or loader.count_batches() * (config.train.epochs or 1)
+        validation = read_validation(config)
+        if leaked := find_leaked_file(config):
+            _warn(run, f"{leaked} is in data.train too, so the validation loss will look too good.")
+        _take_steps(run, config, network, loader, validation, total_steps)
+        if run.rank == 0:
+            save_network(network, run.dir, run.step)
+        if data.holdout and not validation:
+            _warn(run, f"Too few games to hold out {data.holdout:g} of them (data.validation).")
+        if loader.bad_records:
+            run.print(f"Damaged records skipped: {loader.bad_records:,}")
+        losses = _final_losses(run, network, _draw_sample(run, loader), validation, loss.power)
+    if run.rank == 0:
+        _sum_up_and_export(run, config, network.cpu(), losses)
+
+
+class _Objective(nn.Module):
+    """DistributedDataParallel follows only `forward`, and the fused path is `loss`."""
+
+    def __init__(self, network: Network, power: float) -> None:
+        super().__init__()
+        self.network, self.power = network, power
+
+    def forward(self, batch: SparseBatch) -> Tensor:
+        return self.network.loss(batch, self.power)
+
+
+def _take_steps(
+    run: Run,
+    config: NnueConfig,
+    network: Network,
+    loader: BatchLoader,
+    validation: SparseBatch | None,
+    total_steps: int,
+) -> None:
+    objective = run.wrap(_Objective(network, config.loss.power))
+    optimizer = make_optimizer(network.parameters(), config.optim)
+    run.track(model=network, optimizer=optimizer)
+    validate_every = steps_between_validations(config, total_steps, len(validation or ()))
+    unrounded_steps = config.unrounded_steps(total_steps)
+
+    for step in run.steps(loader, steps=total_steps, unit="positions"):
+        optimizer.param_groups[0]["lr"] = learning_rate(config.optim, run.step, total_steps)
+        for batch in step:
+            run.backward(objective(batch), count=batch.size)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step.number > unrounded_steps:
+            round_output_weights(network, config.constants)
+        if config.model.clip:
+            network.clip_weights(config.model.clip)
+        if validation and step.number % validate_every == 0:
+            run.log(val_loss=shared_loss(run, network, validation, config.loss.power))
+
+
+def _starting_network(run: Run, config: NnueConfig) -> Network:
+    """Also warns, before hours are spent, of weights that `model.clip` will spoil or let grow."""
+    model = config.model
+    safe = largest_safe_weight(model.architecture, config.constants)
+    if model.clip and model.clip > safe and not config.export.allow_overflow:
+        _warn(
+            run,
+            f"Weights above {safe:.3g} may not fit the constants under export, and model.clip is "
+            f"{model.clip:g}. Lower one or the other, or the export may be refused.",
+        )
+    if run.step or not model.init:
+        return make_network(config)
+    network = load_network(model.init, config)
+    largest = max(weight.abs().max().item() for weight in engine_weights(network).values())
+    if model.clip and largest > 1.01 * model.clip:  # rounding may have added a little
+        _warn(
+            run,
+            f"{model.init} has weights up to {largest:.3g}, which training will clip to "
+            f"{model.clip:g}. Raise model.clip to keep them.",
+        )
+    return network
+
+
+def _warn(run: Run, message: str) -> None:
+    if run.rank == 0:
+        warnings.warn(message, StokerWarning, stacklevel=2)
+
+
+def _draw_sample(run: Run, loader: BatchLoader) -> SparseBatch:
+    """The next training positions, whole on every rank."""
+    batches: list[SparseBatch] = []
+    while sum(map(len, batches)) < _POSITIONS_TO_SUM_UP and len(batches) < _MOST_BATCHES_TO_SUM_UP:
+        _, own = loader.next_batch("cpu")
+        batches.append(SparseBatch(*run.gather((own.stm, own.nstm, own.target))))
+    return join(batches)
+
+
+def _final_losses(
+    run: Run, network: Network, sample: SparseBatch, validation: SparseBatch | None, power: float
+) -> dict[str, tuple[float, float]]:
+    values = fit_material(sample, power)
+    losses = {
+        part: (shared_loss(run, network, positions, power), material_loss(values, positions, power))
+        for part, positions in {"training": sample, "validation": validation}.items()
+        if positions
+    }
+    if validation:
+        run.log(val_loss=losses["validation"][0], material_val_loss=losses["validation"][1])
+    return losses
+
+
+def _sum_up_and_export(
+    run: Run, config: NnueConfig, network: Network, losses: dict[str, tuple[float, float]]
+) -> None:
+    positions, seconds = (float(run.metrics.get(name) or 0) for name in ("samples", "seconds"))
+    print(
+        format_effort(network.architecture, positions, seconds),
+        format_losses(losses),
+        format_evaluations(network, config.loss.scale),
+        sep="\n\n",
+        end="\n\n",
+        flush=True,
+    )
+    folder = shown_path(run.dir)
+    try:
+        report = export(
+            network,
+            config.constants,
+            folder / NET_NAME,
+            allow_overflow=config.export.allow_overflow,
+        )
+    except WeightsError as error:
+        raise WeightsError(
+            f"{error}\nThe float weights are saved in {folder}, for `stoker nnue export`."
+        ) from error
+    print(printable(report))

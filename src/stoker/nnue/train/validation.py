@@ -1,0 +1,86 @@
+"""Fixed samples of positions, and a network's loss on them."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.loader import BatchLoader
+from stoker.nnue.data.paths import find_files
+from stoker.nnue.data.shuffle_buffer import NoPositions
+from stoker.nnue.model.network import Network
+from stoker.nnue.train.config import NnueConfig
+from stoker.run.run import Run
+
+_CHUNK = 16384  # positions, which bounds the activations of a network that isn't fused
+_VALIDATIONS_IN_A_RUN, _LONGEST_GAP = 20, 1000
+_TRAINED_FOR_EACH_VALIDATED = 20  # positions, at least: so validation takes under 2% of the time
+
+
+def read_validation(config: NnueConfig) -> SparseBatch | None:
+    """The same positions whatever the seed, with the targets of the run's end.
+
+    So losses can be compared along a run whose `wdl` changes, and between runs.
+    """
+    data = config.data
+    if not data.validation:
+        return None
+    options: dict[str, Any] = data.loader_options() | {"weights": None}
+    if data.holdout:
+        options |= {"holdout": data.holdout, "part": "holdout"}
+    if not data.library:
+        options["shuffle_buffer"] = data.validation_positions
+    files = data.train if isinstance(data.validation, float) else data.validation
+    size = data.batch_size if data.library else data.validation_positions
+    with BatchLoader(files, size, config.loss.scale, config.loss.last_wdl, **options) as loader:
+        try:
+            positions = join(islice(loader, math.ceil(data.validation_positions / size)))
+        except NoPositions:
+            if data.holdout:  # of a few games, which are still worth a trial run
+                return None
+            raise
+    return _part(positions, slice(data.validation_positions))
+
+
+def find_leaked_file(config: NnueConfig) -> Path | None:
+    """A validation file that is trained on too, as when it lies in the training data's folder."""
+    if isinstance(config.data.validation, float):
+        return None
+    trained = set(map(Path.resolve, find_files(config.data.train)))
+    files = find_files(config.data.validation)
+    return next((file for file in files if file.resolve() in trained), None)
+
+
+def steps_between_validations(config: NnueConfig, total_steps: int, positions: int) -> int:
+    """By default a multiple of `log_every`, so that each has a training loss beside it."""
+    usual = min(total_steps / _VALIDATIONS_IN_A_RUN, _LONGEST_GAP)
+    affordable = _TRAINED_FOR_EACH_VALIDATED * positions / config.data.batch_size
+    rows = math.ceil(max(usual, affordable) / config.run.log_every)
+    return config.train.validate_every or rows * config.run.log_every
+
+
+@torch.no_grad()
+def shared_loss(run: Run, network: Network, positions: SparseBatch, power: float) -> float:
+    """The mean loss, to which each rank adds its share. Every rank must call it."""
+    total = torch.zeros((), device=run.device)
+    for chunk in _chunks(_part(positions, slice(run.rank, None, run.world_size))):
+        total += network.loss(chunk.to(run.device), power) * chunk.size
+    return float(sum(run.gather(total.item())) / positions.size)
+
+
+def join(batches: Iterable[SparseBatch]) -> SparseBatch:
+    fields = zip(*((batch.stm, batch.nstm, batch.target) for batch in batches), strict=True)
+    return SparseBatch(*map(torch.cat, fields))
+
+
+def _chunks(positions: SparseBatch) -> Iterator[SparseBatch]:
+    for start in range(0, positions.size, _CHUNK):
+        yield _part(positions, slice(start, start + _CHUNK))
+
+
+def _part(positions: SparseBatch, rows: slice) -> SparseBatch:
+    return SparseBatch(positions.stm[rows], positions.nstm[rows], positions.target[rows])

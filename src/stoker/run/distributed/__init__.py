@@ -1,0 +1,1 @@
+"""Several processes: launching them, their collectives, and how they share a model."""

@@ -1,0 +1,208 @@
+"""The processes of one run: how they find each other, agree, and learn that one has failed."""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from enum import Enum
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from stoker.errors import SetupError, StokerError
+from stoker.run.distributed.launch import PeerError, Seat
+
+T = TypeVar("T")
+_Store = Any  # torch exports its stores to Python, but not to type checkers
+
+_MOST_VALUES = 3  # that one meeting adds up
+
+
+class Meeting(Enum):
+    """Where ranks wait for each other. Naming the place turns a hang into a message."""
+
+    START = "at the start of the run"
+    BACKWARD = "in run.backward"
+    STEP_END = "at the end of a step"
+    LOG = "at the end of run.steps"
+    SAVE = "in run.save"
+    GATHER = "in run.gather"
+
+
+class Group:
+    """Talks over gloo in a channel of its own, so that agreeing never waits for a GPU."""
+
+    def __init__(self, timeout: float) -> None:
+        self.seat = Seat.find()
+        if dist.is_available() and dist.is_initialized():
+            self.seat = self.seat._replace(rank=dist.get_rank(), world_size=dist.get_world_size())
+        self.rank, self.world_size = self.seat.rank, self.seat.world_size
+        self._timeout = timedelta(seconds=timeout)
+        self._channel: dist.ProcessGroup | None = None
+        self._store: _Store | None = None  # None too if the user made the process group
+
+    def connect(self, device: torch.device) -> None:
+        if self.world_size == 1:
+            return
+        if not dist.is_initialized():
+            self._store = self._fresh_store()
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                store=self._store,
+                rank=self.rank,
+                world_size=self.world_size,
+                timeout=self._timeout,
+            )
+        self._channel = dist.new_group(backend="gloo", timeout=self._timeout)
+
+    def close(self, *, failed: bool) -> None:
+        channel, self._channel = self._channel, None
+        if channel is None:
+            return
+        if not failed:
+            self._post_cause(
+                f"rank {self.rank} has left the run. Every rank must take the same steps, and make "
+                "the same calls to gather and save."
+            )
+        # NCCL's teardown waits for the other ranks, which after a failure may never come.
+        ours = self._store is not None and not (failed and dist.get_backend() == "nccl")
+        dist.destroy_process_group(None if ours else channel)
+
+    def add_up(self, meeting: Meeting, *values: float) -> list[float]:
+        """The sum of each value over the ranks."""
+        if self._channel is None:
+            return list(values)
+        padding = [0.0] * (_MOST_VALUES - len(values))
+        attendance = [place is meeting for place in Meeting]
+        message = torch.tensor([*values, *padding, *attendance], dtype=torch.float64, device="cpu")
+        dist.all_reduce(message, group=self._channel)
+        sums: list[float] = message.tolist()
+        places = [
+            f"{n:g} {at.value}" for at, n in zip(Meeting, sums[_MOST_VALUES:], strict=True) if n
+        ]
+        if len(places) > 1:
+            raise StokerError(
+                f"The ranks are out of step: {' and '.join(places)}. Every rank must make the "
+                "same calls to backward, gather and save, for fillers too."
+            )
+        return sums[: len(values)]
+
+    def collect(self, meeting: Meeting, value: T) -> list[T]:
+        """Every rank's value, by rank."""
+        values = [value] * self.world_size
+        if self._channel is not None:
+            self.add_up(meeting)
+            dist.all_gather_object(values, value, group=self._channel)
+        return values
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 alone. Every rank gets its result, or fails with it."""
+        if self._channel is None:
+            return work()
+        outcome: list[Any] = [None, None]  # the result, and what went wrong
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except Exception as error:
+                outcome[1] = self._describe(error)
+                raise
+            finally:
+                dist.broadcast_object_list(list(outcome), 0, group=self._channel)
+        else:
+            dist.broadcast_object_list(outcome, 0, group=self._channel)
+        if outcome[1]:
+            raise PeerError(f"Stopping, because {outcome[1]}")
+        result: T = outcome[0]
+        return result
+
+    def share(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Rank 0's CPU tensors on every rank, so that only its machine needs the files."""
+        if self._channel is None:
+            return tensors
+        layout = self.on_first(lambda: {name: (t.shape, t.dtype) for name, t in tensors.items()})
+        for name, (shape, dtype) in layout.items():
+            if self.rank:
+                tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+            if tensors[name].numel():  # as bytes, since gloo lacks many types
+                dist.broadcast(tensors[name].view(-1).view(torch.uint8), 0, group=self._channel)
+        return tensors
+
+    def explain(self, error: Exception) -> Exception:
+        """The error to end with: this rank's own, posted for the others, or what became of them."""
+        if self.world_size == 1 or isinstance(error, PeerError):
+            return error
+        text = str(error).lower()
+        lost_contact = isinstance(error, dist.DistError) or (
+            type(error) is RuntimeError and "gloo" in text
+        )
+        if not lost_contact:
+            self._post_cause(self._describe(error))
+            return error
+        with suppress(RuntimeError):
+            if self._store is not None and self._store.check(["cause"]):
+                return PeerError(f"Stopping, because {self._store.get('cause').decode()}")
+        if "timed out" in text or "timeout" in text:
+            return self._timed_out()
+        # gloo puts its source file before what happened, and general advice after it.
+        detail = re.sub(r"^\[\S+\] ", "", str(error)).partition(". ")[0]
+        return PeerError(f"Stopping, because another rank died or can't be reached ({detail}).")
+
+    def _post_cause(self, cause: str) -> None:
+        """Leave word for the ranks that are about to miss this one. The first word stays."""
+        with suppress(RuntimeError):  # the store may have gone with the rank that held it
+            if self._store is not None:
+                self._store.compare_set("cause", "", cause)
+
+    def _describe(self, error: Exception) -> str:
+        kind = "" if isinstance(error, StokerError) else f"{type(error).__name__}: "
+        return f"rank {self.rank} failed: {kind}{error}".encode(errors="replace").decode()
+
+    def _timed_out(self) -> SetupError:
+        return SetupError(
+            f"Waited {self._timeout.total_seconds():g} s for the other ranks. If one of them needs "
+            "longer, raise the run's timeout."
+        )
+
+    def _fresh_store(self) -> _Store:
+        """An empty corner of the launcher's store, which outlives restarts.
+
+        What an earlier attempt left there would send ranks to dead addresses, and restart counts
+        differ between machines. So each rank asks under a new name, and rank 0 answers.
+        """
+        store = _corner("stoker", _launcher_store(self.seat, self._timeout))
+        name = secrets.token_hex(8)
+        if self.rank:
+            store.set(f"asks/{self.rank}", name)
+            store.wait([f"answers/{name}"], self._timeout)
+            name = store.get(f"answers/{name}").decode()
+            store.add(f"{name}/joined", 1)
+        deadline = time.monotonic() + self._timeout.total_seconds()
+        while self.rank == 0 and store.add(f"{name}/joined", 0) < self.world_size - 1:
+            if time.monotonic() > deadline:
+                raise self._timed_out()
+            for key in (f"asks/{rank}" for rank in range(1, self.world_size)):
+                if store.check([key]):
+                    store.set(f"answers/{store.get(key).decode()}", name)
+            time.sleep(0.02)
+        return _corner(name, store)
+
+
+def _corner(name: str, store: _Store) -> _Store:
+    return dist.PrefixStore(name, store)  # type: ignore[attr-defined]
+
+
+@cache  # rank 0 may be the store's server, which the process's next run needs as well
+def _launcher_store(seat: Seat, timeout: timedelta) -> _Store:
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise SetupError(
+            "RANK is set, but MASTER_ADDR or MASTER_PORT is not. Start the processes with "
+            "torchrun, or unset RANK to run one."
+        )
+    store, _, _ = next(rendezvous("env://", seat.rank, seat.world_size, timeout=timeout))
+    return store

@@ -1,0 +1,161 @@
+"""From a config's name to the function that trains it, and the settings that it trains with."""
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from stoker.config.free_form import FreeForm
+from stoker.config.merge import read_layers, warn_of_slips
+from stoker.config.schema import Adjustable, LaunchSettings, RunSettings
+from stoker.config.tree import Setting
+from stoker.config.validate import validate
+from stoker.config.yaml_io import to_yaml
+from stoker.errors import ConfigError
+
+if TYPE_CHECKING:
+    from stoker.run.run import Run
+
+# Named, not imported: recipes stand on this package, and checking a config needs no torch.
+_BUILT_IN = {
+    "nnue": ("stoker.nnue.train.recipe:train", "stoker.nnue.train.config:NnueConfig"),
+    "esm": ("stoker.esm.train.recipe:train", "stoker.esm.train.config:EsmConfig"),
+}
+_FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
+_SCRIPT = re.compile(r"(?:.*[/\\])?(\w+)\.py(:\w+)?")
+_ALWAYS_ADJUSTABLE = re.compile(r"run\..*|(.*\.)?(lr|learning_rate|steps|epochs)")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A function and its config, checked and resolved."""
+
+    name: str  # as the config gives it
+    seed: int
+    run: RunSettings
+    config: BaseModel | FreeForm  # what the function is given
+    settings: dict[str, Any]  # the same as plain data, with defaults filled in
+
+    def train(self, run: "Run") -> None:
+        function = _BUILT_IN[self.name][0] if self.name in _BUILT_IN else self.name
+        resolve_name(function)(run, self.config)
+
+    def to_yaml(self) -> str:
+        return to_yaml(self.settings)
+
+    def is_adjustable(self, key: str) -> bool:
+        """Whether the setting with this dotted key may change when the run resumes."""
+        if not isinstance(self.config, LaunchSettings) and _ALWAYS_ADJUSTABLE.fullmatch(key):
+            return True
+        section: object = self.config
+        for name in key.split("."):
+            if not isinstance(section, BaseModel):
+                break
+            if is_marked_adjustable(type(section), name):
+                return True
+            section = getattr(section, name, None)
+        return False
+
+
+def load_recipe(path: str | os.PathLike[str], *overrides: str) -> Recipe:
+    """`path` is a config file, a run's folder, or a bundled name such as nnue-demo."""
+    if Path(path).suffix.lower() == ".py":
+        raise ConfigError(
+            f"{path}: expected a YAML config, found a script. Start it with python or torchrun, or "
+            f"write a config with `recipe: {Path(path).stem}:FUNCTION`."
+        )
+    root = read_layers(path, overrides)
+    named = root.children.get("recipe", Setting(None, root.source))
+    if (name := named.text.lower()) in _BUILT_IN:
+        named = replace(named, value=name, text=name)
+        root = replace(root, value=root.children | {"recipe": named})
+    schema = _schema_of(named, root.source.folder)
+    declared = schema.model_fields if schema else {}
+    own = root.without(*(key for key in LaunchSettings.model_fields if key not in declared))
+    if schema is None:
+        warn_of_slips(root)
+    config = validate(own, schema) if schema else FreeForm.of(own)
+    if isinstance(config, LaunchSettings):
+        launch = config
+    else:
+        launch = validate(root.only(LaunchSettings.model_fields), LaunchSettings)
+    if isinstance(config, BaseModel):
+        settings = config.model_dump(mode="json", by_alias=True)
+    else:
+        settings = _plain(config)
+        dict.update(config, recipe=launch.recipe, seed=launch.seed, run=launch.run)
+    common = launch.model_dump(mode="json", include=set(LaunchSettings.model_fields))
+    return Recipe(launch.recipe, launch.seed, launch.run, config, common | settings | common)
+
+
+def flatten(settings: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each setting with its dotted key. A list counts as one value."""
+    for key, value in dict(settings).items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(value[key]) for key in value}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def is_marked_adjustable(section: type[BaseModel], name: str) -> bool:
+    """A subclass that only changes a setting's default keeps the mark of its parent."""
+    fields = (each.model_fields for each in section.__mro__ if issubclass(each, BaseModel))
+    return any(name in each and Adjustable in each[name].metadata for each in fields)
+
+
+def _schema_of(named: Setting, folder: Path) -> type[BaseModel] | None:
+    if named.text in _BUILT_IN:
+        built_in: type[BaseModel] = resolve_name(_BUILT_IN[named.text][1])
+        return built_in
+    if script := _SCRIPT.fullmatch(named.text):
+        raise named.error(
+            f"recipe: expected a module's name, found the file {named.show()}. Write "
+            f"{script[1]}{script[2] or ':FUNCTION'}, and keep the file beside the config."
+        )
+    if not _FUNCTION.fullmatch(named.text):
+        expected = f"{', '.join(_BUILT_IN)} or package.module:function"
+        raise named.error(f"recipe: expected {expected}, found {named.show()}.")
+    function = _import_function(named, folder)
+    try:
+        signature = inspect.signature(function)
+        signature.bind("run", "config")
+    except TypeError:
+        raise named.error(f"recipe: {named.text} must take two arguments: run, config.") from None
+    hint = [*signature.parameters.values()][:2][-1].annotation
+    if isinstance(hint, str):  # as under `from __future__ import annotations`
+        names, hint = hint.split("."), inspect.getmodule(function)
+        for name in names:
+            hint = getattr(hint, name, None)
+    return hint if isinstance(hint, type) and issubclass(hint, BaseModel) else None
+
+
+def _import_function(named: Setting, folder: Path) -> Callable[..., object]:
+    """The module may be installed, beside the config, or in the working folder."""
+    module_name, _, name = named.text.partition(":")
+    folders = dict.fromkeys(map(str, [named.source.folder, folder, Path.cwd()]))
+    sys.path[:0] = [each for each in folders if each not in sys.path]
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # an import inside the user's module, whose traceback says more than we can
+        where = " or ".join(folders)
+        raise named.error(f"recipe: no module {module_name} is installed, or in {where}.") from None
+    function: object = getattr(module, name, None)
+    if not callable(function):
+        raise named.error(f"recipe: {module.__file__} has no function {name}.")
+    return function

@@ -1,0 +1,1 @@
+"""`stoker report`: a table and plots that compare runs."""

@@ -1,0 +1,79 @@
+"""Pictures of runs: panels side by side, drawn with the `plot` extra."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stoker.errors import ConfigError
+from stoker.lazy import require_extra
+from stoker.run.report.table import History, Series
+from stoker.terminal import format_count, printable
+from stoker.writing import atomic_path
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Panel = Callable[["Axes"], None]
+"""Draws on the axes that it is given. A recipe's own panels go to `save_panels` with the rest."""
+
+_FORMATS = ("png", "svg", "pdf")
+_PANELS_IN_A_ROW = 2
+_MOST_POINTS = 300
+_TITLES = {"loss": "Training loss", "val_loss": "Validation loss"}
+
+
+def loss_panels(runs: Sequence[History]) -> list[Panel]:
+    logged = [name for name in _TITLES if any(name in run.metrics for run in runs)]
+    return [partial(_draw_metric, runs, name) for name in logged]
+
+
+def save_panels(panels: Sequence[Panel], output: Path) -> None:
+    kind = output.suffix.lower().removeprefix(".")
+    if kind not in _FORMATS:
+        raise ConfigError(f"{output}: expected a name that ends in .png, .svg or .pdf.")
+    if not panels:
+        raise ConfigError("There is nothing to draw: no run has logged loss or val_loss yet.")
+    require_extra("plot", "Drawing curves")
+    from matplotlib.figure import Figure  # not pyplot, which is global and looks for a display
+
+    columns = min(len(panels), _PANELS_IN_A_ROW)
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(5.5 * columns, 4 * rows), dpi=130, layout="constrained")
+    for number, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25, which="both")
+        panel(axes)
+    with atomic_path(output) as partial_file:
+        figure.savefig(partial_file, format=kind)
+
+
+def _draw_metric(runs: Sequence[History], name: str, axes: "Axes") -> None:
+    # By samples where possible, so that runs with different batch sizes compare fairly.
+    shown = {index: run for index, run in enumerate(runs) if name in run.metrics}
+    along = "samples" if all(run.end.get("samples") for run in shown.values()) else "step"
+    lines = []
+    for index, run in shown.items():
+        x, y = _thinned(run.metrics[name], along)
+        dashes = ("-", "--", ":")[index // 10 % 3]  # there are ten colours
+        lines += axes.plot(x, y, dashes, color=f"C{index}", marker="." if len(x) < 30 else "")
+    least, most = axes.dataLim.intervaly
+    if least > 0 and most > 10 * least:
+        axes.set_yscale("log")
+    axes.set(title=_TITLES[name], xlabel=along)
+    axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
+    legend = axes.legend(lines, ["" for _ in lines], frameon=False, loc="upper right")
+    for text, run in zip(legend.get_texts(), shown.values(), strict=True):
+        text.set(text=printable(str(run.folder)), parse_math=False)  # a name may hold $ or _
+
+
+def _thinned(series: Series, along: str) -> tuple[list[float], list[float]]:
+    """The means of equal stretches, which also smooths the noise of a long run."""
+    points = np.array([series.at[along], series.values])
+    stretches = np.array_split(points, min(len(series.values), _MOST_POINTS), axis=1)
+    x, y = np.array([stretch.mean(axis=1) for stretch in stretches]).T
+    return x.tolist(), y.tolist()

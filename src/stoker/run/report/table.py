@@ -1,0 +1,143 @@
+"""Comparing runs from what their folders hold, even while they train."""
+
+import json
+import math
+import warnings
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from stoker.config import load_config
+from stoker.errors import DataError, StokerWarning
+from stoker.reading import read_lines
+from stoker.run.folder import POSITIONS
+from stoker.run.recipe import flatten
+from stoker.terminal import format_count, format_table
+
+_NOTHING = "-"
+
+
+@dataclass
+class Series:
+    """One metric's values, and the position of each: its step, samples and seconds."""
+
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+    at: dict[str, "array[float]"] = field(
+        default_factory=lambda: {p: array("d") for p in POSITIONS}
+    )
+
+
+@dataclass
+class History:
+    folder: Path
+    settings: dict[str, object]  # by dotted key; empty for a run that had no config
+    metrics: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
+    end: dict[str, float] = field(default_factory=dict)  # the last position
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """`path` is a run's folder, or its metrics.jsonl."""
+        log = path if path.is_file() else path / "metrics.jsonl"
+        if not log.is_file():
+            inside = next(path.glob("*/metrics.jsonl"), None)
+            hint = f" Did you mean {inside.parent}?" if inside else ""
+            raise DataError(f"{path}: expected a run's folder, with metrics.jsonl in it.{hint}")
+        config = log.with_name("config.yaml")
+        history = cls(log.parent, dict(flatten(load_config(config))) if config.is_file() else {})
+        damaged = []
+        number = 0
+        for number, line in read_lines(log):
+            if line.strip() and not history._add(line):
+                damaged.append(number)
+        if damaged and not history.end:
+            raise DataError(f"{log}, line {damaged[0]}: expected a JSON object with a step.")
+        if damaged and damaged != [number]:  # a live or killed run may have half a last line
+            problem = f"{log}: left out {len(damaged)} damaged line(s), from line {damaged[0]}."
+            warnings.warn(problem, StokerWarning, stacklevel=2)
+        return history
+
+    def _add(self, line: str) -> bool:
+        try:
+            row = json.loads(line, parse_int=float)
+        except (ValueError, RecursionError):
+            return False
+        items = row.items() if isinstance(row, dict) else ()
+        numbers = {key: n for key, n in items if isinstance(n, float) and math.isfinite(n)}
+        if "step" not in numbers:
+            return False
+        self.end |= {key: numbers.pop(key) for key in POSITIONS if key in numbers}
+        for name, value in numbers.items():
+            series = self.metrics[name]
+            series.values.append(value)
+            for key, positions in series.at.items():
+                positions.append(self.end.get(key, math.nan))
+        return True
+
+
+def compare(runs: Sequence[History]) -> str:
+    """A row for each run, then the settings in which they differ."""
+    logged = dict.fromkeys(name for run in runs for name in run.metrics if name != "lr")
+    columns: dict[str, Callable[[History], str]] = {
+        "steps": lambda run: f"{run.end.get('step', 0):,.0f}",
+        "samples": partial(_position, key="samples", show=format_count),
+        "time": partial(_position, key="seconds", show=_clock),
+        "samples/s": _rate,
+    }
+    for name in sorted(logged, key=_loss_first):
+        columns[name] = partial(_last, name=name)
+        if name == "val_loss":
+            columns["best val_loss"] = _best
+    rows = [[str(run.folder), *(cell(run) for cell in columns.values())] for run in runs]
+    table = format_table([["run", *columns], *rows], right=range(1, len(columns) + 1))
+    return "\n\n".join(filter(None, [table, _differences([run for run in runs if run.settings])]))
+
+
+def _loss_first(name: str) -> tuple[bool, bool]:
+    return name != "loss", name != "val_loss"
+
+
+def _position(run: History, key: str, show: Callable[[float], str]) -> str:
+    return show(run.end[key]) if key in run.end else _NOTHING
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def _rate(run: History) -> str:
+    samples, seconds = run.end.get("samples"), run.end.get("seconds")
+    return format_count(samples / seconds) if samples and seconds else _NOTHING
+
+
+def _last(run: History, name: str) -> str:
+    return f"{run.metrics[name].values[-1]:.5g}" if name in run.metrics else _NOTHING
+
+
+def _best(run: History) -> str:
+    if "val_loss" not in run.metrics:
+        return _NOTHING
+    series = run.metrics["val_loss"]
+    value, step = min(zip(series.values, series.at["step"], strict=True))
+    return f"{value:.5g} at {step:,.0f}"
+
+
+def _differences(runs: Sequence[History]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "run.dir")
+    values = {key: [_setting(run, key) for run in runs] for key in keys}
+    rows = [[key, *map(_cell, each)] for key, each in values.items() if len(set(each)) > 1]
+    return format_table([["setting", *(run.folder for run in runs)], *rows]) if rows else ""
+
+
+def _setting(run: History, key: str) -> str:
+    value = run.settings.get(key, _NOTHING)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _cell(text: str) -> str:
+    """Paths mostly differ at their ends."""
+    return text if len(text) <= 40 else f"...{text[-37:]}"

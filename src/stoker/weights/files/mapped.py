@@ -1,0 +1,136 @@
+"""Safetensors in a file or a buffer.
+
+Tensors that are cast, cut, misaligned or bound for another device pass through a small window,
+piece by piece, so the host never holds a second copy of one, let alone of the checkpoint.
+"""
+
+import math
+import mmap
+import os
+import threading
+from abc import abstractmethod
+from pathlib import Path
+
+import torch
+
+from stoker.errors import WeightsError
+from stoker.weights.files.formats import (
+    SNIFF_BYTES,
+    HeldFile,
+    is_zip,
+    naming_failures,
+    read_header,
+    refuse_impostor,
+)
+from stoker.weights.files.header import LENGTH_BYTES, Entry, Header, header_length, parse_header
+from stoker.weights.files.sources import Part, Request, Source
+
+WINDOW_BYTES = 8 << 20
+
+
+class _Safetensors(Source):
+    def __init__(self, label: str, header: Header) -> None:
+        super().__init__(label, header.entries)
+        self.metadata = header.metadata
+        self.ties = {
+            a: n for a, n in header.ties.items() if n in self.names and a not in self.names
+        }
+        self._header = header
+
+    def entry(self, name: str) -> Entry:
+        return self._header.entries[name]
+
+    def read(self, name: str, request: Request) -> torch.Tensor:
+        entry, offset = self.entry(name), self._header.offsets[name]
+        stored: torch.dtype = getattr(torch, entry.dtype)
+        whole = entry.shape or (1,)
+        dim, start, length = request.part_of(entry.shape, name) or Part(0, 0, whole[0])
+        shape = (*whole[:dim], length, *whole[dim + 1 :]) if entry.shape else ()
+        result = torch.empty(shape, dtype=request.dtype_for(stored), device=request.device)
+        if result.numel():
+            step = math.prod(whole[dim + 1 :]) * stored.itemsize  # bytes from one index to the next
+            rows = result.view(math.prod(whole[:dim]), -1)
+            self._fill(rows, stored, offset + start * step, whole[dim] * step)
+        return result
+
+    def _fill(self, rows: torch.Tensor, stored: torch.dtype, offset: int, stride: int) -> None:
+        """Fill a matrix whose rows are stored `stride` bytes apart, from `offset` on."""
+        size = stored.itemsize
+        tall, wide = max(WINDOW_BYTES // stride, 1), WINDOW_BYTES // size
+        for row in range(0, rows.shape[0], tall):
+            for column in range(0, rows.shape[1], wide):
+                piece = rows[row : row + tall, column : column + wide]
+                height, width = piece.shape[0], piece.shape[1] * size
+                start = offset + row * stride + column * size
+                window = self._window(start, (height - 1) * stride + width)
+                raw = window.as_strided((height, width), (stride, 1))
+                if piece.dtype == stored:
+                    piece.view(torch.uint8).copy_(raw)
+                else:
+                    piece.copy_((raw.clone() if raw.data_ptr() % size else raw).view(stored))
+
+    @abstractmethod
+    def _window(self, start: int, length: int) -> torch.Tensor:
+        """Stored bytes, which leave memory when the result is dropped."""
+
+
+class SafetensorsBuffer(_Safetensors):
+    def __init__(self, buffer: memoryview) -> None:
+        label = "the buffer"
+        if not buffer.c_contiguous:
+            raise WeightsError("Expected a contiguous buffer, found a strided one. Copy it first.")
+        self._bytes = data = buffer.cast("B")
+        start = bytes(data[:SNIFF_BYTES])
+        refuse_impostor(start, label)
+        if is_zip(start):
+            raise WeightsError(
+                "Expected safetensors in the buffer, found a zip archive, as torch.save and "
+                "numpy.savez write. Put it in a file, and use VarBuilder.open."
+            )
+        text = data[LENGTH_BYTES:][: header_length(start, len(data), label)]
+        super().__init__(label, parse_header(bytes(text), len(data), label))
+
+    def _window(self, start: int, length: int) -> torch.Tensor:
+        # torch has no read-only tensors, and warns of a view of a read-only buffer.
+        return torch.frombuffer(bytearray(self._bytes[start : start + length]), dtype=torch.uint8)
+
+
+class SafetensorsFile(_Safetensors):
+    def __init__(self, path: Path) -> None:
+        self._held = HeldFile(path)
+        with naming_failures(path):
+            super().__init__(str(path), read_header(self._held.file, str(path)))
+        self._mapping: mmap.mmap | None = None
+        self._lent: set[str] = set()
+        self._lock = threading.Lock()
+
+    def read(self, name: str, request: Request) -> torch.Tensor:
+        self._held.require_unchanged()
+        with naming_failures(self._held.path):
+            lent = self._lend(name, request)
+            return super().read(name, request) if lent is None else lent
+
+    def _lend(self, name: str, request: Request) -> torch.Tensor | None:
+        """A tensor that is wanted as it is stored, without a copy: once, so nobody shares it."""
+        entry, offset = self.entry(name), self._header.offsets[name]
+        dtype: torch.dtype = getattr(torch, entry.dtype)
+        as_stored = request.device.type == "cpu" and request.dtype_for(dtype) == dtype
+        if not as_stored or request.shard or offset % dtype.itemsize or not entry.nbytes:
+            return None
+        with self._lock:
+            if name in self._lent or os.name == "nt":  # Windows can't replace a mapped file
+                return None
+            self._lent.add(name)
+            self._mapping = self._mapping or self._map(0, 0)
+        count = entry.nbytes // dtype.itemsize
+        flat = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=offset)
+        return flat.view(entry.shape).detach()
+
+    def _window(self, start: int, length: int) -> torch.Tensor:
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        mapping = self._map(start - lead, lead + length)
+        return torch.frombuffer(mapping, dtype=torch.uint8, offset=lead)
+
+    def _map(self, start: int, length: int) -> mmap.mmap:
+        """Copy-on-write, so that training never reaches the file."""
+        return mmap.mmap(self._held.file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)

@@ -1,0 +1,207 @@
+"""Write safetensors: whole or not at all, with tied tensors once, and in shards if asked."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+
+from stoker.errors import ConfigError, SetupError, WeightsError
+from stoker.weights.files.header import (
+    DTYPES,
+    LENGTH_BYTES,
+    METADATA,
+    TIES,
+    TIES_VERSION,
+    string_map,
+)
+from stoker.weights.files.locate import INDEX_SUFFIX, OTHER_SUFFIXES, read_weight_map
+from stoker.weights.module_state import plain_state, separate
+from stoker.writing import atomic_path, write_atomically
+
+_STORABLE = {getattr(torch, name) for name, _ in DTYPES.values()}
+
+
+def save_weights(
+    weights: nn.Module | Mapping[str, torch.Tensor],
+    path: str | os.PathLike[str],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+) -> Path:
+    """Save to a .safetensors file, or as model.safetensors in a folder. Return what to open.
+
+    Past `max_shard_bytes` the result is shards and an index, as transformers lays them out.
+    `VarBuilder.open(path).metadata` gives the metadata back.
+    """
+    target = _target(Path(path).expanduser())
+    if max_shard_bytes is not None and not (type(max_shard_bytes) is int and max_shard_bytes > 0):
+        raise ConfigError(f"max_shard_bytes: expected a positive integer, not {max_shard_bytes!r}.")
+    strings = {"format": "pt"} | string_map(dict(metadata or {}), f"{target}: the metadata")
+    if TIES in strings:
+        raise ConfigError(f"{target}: the metadata key {TIES!r} is reserved. Choose another.")
+    tensors, ties = _without_ties(_tensors_of(weights, target))
+    shards = _split(tensors, max_shard_bytes)
+    index = target.with_name(target.name + INDEX_SUFFIX)
+    with _taking_turns(target.parent):
+        superseded = _shards_of(index)
+        if len(shards) == 1:
+            _write(target, tensors, strings, ties)
+            _remove([index, *superseded])
+            return target
+        _write_shards(target, index, shards, strings, ties)
+        _remove([target, *superseded - _shards_of(index)])  # a lost shard's name was free
+        return index
+
+
+@contextmanager
+def _taking_turns(folder: Path) -> Iterator[None]:
+    """Ranks that all save would otherwise remove each other's shards."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # some disks can't lock, and writing tells of any other fault
+                folder.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may hold it open
+        yield
+
+
+def _target(path: Path) -> Path:
+    if path.suffix.lower() == ".safetensors" and not path.is_dir():
+        return path
+    if path.is_dir() or not (path.exists() or path.suffix.lower() in (".json", *OTHER_SUFFIXES)):
+        return path / "model.safetensors"
+    raise ConfigError(f"{path}: expected a folder, or a name that ends in .safetensors.")
+
+
+def _tensors_of(
+    weights: nn.Module | Mapping[str, torch.Tensor], target: Path
+) -> Mapping[str, torch.Tensor]:
+    if isinstance(weights, nn.Module):
+        weights = plain_state(weights)
+    for name, tensor in weights.items():
+        if not isinstance(name, str) or name == METADATA:
+            fault = "can't be a tensor's name"
+        elif not isinstance(tensor, torch.Tensor):
+            fault = f"is a {type(tensor).__name__}, not a tensor"
+        elif tensor.is_meta or nn.parameter.is_lazy(tensor):
+            fault = "has no values yet: load or initialise it first"
+        elif tensor.layout != torch.strided or tensor.dtype not in _STORABLE:
+            fault = f"is {tensor.layout} {tensor.dtype}, which safetensors can't hold"
+        else:
+            continue
+        raise WeightsError(f"Could not save {target}: {name!r} {fault}.")
+    return weights
+
+
+def _without_ties(
+    tensors: Mapping[str, torch.Tensor],
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Each tensor under its first name, and for each later name that first one."""
+    first_names: dict[object, str] = {}
+    kept, ties = {}, {}
+    for name, tensor in tensors.items():
+        view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        identity = (tensor.device, tensor.data_ptr(), view) if tensor.numel() else name
+        if first_names.setdefault(identity, name) == name:
+            kept[name] = tensor
+        else:
+            ties[name] = first_names[identity]
+    return kept, ties
+
+
+def _split(tensors: dict[str, torch.Tensor], limit: int | None) -> list[dict[str, torch.Tensor]]:
+    shards: list[dict[str, torch.Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if limit and shards[-1] and size + tensor.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    return shards
+
+
+def _write_shards(
+    target: Path,
+    index: Path,
+    shards: list[dict[str, torch.Tensor]],
+    metadata: dict[str, str],
+    ties: dict[str, str],
+) -> None:
+    """No earlier shard is touched, so the checkpoint changes in one step, with its index."""
+    files = dict(zip(_free_paths(target, len(shards)), shards, strict=True))
+    content = {
+        "metadata": {"total_size": sum(t.nbytes for shard in shards for t in shard.values())},
+        "weight_map": {name: path.name for path, shard in files.items() for name in shard},
+    }
+    try:
+        for path, shard in files.items():
+            _write(path, shard, metadata, ties)
+        write_atomically(index, json.dumps(content, indent=2) + "\n")
+    except BaseException:
+        _remove(list(files.keys() - _shards_of(index)))
+        raise
+
+
+def _free_paths(target: Path, total: int) -> list[Path]:
+    def paths(attempt: int) -> list[Path]:
+        ending = f"-of-{total:05}" + (f".{attempt}" if attempt else "")
+        return [target.with_stem(f"{target.stem}-{n:05}{ending}") for n in range(1, total + 1)]
+
+    return next(free for free in map(paths, count()) if not any(map(os.path.lexists, free)))
+
+
+def _write(
+    path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str], ties: dict[str, str]
+) -> None:
+    if aliases := {alias: name for alias, name in ties.items() if name in tensors}:
+        metadata = metadata | {TIES: json.dumps({"version": TIES_VERSION, "names": aliases})}
+    with atomic_path(path) as partial:
+        partial.touch()
+        usual_mode = partial.stat().st_mode
+        try:
+            save_file(separate(tensors), partial, metadata)
+        except SafetensorError as error:
+            raise SetupError(f"Could not write {path}: {error}.") from error
+        partial.chmod(usual_mode)  # the library's files are private to their owner
+        _sort_metadata(partial)
+
+
+def _sort_metadata(path: Path) -> None:
+    """The library writes metadata in a random order, but equal weights should give equal files."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        header = json.loads(file.read(length))
+        header[METADATA] = dict(sorted(header[METADATA].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        if len(text) <= length:
+            file.seek(LENGTH_BYTES)
+            file.write(text.ljust(length))
+
+
+def _shards_of(index: Path) -> set[Path]:
+    """The shards that an earlier save left under this name. Other files are not ours to remove."""
+    try:
+        names = set(read_weight_map(index).values())
+    except WeightsError:
+        return set()
+    stem = index.name.removesuffix(INDEX_SUFFIX).rpartition(".")[0]
+    return {index.parent / name for name in names if name.startswith(f"{stem}-0")}
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
