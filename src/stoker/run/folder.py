@@ -1,7 +1,9 @@
-"""A run's folder: one live run at a time, and nothing in it is ever thrown away."""
+"""`RunFolder`: what a run's folder holds, and the lock that admits one live run. No torch."""
 
+import re
 from itertools import count
 from pathlib import Path
+from typing import Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -10,24 +12,89 @@ from stoker.writing import remove_partials
 
 POSITIONS = ("step", "samples", "seconds")  # that open each row of metrics.jsonl
 
-_LOCK_SECONDS = 2.0  # a run that was just killed needs a moment to let go
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)(?:-(\d+))?")  # a second save at a step gets a suffix
+_LOCK_SECONDS = 2.0  # a run that was just killed needs a moment to release the lock
+
+
+class RunFolder:
+    """The paths in a run's folder, whether or not they exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"  # only `stoker train` writes one
+        self.log = path / "log.txt"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.weights = path / "model.safetensors"  # a recipe's result
+        self._lock = path / ".lock"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @classmethod
+    def containing(cls, path: Path) -> Self:
+        """The folder of the run that a checkpoint, or a file such as its weights, belongs to."""
+        parent = path.absolute().parent
+        outer = cls(parent.parent)
+        return outer if parent == outer.checkpoints else cls(parent)
+
+    def checkpoint_paths(self) -> dict[tuple[int, int], Path]:
+        """Each checkpoint by its step and its number among that step's, oldest first."""
+        paths = self.checkpoints.glob("step-*")
+        names = filter(None, (_CHECKPOINT_NAME.fullmatch(path.name) for path in paths))
+        return dict(sorted(((int(n[1]), int(n[2] or 1)), self.checkpoints / n[0]) for n in names))
+
+    def next_checkpoint_path(self, step: int) -> Path:
+        earlier = max((number for at, number in self.checkpoint_paths() if at == step), default=0)
+        return self.checkpoints / (f"step-{step:08}" + f"-{earlier + 1}" * bool(earlier))
+
+    def latest_weights(self) -> Path | None:
+        """The final weights, or the newest checkpoint if the run has not ended or has gone on."""
+        from stoker.weights import VarBuilder  # imports torch
+
+        (step, _), checkpoint = max(self.checkpoint_paths().items(), default=((0, 0), None))
+        if self.weights.is_file():
+            final_step = VarBuilder.open(self.weights).metadata.get("step", "")
+            if not final_step.isdecimal() or int(final_step) >= step:
+                return self.weights
+        return checkpoint
+
+    def irreplaceable_files(self) -> list[Path]:
+        """The files that no command may write over, because only training can make them again."""
+        files = [self.config, self.weights, self.metrics, self.log, *self.checkpoints.glob("*/*")]
+        return [path for path in files if path.exists()]
+
+    def was_started(self) -> bool:
+        return self._lock.exists() or self.log.exists()
+
+    def has_results(self) -> bool:
+        return bool(self.checkpoint_paths()) or self.weights.exists()
+
+    def lock(self) -> BaseFileLock:
+        """Make the folder and lock it. The system releases the lock however the process ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self._lock, thread_local=False)
+            lock.acquire(timeout=_LOCK_SECONDS)
+        except Timeout:
+            raise SetupError(
+                f"{self} is in use by a live run, whose process the last start in its log.txt "
+                "names. Stop that run, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise SetupError(
+                f"Could not use {self} as a run's folder: {error.strerror}."
+            ) from error
+        remove_partials(self.path)
+        return lock
 
 
 def lock_folder(folder: Path) -> BaseFileLock:
-    """Make `folder` and hold it. The system lets go of it however the process ends."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock", thread_local=False)
-        lock.acquire(timeout=_LOCK_SECONDS)
-    except Timeout:
-        raise SetupError(
-            f"{folder} is in use by a live run, whose process the last start in its log.txt names. "
-            "Stop that run, or choose another folder."
-        ) from None
-    except OSError as error:
-        raise SetupError(f"Could not use {folder} as a run's folder: {error.strerror}.") from error
-    remove_partials(folder)
-    return lock
+    return RunFolder(folder).lock()
 
 
 def move_aside(path: Path, label: str) -> Path:

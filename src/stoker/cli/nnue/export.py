@@ -30,13 +30,14 @@ def command(run: Path, output: Path, allow_overflow: bool, **chosen: int | None)
     export section of its config.
     """
     from stoker.nnue.export.quantise import export
-    from stoker.nnue.train.load import files_to_keep, find_weights, load_network, read_run_config
+    from stoker.nnue.train.load import find_weights, load_network, read_run_config
+    from stoker.run.folder import RunFolder
 
     weights = find_weights(run)
     config = read_run_config(weights)
     given = {name: value for name, value in chosen.items() if value is not None}
     constants = replace(config.constants, **given)
-    refuse_overwriting(output, files_to_keep(weights))
+    refuse_overwriting(output, [weights, *RunFolder.containing(weights).irreplaceable_files()])
     say(f"Exporting {weights}")
     allowed = allow_overflow or config.export.allow_overflow
     report = export(load_network(weights, config), constants, output, allow_overflow=allowed)

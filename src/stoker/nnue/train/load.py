@@ -14,11 +14,9 @@ from stoker.nnue.export.file import FLOAT_SUFFIXES, Description, read_descriptio
 from stoker.nnue.model.architecture import INPUTS
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig
-from stoker.run.checkpoint.serialize import unpack
-from stoker.run.checkpoint.store import CheckpointStore, read_checkpoint
+from stoker.run.checkpoint.store import read_checkpoint
+from stoker.run.folder import RunFolder
 from stoker.weights import VarBuilder, save_weights
-
-_WEIGHTS_NAME, _CONFIG_NAME = "model.safetensors", "config.yaml"
 
 
 def make_network(config: NnueConfig) -> Network:
@@ -27,43 +25,31 @@ def make_network(config: NnueConfig) -> Network:
 
 
 def save_network(network: Network, run_folder: Path, step: int) -> None:
-    save_weights(network, run_folder / _WEIGHTS_NAME, metadata={"step": str(step)})
+    save_weights(network, RunFolder(run_folder).weights, metadata={"step": str(step)})
 
 
 def find_weights(path: Path) -> Path:
     """For a run's folder, its latest weights, even while it trains. Any other path is its own."""
-    if not (path / _CONFIG_NAME).is_file():
+    folder = RunFolder(path)
+    if not folder.config.is_file():
         return path
-    final, checkpoints = path / _WEIGHTS_NAME, CheckpointStore(path).paths()
-    (step, _), checkpoint = max(checkpoints.items(), default=((0, 0), None))
-    if final.is_file():
-        # A run that was made longer still has the final weights of its earlier end.
-        final_step = VarBuilder.open(final).metadata.get("step", "")
-        if not final_step.isdecimal() or int(final_step) >= step:
-            return final
-    if checkpoint is None:
+    if (latest := folder.latest_weights()) is None:
         raise WeightsError(f"{path} holds no weights yet. Wait for the run's first checkpoint.")
-    return checkpoint
+    return latest
 
 
 def read_run_config(weights: Path) -> NnueConfig:
     """The config of the run that holds this weights file or checkpoint."""
     if not weights.exists():
         raise WeightsError(f"{weights}: no such file or folder.")
-    folder = _run_folder(weights)
-    if not (folder / _CONFIG_NAME).is_file():
+    folder = RunFolder.containing(weights)
+    if not folder.config.is_file():
         raise WeightsError(
-            f"{weights}: expected a run's folder, with {_CONFIG_NAME} in it, or a checkpoint there."
+            f"{weights}: expected a run's folder, with config.yaml in it, or a checkpoint there."
         )
     if (recipe := load_config(folder).get("recipe")) != "nnue":
         raise WeightsError(f"{folder}: expected a run of the recipe nnue, found one of {recipe}.")
     return load_config(folder, schema=NnueConfig)
-
-
-def files_to_keep(weights: Path) -> list[Path]:
-    """What a net must not be written over: these weights, and what their run can't make again."""
-    names = (_CONFIG_NAME, _WEIGHTS_NAME, "metrics.jsonl", "log.txt", "checkpoints/*/*")
-    return [weights, *(path for name in names for path in _run_folder(weights).glob(name))]
 
 
 def load_network(path: Path, config: NnueConfig) -> Network:
@@ -91,17 +77,10 @@ def load_network(path: Path, config: NnueConfig) -> Network:
     return network
 
 
-def _run_folder(weights: Path) -> Path:
-    parent = weights.absolute().parent
-    return parent.parent if parent.name == "checkpoints" else parent
-
-
 def _read_checkpoint(path: Path) -> dict[str, Tensor]:
     if not path.name.startswith("step-"):
         raise WeightsError(f"{path}: expected a run's folder, or a checkpoint in one.")
-    checkpoint = read_checkpoint(path)
-    state = checkpoint.state["tracked"].get("model", {}).get("state", {})
-    return dict(unpack(state, checkpoint.tensors, torch.device("cpu")))
+    return dict(read_checkpoint(path).tracked_state("model", torch.device("cpu")))
 
 
 def _read_quantised(path: Path, assumed: Description) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from stoker import limits
 from stoker.errors import CheckpointError, SetupError
+from stoker.run.checkpoint.serialize import unpack
 from stoker.run.folder import move_aside
 from stoker.weights.module_state import separate
 from stoker.writing import atomic_path, remove_partials
@@ -34,6 +35,10 @@ class Checkpoint(NamedTuple):
     path: Path
     state: dict[str, Any]
     tensors: dict[str, torch.Tensor]
+
+    def tracked_state(self, name: str, device: torch.device) -> Any:
+        """The state that was tracked under `name`, or an empty one."""
+        return unpack(self.state["tracked"].get(name, {}).get("state", {}), self.tensors, device)
 
 
 class _Damaged(CheckpointError):
