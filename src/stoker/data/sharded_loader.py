@@ -1,12 +1,12 @@
 """`shard`: one rank's share of a loader, resumable on any number of ranks."""
 
 import copy
-import itertools
 import operator
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
@@ -21,8 +21,6 @@ from stoker.data.subclass import SubclassSource
 from stoker.errors import ConfigError, StokerWarning
 
 T = TypeVar("T")
-
-_CLOCK = itertools.count(1)
 
 
 class ShardedLoader(Generic[T]):
@@ -59,7 +57,7 @@ class ShardedLoader(Generic[T]):
         self.batches_per_step = world_size
         self.epoch = self.cursor = self.batch_index = 0
         self.is_filler = self.ends_step = False
-        self._given_at = 0  # when the current batch was given, if there is one
+        self._stack = LoaderStack()
         self._presharded = presharded
         self._data = describe(loader, world_size if presharded else None)
         self._source = self._make_source()
@@ -101,7 +99,7 @@ class ShardedLoader(Generic[T]):
             self.cursor, self._mark, self.batch_index = turn.cursor, turn.mark, turn.place
             self.is_filler, self.ends_step = turn.is_filler and self.fill, turn.ends_step
             if self.fill or not turn.is_filler:
-                self._given_at = next(_CLOCK)
+                self._stack.push(self)
                 yield turn.batch
 
     def set_epoch(self, epoch: int) -> None:
@@ -110,7 +108,8 @@ class ShardedLoader(Generic[T]):
         if epoch != self.epoch:
             self._source.leave_epoch()
             self.epoch, self.cursor, self._mark, self._open = epoch, 0, None, None
-            self.is_filler, self._given_at = False, 0
+            self.is_filler = False
+            self._stack.remove(self)
 
     def state_dict(self) -> dict[str, Any]:
         """The position: the same on every rank, and free of the world size.
@@ -162,10 +161,30 @@ class ShardedLoader(Generic[T]):
         warnings.warn(message, StokerWarning, stacklevel=3)
 
 
-def latest_is_filler(loaders: Iterable[ShardedLoader[Any]]) -> bool:
-    """Whether the batch just given is a filler. One loader's loop may be inside another's."""
-    latest = max(loaders, key=lambda loader: loader._given_at, default=None)
-    return latest is not None and latest.is_filler
+class LoaderStack:
+    """The loaders that are amid an epoch, with the one that gave a batch last on top.
+
+    A run's loaders share one, because a validation loop may run inside the training loop.
+    """
+
+    def __init__(self) -> None:
+        self._loaders: WeakKeyDictionary[ShardedLoader[Any], None] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return LoaderStack, ()  # a copy of a loader belongs to no run
+
+    def include(self, loader: ShardedLoader[Any]) -> None:
+        loader._stack = self
+
+    def push(self, loader: ShardedLoader[Any]) -> None:
+        self.remove(loader)
+        self._loaders[loader] = None
+
+    def remove(self, loader: ShardedLoader[Any]) -> None:
+        self._loaders.pop(loader, None)
+
+    def top_is_filler(self) -> bool:
+        return any(loader.is_filler for loader in list(self._loaders)[-1:])
 
 
 def shard(

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from stoker.config.schema import RunSettings
 from stoker.data import ShardedLoader, shard
 from stoker.data.rng import seed_everything
-from stoker.data.sharded_loader import latest_is_filler
+from stoker.data.sharded_loader import LoaderStack
 from stoker.errors import ConfigError, StokerError
 from stoker.run.checkpoint.checkpointer import Keeper
 from stoker.run.checkpoint.tracked import Tracked
@@ -81,7 +81,7 @@ class Run:
         self._replicas = Replicas(self.device, self.world_size)
         self._tracked = Tracked(self.device)
         self._journal = Journal(self.dir, self.rank, self.world_size)
-        self._shards: WeakSet[ShardedLoader[Any]] = WeakSet()
+        self._shards = LoaderStack()
         # Held weakly, so that a break ends a loop at once.
         self._loops: WeakSet[Generator[Step[Any], None, None]] = WeakSet()
         self._held, self._is_over = ExitStack(), False
@@ -123,7 +123,7 @@ class Run:
         """`stoker.shard` with this run's rank, world size and seed. Checkpoints hold its place."""
         own: dict[str, Any] = {"rank": self.rank, "world_size": self.world_size, "seed": self.seed}
         sharded = shard(loader, **own | options)
-        self._shards.add(sharded)
+        self._shards.include(sharded)
         # Loaders are known by the order of their making, which must hold on a resume and any rank.
         if not (self._stepper.is_in_step or options.keys() & {"rank", "world_size"}):
             self._keeper.follow(sharded)
@@ -192,7 +192,7 @@ class Run:
         Anything else gives a list. Every rank must call it, and gets the same result.
         """
         self._require_open()
-        return gather(self._group, value, latest_is_filler(self._shards))
+        return gather(self._group, value, self._shards.top_is_filler())
 
     def log(self, **metrics: object) -> None:
         """Add rank 0's numbers to the current step's row of metrics.jsonl."""
