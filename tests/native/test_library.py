@@ -1,6 +1,7 @@
 import platform
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from stoker import StokerError, native
@@ -34,3 +35,26 @@ def test_a_library_of_another_version_is_refused(monkeypatch):
     monkeypatch.setattr(library, "INTERFACE_VERSION", 999)
     with pytest.raises(StokerError, match=r"needs 999.*Install stoker again"):
         library._open.__wrapped__(isa)
+
+
+def test_a_struct_without_padding_has_the_dtype_that_one_would_write():
+    expected = [("occupied", "u8"), ("pieces", "u1", 16), ("score", "i2"), ("result", "u2")]
+    assert native.load().dtype("ChessSample") == np.dtype([*expected, ("unused", "u4")])
+
+
+def test_numpy_reads_what_c_wrote_in_a_struct():
+    build = native.load()
+    update = build.ffi.new("StokerAdamwUpdate[2]")
+    update[1].v = build.pointer("void", 2**63 + 8)
+    update[1].start = -5
+    update[1].coefficients.eps = 0.25
+    update[1].coefficients.step = 2**32 - 1
+    _, record = np.frombuffer(build.ffi.buffer(update), build.dtype("StokerAdamwUpdate"))
+    assert (record["v"], record["start"]) == (2**63 + 8, -5)
+    assert record["coefficients"].item()[-2:] == (0.25, 2**32 - 1)
+
+
+def test_a_dtype_has_the_padding_and_the_array_shapes_of_its_struct():
+    activation = np.dtype([("ceiling", "f4"), ("squared", "?")], align=True)
+    assert native.load().dtype("StokerActivation") == activation
+    assert native.load().dtype("Tally")["scores"] == np.dtype(("u8", (4, 2048)))

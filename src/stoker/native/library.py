@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from importlib.resources.abc import Traversable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cffi import FFI
 
 from stoker.errors import SetupError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 INTERFACE_VERSION = 1
 
@@ -29,6 +32,10 @@ class Library:
     def pointer(self, ctype: str, address: int) -> Any:
         """A `ctype *` to memory that the caller keeps alive, such as a tensor's `data_ptr()`."""
         return self.ffi.cast(f"{ctype} *", address)
+
+    def dtype(self, struct_name: str) -> "np.dtype[Any]":
+        """The NumPy dtype with the layout of a struct in the headers. Pointers are addresses."""
+        return _dtype(self.ffi.typeof(struct_name))
 
 
 def load() -> Library:
@@ -85,6 +92,32 @@ def _interface() -> FFI:
         if header.name.endswith("_api.h"):
             ffi.cdef(re.sub(r"(?m)^#(?!define).*|\bSTOKER_API\b", "", header.read_text("utf-8")))
     return ffi
+
+
+@cache
+def _dtype(ctype: Any) -> "np.dtype[Any]":
+    import numpy as np  # here, so that the doctor can check the library where NumPy is broken
+
+    ffi = _interface()
+    size = ffi.sizeof(ctype)
+    if ctype.kind == "struct":
+        return np.dtype(
+            {
+                "names": [name for name, _ in ctype.fields],
+                "formats": [_dtype(field.type) for _, field in ctype.fields],
+                "offsets": [field.offset for _, field in ctype.fields],
+                "itemsize": size,
+            }
+        )
+    if ctype.kind == "array":
+        item = _dtype(ctype.item)
+        return np.dtype((item.base, (ctype.length, *item.shape)))
+    if ctype.cname == "_Bool":
+        return np.dtype(bool)
+    if ctype.cname in ("float", "double"):
+        return np.dtype(f"f{size}")
+    is_signed = ctype.kind != "pointer" and int(ffi.cast(ctype, -1)) < 0
+    return np.dtype(f"i{size}" if is_signed else f"u{size}")
 
 
 def _installed() -> list[Traversable]:
