@@ -13,7 +13,7 @@ from stoker import limits
 from stoker.cli import main, train
 from stoker.esm.model.alphabet import CONTEXT
 from stoker.nnue import BatchLoader
-from stoker.nnue.data.library_stream import _MOST_POSITIONS
+from stoker.nnue.data.plugin import _MOST_POSITIONS
 from stoker.nnue.model import architecture
 from stoker.nnue.train.config import NnueData, NnueModel
 from stoker.run.logs import MetricsLog

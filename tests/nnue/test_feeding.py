@@ -8,7 +8,7 @@ import torch
 
 from stoker import StokerError
 from stoker.nnue import BatchLoader
-from stoker.nnue.data import feeding
+from stoker.nnue.data import loader as feeding
 from tests.native.kernels import never_waiting
 
 GAMES = str(files("stoker.nnue") / "configs" / "demo.vf")

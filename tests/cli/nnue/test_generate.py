@@ -13,8 +13,8 @@ import torch
 
 from stoker.errors import SetupError
 from stoker.nnue import BatchLoader
-from stoker.nnue.tools import generate
-from stoker.nnue.tools.selfplay import BLACK_WON, DRAWN, WHITE_WON, Match, judge, play_games
+from stoker.nnue.tools import datagen
+from stoker.nnue.tools.datagen import BLACK_WON, DRAWN, WHITE_WON, Match, judge, play_games
 from tests.nnue.data.games import inputs
 from tests.nnue.train.runs import demo_games, split_games, stoker_command
 
@@ -145,7 +145,7 @@ def test_games_from_before_a_failure_are_kept(play, tmp_path, monkeypatch, stop)
             raise stop
         return play_games(match, numbers)
 
-    monkeypatch.setattr(generate, "play_games", play_until_stopped)
+    monkeypatch.setattr(datagen, "play_games", play_until_stopped)
     (tmp_path / "games-unfinished-1.vf").write_text("earlier")
     assert "The first 16 games are kept in" in play("--games=40").stderr
     assert len(split_games((tmp_path / "games-unfinished-2.vf").read_bytes())) == 16

@@ -4,9 +4,9 @@ import chess
 import numpy as np
 
 from stoker.nnue import BatchLoader
+from stoker.nnue.data.blocks import read_positions
 from stoker.nnue.data.decode import NO_RESULT, NO_SCORE, RESULT_WIN
 from stoker.nnue.data.files import open_files
-from stoker.nnue.data.positions import read_positions
 from stoker.nnue.data.settings import ReadingSettings
 
 _LETTERS = np.frombuffer(b"PNBRQKR?pnbrqkr?", np.uint8)

@@ -234,7 +234,7 @@ def test_a_forked_process_is_refused_rather_than_left_waiting(numbered, monkeypa
 
 
 def test_the_readers_need_no_torch():
-    code = "import sys, stoker.nnue.data.positions; sys.exit('torch' in sys.modules)"
+    code = "import sys, stoker.nnue.data.blocks; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from stoker.nnue.tools.piles import FixedRecords, Lines, Shuffler
+from stoker.nnue.tools.shuffle import FixedRecords, Lines, Shuffler
 from tests.nnue.data.encoders import encoded
 from tests.nnue.data.reading import numbered_records
 from tests.nnue.tools.commands import records_of, run
@@ -35,8 +35,10 @@ def test_the_seed_decides_the_order(shuffle):
 
 
 def test_every_order_is_as_likely_through_piles(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.nnue.tools.piles._PILES", 2)
-    monkeypatch.setattr("stoker.nnue.tools.piles._PIECE_BYTES", 1)  # so that piles are dealt again
+    monkeypatch.setattr("stoker.nnue.tools.shuffle._PILES", 2)
+    monkeypatch.setattr(
+        "stoker.nnue.tools.shuffle._PIECE_BYTES", 1
+    )  # so that piles are dealt again
     shuffler = Shuffler(Lines(), memory=1, seed=0)
     orders = Counter(
         b"".join(shuffler.shuffle(iter([b"a\n", b"b\n", b"c\n"]), tmp_path / "pile"))
@@ -49,7 +51,7 @@ def test_every_order_is_as_likely_through_piles(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("items", "name"), [(FixedRecords(), "bullet"), (Lines(), "text")])
 def test_memory_is_bounded(tmp_path, monkeypatch, items, name):
-    monkeypatch.setattr("stoker.nnue.tools.piles._PILES", 32)
+    monkeypatch.setattr("stoker.nnue.tools.shuffle._PILES", 32)
     piece, memory = encoded(name), 4 << 20
     copies = 3 * memory // len(piece)
     tracemalloc.start()

@@ -57,8 +57,7 @@ def command(
     require_extra("chess", "stoker nnue generate")
     import joblib
 
-    from stoker.nnue.tools.generate import generate
-    from stoker.nnue.tools.selfplay import BLACK_WON, DRAWN, WHITE_WON, Match
+    from stoker.nnue.tools.datagen import BLACK_WON, DRAWN, WHITE_WON, Match, generate
 
     if not rules["depth"] and not rules["nodes"]:
         rules["nodes"] = _DEFAULT_NODES

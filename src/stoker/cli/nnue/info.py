@@ -4,11 +4,10 @@ from typing import Any
 import click
 
 from stoker.cli.nnue.options import view_options
-from stoker.nnue.data.paths import find_files, shown_path
+from stoker.nnue.data.files import find_files, shown_path
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
-from stoker.nnue.tools.info import Census, take_census
+from stoker.nnue.tools.info import Census, file_row, show, take_census
 from stoker.nnue.tools.inputs import Intake, open_inputs
-from stoker.nnue.tools.screen import file_row, show
 
 
 @click.command("info")

@@ -8,9 +8,9 @@ import click
 from pydantic import ValidationError
 
 from stoker.errors import ConfigError
-from stoker.nnue.data.paths import find_files
+from stoker.nnue.data.files import find_files
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
-from stoker.nnue.tools.encoding import TARGETS
+from stoker.nnue.tools.convert import TARGETS
 from stoker.nnue.tools.inputs import Input, open_inputs
 from stoker.writing import refuse_overwriting
 

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from stoker.cli.nnue.options import TARGET, open_for_rewriting, rewriting_options
-from stoker.nnue.tools.encoding import TARGETS
+from stoker.nnue.tools.convert import TARGETS
 from stoker.nnue.tools.shuffle import plan_shuffle, shuffle
 from stoker.terminal import say
 

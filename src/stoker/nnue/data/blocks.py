@@ -1,14 +1,23 @@
 """Reading a file's blocks: runs of whole records, games, chunks or lines."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Self
 
 from stoker import limits
 from stoker.errors import DataError
-from stoker.nnue.data.content import Content, StoredContent, StreamedContent
-from stoker.nnue.data.decode import Report, find_boundary
-from stoker.nnue.data.files import BLOCK_BYTES, SKIP_ADVICE, DataFile
+from stoker.nnue.data.decode import POSITION, Decoder, Records, Report, find_boundary
+from stoker.nnue.data.files import (
+    BLOCK_BYTES,
+    SKIP_ADVICE,
+    Content,
+    DataFile,
+    StoredContent,
+    StreamedContent,
+)
+from stoker.nnue.data.permutation import derive_seed
+from stoker.nnue.data.settings import ReadingSettings
 
 _USUAL_REACH = 1 << 14  # how far past its edge a block's real start is looked for at first
 _QUOTED_BYTES = 120
@@ -118,3 +127,28 @@ def _line_number(file: DataFile, offset: int) -> int:
             feeds += text.count(b"\n")
             returns += 0 if feeds else text.count(b"\r")
     return 1 + (feeds or returns)
+
+
+@dataclass(frozen=True)
+class PositionBlock:
+    positions: Records  # of dtype POSITION: those that the filter keeps
+    size: int  # bytes read, of the file's `size`
+    seen: int  # sound positions, before the filter
+    bad_records: int
+    first_fault: str | None  # the place and cause, in the first block that has a bad record
+
+
+def read_positions(file: DataFile, settings: ReadingSettings) -> Iterator[PositionBlock]:
+    """Decode a file from `open_files`, a few megabytes at a time."""
+    decoder = Decoder(settings, POSITION)
+    any_bad = False
+    with BlockReader() as reader:
+        for index in range(file.blocks):
+            block = reader.read(file, index)
+            seed = derive_seed(file.checksum, index)
+            positions, report = decoder.decode(file.dialect, block.data, seed)
+            if report.fault and not settings.skip_bad:
+                raise fault_error(block, report)
+            fault = describe_fault(block, report) if report.fault and not any_bad else None
+            any_bad |= bool(fault)
+            yield PositionBlock(positions, len(block.data), report.seen, report.bad_records, fault)

@@ -1,23 +1,204 @@
 """Identifying and measuring data files, so that each can be read in any order."""
 
+import codecs
+import glob
+import io
+import os
+import stat
 import zlib
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import limits
-from stoker.errors import DataError
-from stoker.nnue.data.content import Content, open_content
+from stoker.errors import ConfigError, DataError
 from stoker.nnue.data.decode import Decoder, lenient_decoder
-from stoker.nnue.data.detection import HEAD_BYTES, detect
-from stoker.nnue.data.formats import RECORD_BYTES, Dialect, Format
+from stoker.nnue.data.formats import HEAD_BYTES, RECORD_BYTES, Dialect, Format, detect
 from stoker.nnue.data.score_check import ViewCheck
 from stoker.nnue.data.settings import ReadingSettings
+from stoker.reading import open_bytes
 from stoker.terminal import Progress
+
+Entry = str | os.PathLike[str]  # a file, a folder or a glob
+
+_NOTE_SUFFIXES = {".md", ".json", ".yaml", ".yml", ".toml", ".log", ".py", ".sh", ".sha256", ".md5"}
+_NOTE_NAMES = {"readme", "license", "licence", "sha256sums", "md5sums", "thumbs", "desktop"}
+
+
+def as_entries(files: Entry | Iterable[Entry]) -> list[Entry]:
+    entries = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if not entries or "" in entries:
+        raise ConfigError("No data was named. Give at least one file, folder or glob.")
+    return entries
+
+
+def find_files(files: Entry | Iterable[Entry]) -> list[Path]:
+    """Files in the order given. Folders and globs add, sorted by name, those not yet listed.
+
+    The paths are absolute, because files are opened again long after the working folder may change.
+    """
+    found: list[Path] = []
+    listed: set[Path] = set()
+    for entry in as_entries(files):
+        path = Path(os.path.expanduser(entry))  # noqa: PTH111, as Path's raises on ~draft
+        try:
+            new = (
+                [path.absolute()]
+                if path.is_file()
+                else sorted(_expand(path) - listed, key=Path.as_posix)
+            )
+        except OSError as error:
+            raise DataError(f"Could not read {error.filename}: {error.strerror}.") from error
+        found += new
+        listed.update(new)
+    return found
+
+
+def shown_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def _expand(path: Path) -> set[Path]:
+    matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        is_pattern = glob.escape(str(path)) != str(path)
+        raise DataError(
+            f"{path}: {'nothing matches this' if is_pattern else 'no such file or folder'}."
+        )
+    files = {
+        file for match in matches for file in (_files_in(match) if match.is_dir() else [match])
+    }
+    if not files:
+        raise DataError(f"{path}: expected data files in this folder, found none.")
+    for file in sorted(files):
+        if not stat.S_ISREG(file.stat().st_mode):
+            raise DataError(f"{file} is a pipe or a device. Save the data to a file first.")
+    return set(map(Path.absolute, files))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """At any depth, less hidden files and the notes that are often kept beside data."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    files, visited = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:  # through a link
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    return [
+        file
+        for file in files
+        if file.suffix.lower() not in _NOTE_SUFFIXES and file.stem.lower() not in _NOTE_NAMES
+    ]
+
+
+_PIECE_BYTES = 1 << 18
+
+
+class Content(Protocol):
+    is_streamed: bool  # if so, going forward takes reading, and going back starts again
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Fewer than `size` bytes only at the end."""
+
+    def size(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+def open_content(path: Path) -> Content:
+    with open_bytes(path) as file:
+        is_stored = isinstance(file, io.BufferedReader) and not _is_utf16(file)
+    return StoredContent(path) if is_stored else StreamedContent(path)
+
+
+class StoredContent:
+    is_streamed = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._file = path.open("rb")
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def read(self, offset: int, size: int) -> bytes:
+        try:
+            self._file.seek(offset)
+            return self._file.read(size)
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _unreadable(self, error: OSError) -> DataError:
+        return DataError(f"Could not read {self._path}: {error.strerror or error}.")
+
+
+class StreamedContent:
+    is_streamed = True
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._pieces = _pieces(path)
+        self._held = bytearray()
+        self._held_from = 0  # the offset of what is held
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < self._held_from:
+            self.close()
+            self._pieces, self._held, self._held_from = _pieces(self._path), bytearray(), 0
+        self._drop_before(offset)
+        while self._held_from + len(self._held) < offset + size and (
+            piece := next(self._pieces, b"")
+        ):
+            self._held += piece
+            self._drop_before(offset)
+        return bytes(memoryview(self._held)[:size])
+
+    def size(self) -> int:
+        self.read(1 << 63, 1)
+        return self._held_from
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    def _drop_before(self, offset: int) -> None:
+        passed = min(offset - self._held_from, len(self._held))
+        del self._held[:passed]
+        self._held_from += passed
+
+
+def _pieces(path: Path) -> Generator[bytes, None, None]:
+    with open_bytes(path) as file:
+        is_utf16 = _is_utf16(file)
+        pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
+        if is_utf16:
+            yield from (text.encode() for text in codecs.iterdecode(pieces, "utf-16", "replace"))
+        else:
+            yield from pieces
+
+
+def _is_utf16(file: io.BufferedReader) -> bool:
+    """Binary records can start with a byte-order mark too, but don't go on as ASCII."""
+    start = file.peek(32)[:32]
+    marked = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return marked and (start.count(0) >= 14 and "\0" not in start.decode("utf-16", "replace"))
+
 
 BLOCK_BYTES = 1 << 18  # large enough to hide the cost of a call, and small enough to stay in cache
 SKIP_ADVICE = "Mend or replace the file, or set skip_bad (--skip-bad) to pass over the damage."

@@ -1,8 +1,15 @@
 """The formats of training data, and what is usual for each."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from stoker.errors import DataError
+
+if TYPE_CHECKING:
+    from stoker.nnue.data.decode import Decoder
 
 RECORD_BYTES = 32
 
@@ -40,3 +47,98 @@ VIRI = Format("viri", "viriformat", "games", 7, "white", _VIRI_FILTER)
 BINPACK = Format("binpack", "binpack", "chunks", 4, "stm", _STOCKFISH_FILTER)
 PLAIN = Format("plain", "Stockfish plain text", "lines", 160, "stm", _STOCKFISH_FILTER)
 TEXT = Format("text", "a FEN with a score or a result", "lines", 60, "white")
+
+
+HEAD_BYTES = 1 << 16
+
+_CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\r\n"))
+_BOARD = re.compile(rb"(?:[^/\s]{1,8}/){6}")
+_PART_OF_A_RECORD = re.compile(rb"\|\s*[-+]?\d|\s[wb]\s+[-KQkq]+\s")
+_PLAIN_FEN = re.compile(rb"(?:^|[\r\n]|\xef\xbb\xbf)[ \t]*fen[ \t]+[^/\s]{1,8}/", re.IGNORECASE)
+_PGN_TAG = re.compile(rb'^(?:\xef\xbb\xbf)?\[\w+ ".*"\]\s*$', re.MULTILINE)
+_MOST_HEADING_LINES = 8
+_QUOTED_BYTES = 60
+_FORMATS = "bulletformat, viriformat, marlinformat, binpack, Stockfish plain or lines of FENs"
+_ARCHIVES = {
+    rb"PK\x03\x04": "zip",
+    rb"\xfd7zXZ\x00": "xz",
+    rb"BZh\d1AY&SY": "bzip2",
+    rb"7z\xbc\xaf\x27\x1c": "7z",
+    rb"(?s).{257}ustar[\x00 ]": "tar",
+}
+
+
+def detect(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, int]:
+    """The dialect of the file that starts with `head`, and the offset of its first record."""
+    if head.startswith(b"BINP"):
+        return Dialect(BINPACK), 0
+    for start, archive in _ARCHIVES.items():
+        if re.match(start, head):
+            raise DataError(
+                f"{path}, byte 0: expected training data, found {archive} data. Unpack it first. "
+                "Only zstd and gzip are read as they are."
+            )
+    # At least one byte in 32 of each binary format is a result of 0, 1 or 2.
+    if len(head) - len(head.translate(None, _CONTROL_BYTES)) <= len(head) / 40:
+        return _detect_text(path, head, decoder)
+    return _detect_binary(path, head, decoder), 0
+
+
+def _detect_binary(path: Path, head: bytes, decoder: "Decoder") -> Dialect:
+    candidates = [Dialect(format) for format in (BULLET, VIRI, MARLIN, FORGE)]
+    dialect, bad_bytes = _best_fit(candidates, head, decoder)
+    if bad_bytes <= len(head) / 2:
+        return dialect
+    first_record = memoryview(head)[:RECORD_BYTES]
+    if decoder.count(Dialect(BULLET), first_record).kept:
+        return Dialect(BULLET)
+    if decoder.count(Dialect(MARLIN), first_record).kept:
+        return Dialect(VIRI)  # a damaged first game can be most of the head
+    raise DataError(
+        f"{path}, byte 0: expected {_FORMATS}, found "
+        f"{decoder.count(Dialect(BULLET), first_record).fault} ({first_record.hex(' ', 8)}). "
+        "It is damaged, or is not training data."
+    )
+
+
+def _detect_text(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, int]:
+    if _PLAIN_FEN.search(head):
+        return Dialect(PLAIN), 0
+    if _PGN_TAG.search(head):
+        raise DataError(
+            f"{path}: expected training data, found PGN. Turn it into some with: "
+            "stoker nnue convert FILE -o OUTPUT --to bullet"
+        )
+    if not _BOARD.search(head):
+        start = head.strip()[:_QUOTED_BYTES].decode(errors="replace")
+        found = f"text without a FEN: {start!r}" if start else "only blank lines"
+        raise DataError(f"{path}, line 1 (byte 0): expected {_FORMATS}, found {found}.")
+    heading = _heading(head)
+    orders: list[Columns] = ["score_result", "result", "score", "result_score"]
+    if re.search(rb"(result|wdl|outcome).*(score|eval|cp)", heading, re.IGNORECASE):
+        orders = ["result_score", "result", "score"]
+    candidates = [Dialect(TEXT, order, signed) for order in orders for signed in (False, True)]
+    body = head[len(heading) :]
+    if len(head) == HEAD_BYTES:
+        body = body[: max(body.rfind(b"\n"), body.rfind(b"\r")) + 1]
+    return _best_fit(candidates, body, decoder)[0], len(heading)
+
+
+def _heading(head: bytes) -> bytes:
+    """A title, or the names of the columns: any first few lines with nothing like a record."""
+    length = 0
+    for line in head.splitlines(keepends=True)[: _MOST_HEADING_LINES + 1]:
+        if _BOARD.search(line) or _PART_OF_A_RECORD.search(line):
+            return head[:length]
+        length += len(line)
+    return b""
+
+
+def _best_fit(candidates: list[Dialect], data: bytes, decoder: "Decoder") -> tuple[Dialect, int]:
+    """The first of those that leave the fewest bytes unread, and how many that is."""
+    bad_bytes = {}
+    for dialect in candidates:
+        bad_bytes[dialect] = decoder.count(dialect, memoryview(data)).bad_bytes
+        if not bad_bytes[dialect]:
+            break
+    return min(bad_bytes.items(), key=lambda fit: fit[1])

@@ -1,23 +1,25 @@
 """BatchLoader: chess training data as batches of tensors."""
 
+import hashlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+from torch import Tensor
 
-from stoker.errors import ConfigError
+from stoker.errors import CheckpointError, ConfigError
+from stoker.native.transfer import Transfer
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.data.feeding import Feeder
-from stoker.nnue.data.library_stream import LibraryStream
+from stoker.nnue.data.files import Entry, as_entries
 from stoker.nnue.data.mixing import SampleStream
-from stoker.nnue.data.paths import Entry, as_entries
+from stoker.nnue.data.plugin import LibraryStream
 from stoker.nnue.data.settings import SHUFFLE_BUFFER, FilterSettings, LoaderOptions, Part, View
-from stoker.nnue.data.state import LoaderState, damaged_state, describe_stream, read_state
 
 
 class BatchLoader:
@@ -190,3 +192,112 @@ def _check_wdl(wdl: float) -> float:
     if not (isinstance(wdl, Real) and 0 <= wdl <= 1):
         raise ConfigError(f"BatchLoader: wdl is {wdl!r}. It should be a number from 0 to 1.")
     return float(wdl)
+
+
+@dataclass
+class _Read:
+    """What reading a batch gave: tensors and their transfer, an error, or the epoch's end."""
+
+    tensors: list[Tensor]
+    transfer: Transfer | None = None
+    error: Exception | None = None
+
+
+class Feeder:
+    """Reading ahead can't be seen from outside: not in the place, nor in when an error comes."""
+
+    def __init__(
+        self, stream: SampleStream | LibraryStream, wdl_at: Callable[[int], float]
+    ) -> None:
+        self._stream, self._wdl_at = stream, wdl_at
+        self._ahead: _Read | None = None
+        self._place_before_ahead: list[list[int]] = []
+
+    def take(self, number: int, device: torch.device) -> SparseBatch | None:
+        """The stream's next batch, which has this number, or None at the end of an epoch."""
+        read, self._ahead = self._ahead or self._read(number, device), None
+        if read.error:
+            raise read.error
+        if read.transfer is None:
+            return None
+        transfer = (
+            read.transfer if read.transfer.device == device else Transfer(read.tensors, device)
+        )
+        if device.type != "cpu":
+            self._place_before_ahead = self._stream.place()
+            self._ahead = self._read(number + 1, device)
+        return SparseBatch(*transfer.arrive())
+
+    def place(self) -> list[list[int]]:
+        return self._place_before_ahead if self._ahead else self._stream.place()
+
+    def go_to(self, place: list[list[int]]) -> None:
+        self._stream.go_to(place)
+        self._ahead = None
+
+    def _read(self, number: int, device: torch.device) -> _Read:
+        try:
+            arrays = self._stream.next_batch(number, self._wdl_at(number))
+        except Exception as error:
+            return _Read([], error=error)
+        if arrays is None:
+            return _Read([])
+        tensors = [torch.from_numpy(array) for array in arrays]
+        return _Read(tensors, Transfer(tensors, device))
+
+
+# The version covers the order of the stream too: block sizes, seeds and the permutation.
+VERSION = 1
+
+_FREE_TO_CHANGE = {"scale", "rank", "world_size", "threads", "skip_bad", "library", "filter"}
+
+
+class LoaderState(BaseModel, strict=True):
+    version: int = VERSION
+    epoch: NonNegativeInt
+    batches: NonNegativeInt  # given in all
+    starts_epoch: bool  # whether the next batch is the first of an epoch after the first
+    place: list[list[NonNegativeInt]]
+    stream: dict[str, Any]  # from `describe_stream`
+
+
+def describe_stream(options: LoaderOptions, files: Sequence[tuple[int, int]]) -> dict[str, Any]:
+    """`files` are sizes and checksums. Their names are left out, so that data may be moved."""
+    rules = options.filter.model_dump(exclude_defaults=True)
+    return {
+        "number of files": len(files),
+        "bytes of data": sum(size for size, _ in files),
+        "checksum of the files": hashlib.sha256(repr(list(files)).encode()).hexdigest()[:16],
+        "use of a library": options.library is not None,
+        **options.model_dump(mode="json", exclude=_FREE_TO_CHANGE),
+        **{f"filter.{name}": value for name, value in rules.items()},
+    }
+
+
+def read_state(saved: Mapping[str, Any], stream: Mapping[str, Any]) -> LoaderState:
+    version = saved.get("version") if isinstance(saved, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise CheckpointError(
+            f"The loader's state has version {version}, but this stoker reads up to {VERSION}. "
+            "Upgrade stoker."
+        )
+    try:
+        state = LoaderState.model_validate(dict(saved) if isinstance(saved, Mapping) else saved)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise damaged_state(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    differences = [
+        f"{name} was {state.stream.get(name)} and is now {stream.get(name)}"
+        for name in {**state.stream, **stream}
+        if state.stream.get(name) != stream.get(name)
+    ]
+    if differences:
+        raise CheckpointError(
+            f"The loader's state is of other data: {'; '.join(differences)}. "
+            "Use the same data and settings, or start afresh."
+        )
+    return state
+
+
+def damaged_state(cause: str) -> CheckpointError:
+    return CheckpointError(f"This is not a BatchLoader's state, or it is damaged ({cause}).")

@@ -11,13 +11,10 @@ import numpy as np
 from stoker.errors import ConfigError
 from stoker.nnue.data.decode import SAMPLE, Decoder, Records
 from stoker.nnue.data.expansion import Arrays, Expander
-from stoker.nnue.data.files import open_files
-from stoker.nnue.data.paths import Entry, find_files
+from stoker.nnue.data.files import Entry, find_files, open_files
 from stoker.nnue.data.permutation import derive_seed, draw_samples
-from stoker.nnue.data.plan import Planner
 from stoker.nnue.data.settings import LoaderOptions
-from stoker.nnue.data.shuffle_buffer import Cursor, Source
-from stoker.nnue.data.windows import Workers
+from stoker.nnue.data.shuffle_buffer import Cursor, Planner, Source, Workers
 from stoker.terminal import Progress
 
 _GOLDEN_RATIO = 0x9E3779B9  # of 2^32: its multiples spread evenly

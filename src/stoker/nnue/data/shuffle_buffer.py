@@ -1,20 +1,30 @@
 """One set of files as an endless series of laps, each of which gives every position once."""
 
+import threading
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from math import ceil
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.errors import DataError, StokerWarning
-from stoker.nnue.data.decode import Decoder, Records, copy_samples, empty_samples, filter_rules
+from stoker.nnue.data.blocks import Block, BlockReader, describe_fault, fault_error
+from stoker.nnue.data.decode import (
+    Decoder,
+    Records,
+    Report,
+    copy_samples,
+    empty_samples,
+    filter_rules,
+)
 from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.formats import RECORD_BYTES
-from stoker.nnue.data.permutation import derive_seed, draw_samples
-from stoker.nnue.data.plan import Blocks, Planner
-from stoker.nnue.data.windows import Task, Window, WindowDecoder, Workers
+from stoker.nnue.data.permutation import derive_seed, draw_samples, permutation
 
 # Pages that are never written cost nothing, and growing a window costs a copy.
 _SPARE_ROOM = 2
@@ -30,6 +40,187 @@ class Cursor(NamedTuple):
     lap: int = 0
     window: int = 0
     offset: int = 0  # samples already drawn from the window
+
+
+_MOST_STREAMS = 16  # streamed files that are open, and half read, at one time
+
+Blocks = NDArray[np.int64]
+
+
+class Planner:
+    """Blocks are numbered through all the files, in order."""
+
+    def __init__(self, files: Sequence[DataFile], window_positions: int, shuffle: bool) -> None:
+        self.files, self.shuffles = files, shuffle
+        self._first_blocks = np.cumsum([0] + [file.blocks for file in files])
+        self._positions = np.concatenate(  # estimated, in each block
+            [np.diff(file.edges) / file.format.position_bytes for file in files]
+        )
+        self.blocks = len(self._positions)
+        self.windows = max(1, min(ceil(self._positions.sum() / window_positions), self.blocks))
+
+    def locate(self, blocks: Blocks) -> list[tuple[DataFile, int]]:
+        """Each block's file, and its index there."""
+        owners = np.searchsorted(self._first_blocks, blocks, side="right") - 1
+        indices = (blocks - self._first_blocks[owners]).tolist()
+        return [(self.files[owner], index) for owner, index in zip(owners, indices, strict=True)]
+
+    def positions_in(self, blocks: Blocks) -> int:
+        return ceil(float(self._positions[blocks].sum()))
+
+    def deal(self, seed: int) -> list[Blocks]:
+        """Every block once, in windows of about equal size. Each is sorted, to read in order."""
+        if self.windows == 1:
+            return [np.arange(self.blocks)]
+        order = self._shuffled(seed) if self.shuffles else np.arange(self.blocks)
+        sizes = np.ceil(self._positions[order]).astype(np.int64)
+        middles = np.cumsum(sizes) - sizes // 2
+        cuts = np.searchsorted(middles, np.arange(1, self.windows) * (sizes.sum() // self.windows))
+        return [np.sort(window) for window in np.split(order, cuts)]
+
+    def _shuffled(self, seed: int) -> Blocks:
+        """Spread each lane evenly over the pass. Only the stored blocks can come in any order."""
+        streamed = np.repeat([file.is_streamed for file in self.files], np.diff(self._first_blocks))
+        stored = np.flatnonzero(~streamed)
+        lanes = [
+            stored[permutation(len(stored), derive_seed(seed, "blocks"))],
+            *self._stream_lanes(seed),
+        ]
+        times = np.concatenate([(np.arange(len(lane)) + 0.5) / max(len(lane), 1) for lane in lanes])
+        return np.concatenate(lanes)[np.argsort(times, kind="stable")]
+
+    def _stream_lanes(self, seed: int) -> list[Blocks]:
+        """The streamed files in a random order, queued in a few lanes of about equal length."""
+        streams = [number for number, file in enumerate(self.files) if file.is_streamed]
+        lanes: list[list[int]] = [[] for _ in range(_MOST_STREAMS)]
+        for place in permutation(len(streams), derive_seed(seed, "streams")):
+            first, stop = self._first_blocks[streams[place] : streams[place] + 2]
+            min(lanes, key=len).extend(range(first, stop))
+        return [np.array(lane, np.int64) for lane in lanes]
+
+
+T = TypeVar("T")
+
+Task = tuple[DataFile, int, int]  # a file, the index of a block in it, and a seed for random skips
+
+
+class Workers:
+    """A loader's own threads, so that closing it ends them. None starts before it is needed."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.stopping = threading.Event()
+        self._lead = ThreadPoolExecutor(1, "stoker-loader")
+        self.helpers = ThreadPoolExecutor(max(threads - 1, 1), "stoker-decoder")
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        """Jobs run one at a time, in order. Each may share its work with the `helpers`."""
+        return self._lead.submit(work)
+
+    def close(self) -> None:
+        self.stopping.set()
+        # The garbage collector may close a loader on any thread, and none can wait for itself.
+        wait = not threading.current_thread().name.startswith(("stoker-loader", "stoker-decoder"))
+        self._lead.shutdown(wait)
+        self.helpers.shutdown(wait)
+
+
+@dataclass
+class Window:
+    """Samples in the order of their blocks, which doesn't depend on the threads."""
+
+    memory: Records
+    size: int = 0
+    bad_records: dict[tuple[DataFile, int], int] = field(default_factory=dict)  # by block offset
+    faults: list[str] = field(default_factory=list)  # the first of each file that had none before
+
+    @property
+    def samples(self) -> Records:
+        return self.memory[: self.size]
+
+    def room_for(self, count: int) -> Records:
+        if self.size + count > len(self.memory):
+            larger = empty_samples(2 * (self.size + count))
+            copy_samples(self.samples, larger)
+            self.memory = larger
+        return self.memory[self.size :]
+
+
+class WindowDecoder:
+    """Only the lead thread of `workers` may use this, since it holds open files."""
+
+    def __init__(self, decoder: Decoder, workers: Workers) -> None:
+        self._decoder, self._workers = decoder, workers
+        self._reader = BlockReader()
+        self._faulty: set[DataFile] = set()
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def fill(self, window: Window, tasks: Sequence[Task]) -> Window:
+        for group in self._groups(tasks):
+            (first, first_seed), *others = group
+            decoded = [
+                self._workers.helpers.submit(
+                    self._decoder.decode, block.file.dialect, block.data, seed
+                )
+                for block, seed in others
+            ]
+            self._note(window, first, self._decode_in_place(window, first, first_seed))
+            for (block, _), future in zip(others, decoded, strict=True):
+                samples, report = future.result()
+                copy_samples(samples, window.room_for(len(samples)))
+                self._note(window, block, report)
+        return window
+
+    def count(self, tasks: Sequence[Task]) -> int:
+        """How many samples `fill` would give."""
+
+        def kept(block: Block, seed: int) -> int:
+            report = self._decoder.count(block.file.dialect, block.data, seed)
+            self._check(block, report)
+            return report.kept
+
+        total = 0
+        for first, *others in self._groups(tasks):
+            counts = [self._workers.helpers.submit(kept, *other) for other in others]
+            total += kept(*first) + sum(count.result() for count in counts)
+        return total
+
+    def _groups(self, tasks: Sequence[Task]) -> Iterator[list[tuple[Block, int]]]:
+        """A block for each thread. Fixed-size records decode faster than they could be shared."""
+        group = []
+        for file, index, seed in tasks:
+            if self._workers.stopping.is_set():
+                raise CancelledError
+            group.append((self._reader.read(file, index), seed))
+            if len(group) == self._workers.threads or file.format.layout == "records":
+                yield group
+                group = []
+        self._reader.close_stored()  # with weights, there may be thousands of these readers
+        if group:
+            yield group
+
+    def _decode_in_place(self, window: Window, block: Block, seed: int) -> Report:
+        room = window.room_for(0)
+        report = self._decoder.decode_into(room, block.file.dialect, block.data, seed)
+        if report.kept > len(room):
+            room = window.room_for(report.kept)
+            self._decoder.decode_into(room, block.file.dialect, block.data, seed)
+        return report
+
+    def _check(self, block: Block, report: Report) -> None:
+        if report.fault and not self._decoder.settings.skip_bad:
+            raise fault_error(block, report)
+
+    def _note(self, window: Window, block: Block, report: Report) -> None:
+        self._check(block, report)
+        window.size += report.kept
+        if report.fault:
+            window.bad_records[block.file, block.offset] = report.bad_records
+            if block.file not in self._faulty:
+                self._faulty.add(block.file)
+                window.faults.append(describe_fault(block, report))
 
 
 class Source:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from stoker.nnue.data.blocks import PositionBlock, read_positions
 from stoker.nnue.data.files import DataFile, open_files
-from stoker.nnue.data.positions import PositionBlock, read_positions
 from stoker.nnue.data.settings import ReadingSettings
 from stoker.nnue.tools.pgn import PgnBlock, PgnFile, open_pgn, read_pgn
 from stoker.terminal import Progress

@@ -13,12 +13,11 @@ import numpy as np
 
 from stoker import limits, native
 from stoker.errors import DataError, StokerWarning
-from stoker.nnue.data.content import open_content
+from stoker.nnue.data.blocks import PositionBlock
 from stoker.nnue.data.decode import NO_SCORE, POSITION, Decoder, Records, lenient_decoder
-from stoker.nnue.data.files import BLOCK_BYTES, SKIP_ADVICE, read_head
+from stoker.nnue.data.files import BLOCK_BYTES, SKIP_ADVICE, open_content, read_head
 from stoker.nnue.data.formats import BINPACK, Dialect, Format
 from stoker.nnue.data.permutation import derive_seed
-from stoker.nnue.data.positions import PositionBlock
 from stoker.nnue.data.score_check import is_contradicted
 from stoker.nnue.data.settings import ReadingSettings
 

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from stoker.errors import StokerWarning, WeightsError
 from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.files import shown_path
 from stoker.nnue.data.loader import BatchLoader
-from stoker.nnue.data.paths import shown_path
 from stoker.nnue.export.file import NET_NAME
 from stoker.nnue.export.overflow import largest_safe_weight
 from stoker.nnue.export.quantise import engine_weights, export, round_output_weights

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.files import find_files
 from stoker.nnue.data.loader import BatchLoader
-from stoker.nnue.data.paths import find_files
 from stoker.nnue.data.shuffle_buffer import NoPositions
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig
