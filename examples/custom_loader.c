@@ -9,7 +9,7 @@
 #include "loader_interface.h"
 
 #define RECORD_BYTES 32
-#define MOST_PIECES 32
+#define MAX_PIECES 32
 
 struct Batch {
     uint32_t capacity, size, pieces;
@@ -22,14 +22,14 @@ Batch *batch_new(uint32_t batch_size, float scale, float wdl) {
     Batch *batch = malloc(sizeof *batch);
     if (!batch)
         return NULL;
-    size_t most_pieces = (size_t)batch_size * MOST_PIECES;
+    size_t max_pieces = (size_t)batch_size * MAX_PIECES;
     *batch = (Batch){
         .capacity = batch_size,
         .scale = scale,
         .wdl = wdl,
-        .rows = calloc(most_pieces, sizeof(int16_t)),
-        .stm = calloc(most_pieces, sizeof(int16_t)),
-        .nstm = calloc(most_pieces, sizeof(int16_t)),
+        .rows = calloc(max_pieces, sizeof(int16_t)),
+        .stm = calloc(max_pieces, sizeof(int16_t)),
+        .nstm = calloc(max_pieces, sizeof(int16_t)),
         .targets = calloc(batch_size, sizeof(float)),
     };
     if (batch->rows && batch->stm && batch->nstm && batch->targets)
@@ -59,7 +59,7 @@ void close_file(Reader *reader) { fclose((FILE *)reader); }
 // Bytes 0 to 7 mark the occupied squares, and the next 16 hold a 4-bit code for each of those.
 // The board, the score and the result are all from the view of the side to move.
 static void add_record(Batch *batch, const uint8_t record[RECORD_BYTES]) {
-    for (int square = 0, piece = 0; square < 64 && piece < MOST_PIECES; square++) {
+    for (int square = 0, piece = 0; square < 64 && piece < MAX_PIECES; square++) {
         if (!(record[square / 8] >> square % 8 & 1))
             continue;
         int code = record[8 + piece / 2] >> piece % 2 * 4 & 15;

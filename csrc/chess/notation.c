@@ -1,8 +1,7 @@
 #include "chess/notation.h"
 
-#include "formats/scores.h"
+#include <stdlib.h>
 
-#define FARTHEST_MATE 500
 #define ANY_TYPE -1
 
 static const Fault NOT_A_MOVE = "a word that is not a move";
@@ -119,39 +118,33 @@ Fault read_move(Scanner word, const Position *p, Move *move) {
     return find_move(p, clues, move);
 }
 
-static int mate_score(int sign, int distance) {
-    return sign * (MATE_SCORE - (distance < FARTHEST_MATE ? distance : FARTHEST_MATE));
+static int take_square(Scanner *s) {
+    if (s->end - s->at < 2 || s->at[0] < 'a' || s->at[0] > 'h' || s->at[1] < '1' || s->at[1] > '8')
+        return -1;
+    s->at += 2;
+    return 8 * (s->at[-1] - '1') + s->at[-2] - 'a';
 }
 
-int read_engine_score(Scanner comment) {
-    skip_any_of(&comment, BLANKS);
-    Scanner mate = comment;
-    int sign = take_sign(&mate), distance;
-    if ((take_char(&mate, 'M') || take_char(&mate, '#')) && take_count(&mate, &distance))
-        return peek(&mate) == '/' ? mate_score(sign, distance) : NO_SCORE;
-    const uint8_t *start = comment.at;
-    double pawns_ahead;
-    if (!take_number(&comment, true, &pawns_ahead) || !take_char(&comment, '/'))
-        return NO_SCORE;
-    size_t length = (size_t)(comment.at - start);
-    bool has_decimals = memchr(start, '.', length) || memchr(start, ',', length); // unlike 1/2-1/2
-    return has_decimals && is_digit(peek(&comment)) ? rounded_score(100 * pawns_ahead) : NO_SCORE;
-}
-
-int read_eval_command(Scanner comment, int side) {
-    do {
-        comment.at = memchr(comment.at, '%', (size_t)(comment.end - comment.at));
-        if (!comment.at)
-            return NO_SCORE;
-        comment.at++;
-    } while (!take_word(&comment, "eval"));
-    skip_any_of(&comment, BLANKS);
-    if (take_char(&comment, '#')) {
-        int sign = take_sign(&comment), distance;
-        if (!take_count(&comment, &distance))
-            return NO_SCORE;
-        return mate_score(distance ? sign : side == WHITE ? -1 : 1, distance); // #0: it is mated
-    }
-    double pawns_ahead;
-    return take_number(&comment, false, &pawns_ahead) ? rounded_score(100 * pawns_ahead) : NO_SCORE;
+// UCI notation names no kind of move, so that is read off the board.
+bool read_uci_move(Scanner word, const Position *p, Move *move) {
+    *move = NO_MOVE;
+    if (at_end(&word) || take_word(&word, "0000") || take_word(&word, "a1a1") ||
+        take_word(&word, "(none)"))
+        return true;
+    int from = take_square(&word), to = take_square(&word), promotion = PAWN;
+    for (int type = KNIGHT; type <= QUEEN; type++)
+        promotion = take_word(&word, (const char[]){" nbrq"[type], 0}) ? type : promotion;
+    if (from < 0 || to < 0 || !at_end(&word))
+        return false;
+    if (promotion)
+        *move = make_move(from, to, PROMOTION, promotion);
+    else if (kings(p) & bit(from) && p->ours & bit(to))
+        *move = make_move(from, to, CASTLING, KNIGHT);
+    else if (kings(p) & bit(from) && abs(to - from) == 2)
+        *move = make_move(from, (from & 56) + (to > from ? 7 : 0), CASTLING, KNIGHT);
+    else if (pawns(p) & bit(from) && (from ^ to) & 7 && !(p->theirs & bit(to)))
+        *move = make_move(from, to, EN_PASSANT, KNIGHT);
+    else
+        *move = make_move(from, to, ORDINARY, KNIGHT);
+    return can_play(p, *move);
 }

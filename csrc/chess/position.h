@@ -2,7 +2,10 @@
 #pragma once
 
 #include "chess/attacks.h"
-#include "formats/chess_data_api.h"
+
+#define MAX_PIECES 32
+#define NO_PLY -1
+#define NO_MOVE 0
 
 // What is wrong with a record, in words that follow "found", or NULL.
 typedef const char *Fault;

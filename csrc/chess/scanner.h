@@ -1,7 +1,10 @@
-// Reading lines, words, numbers and FENs from text that need not end with a zero byte.
+// Reading lines, words and numbers from text that need not end with a zero byte.
 #pragma once
 
-#include "chess/position.h"
+#include "chess/bits.h"
+
+#define BLANKS " \n\r\t"
+#define MAX_COUNT 65535 // of plies or moves; larger counts are clamped to this
 
 // The text that is left to read.
 typedef struct {
@@ -50,12 +53,15 @@ Scanner take_line(Scanner *text);
 // -1 after a minus, and otherwise 1.
 int take_sign(Scanner *s);
 
-// Each of these leaves the scanner where it was if it returns false.
-bool take_count(Scanner *s, int *count);
+// Both of these leave the scanner where it was if they return false.
+INLINE bool take_count(Scanner *s, int *count) {
+    if (!is_digit(peek(s)))
+        return false;
+    for (*count = 0; is_digit(peek(s)); s->at++) {
+        *count = 10 * *count + (*s->at - '0');
+        *count = *count > MAX_COUNT ? MAX_COUNT : *count;
+    }
+    return true;
+}
+
 bool take_number(Scanner *s, bool decimal_comma, double *number);
-
-// Takes two to six fields. Without a full-move number the ply is NO_PLY.
-Fault take_fen(Scanner *s, Position *position);
-
-// Round to the nearest score that 16 bits hold.
-int rounded_score(double score);

@@ -89,7 +89,7 @@ INLINE Move take_move(Fields *fields, const Position *p) {
 // Codes below 12 are 2*type + colour. The rest carry the position's other facts.
 static Fault read_board(const uint8_t *stem, Position *p) {
     Bitboard squares = __builtin_bswap64(read_u64(stem));
-    if (count_bits(squares) > MOST_PIECES)
+    if (count_bits(squares) > MAX_PIECES)
         return "more than 32 pieces";
     Planes code = unpack_pieces(squares, stem + 8);
     Bitboard special = code.bit[2] & code.bit[3];

@@ -1,4 +1,6 @@
 // Choosing the decoder for a format.
+#include <math.h>
+
 #include "formats/decoder.h"
 
 DecodeReport stoker_decode(const DecodeOptions *options, const uint8_t *bytes, size_t size,
@@ -25,4 +27,8 @@ size_t stoker_find_boundary(ChessFormat format, const uint8_t *bytes, size_t siz
     default:
         return 0; // records are found by arithmetic, and chunks by their headers
     }
+}
+
+int rounded_score(double score) {
+    return score > INT16_MAX ? INT16_MAX : score < -INT16_MAX ? -INT16_MAX : (int)lround(score);
 }

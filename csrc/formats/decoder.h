@@ -4,11 +4,13 @@
 #include <stdlib.h>
 
 #include "chess/position.h"
+#include "formats/formats_api.h"
 #include "formats/nibbles.h"
-#include "formats/scores.h"
 
 #define RECORD_BYTES 32 // of bulletformat, its forge variant and marlinformat
 #define RESULT_DRAW (RESULT_WIN / 2)
+#define MATE_SCORE 32000 // what a mate in text or PGN becomes
+#define STOCKFISH_NO_SCORE 32002
 
 typedef struct {
     DecodeOptions options;
@@ -48,6 +50,18 @@ INLINE bool skip_bad(Decoder *d, Fault fault, const uint8_t *place, size_t size)
     d->report.bad_bytes += size;
     return d->options.skip_bad;
 }
+
+// Round to the nearest score that 16 bits hold.
+int rounded_score(double score);
+
+INLINE int stored_score(int16_t score) { return score == NO_SCORE ? NO_SCORE + 1 : score; }
+INLINE int stockfish_score(int16_t score) {
+    return score == STOCKFISH_NO_SCORE ? NO_SCORE : stored_score(score);
+}
+
+// Converters carry Stockfish's mark into other formats, with either sign. It stays a number there,
+// so that `max_score` drops it as other trainers' filters do, and converting again keeps it.
+INLINE bool is_unscored(int score) { return score == NO_SCORE || abs(score) == STOCKFISH_NO_SCORE; }
 
 // NO_SCORE is its own negative in 16 bits.
 INLINE Label turn_label(Label label, bool score, bool result) {
@@ -123,6 +137,24 @@ INLINE void write_position(ChessPosition *full, const Position *p, Move move, La
     Planes planes = {{p->type[0] ^ p->castling, p->type[1], p->type[2] ^ p->castling,
                       p->side == BLACK ? p->ours : p->theirs}};
     pack_pieces(full->occupied, planes, full->pieces);
+}
+
+INLINE Position board_of(const ChessPosition *full) {
+    Planes code = unpack_pieces(full->occupied, full->pieces);
+    Bitboard castling = code.bit[1] & code.bit[2]; // type 6
+    Position position = {.type = {code.bit[0] ^ castling, code.bit[1], code.bit[2] ^ castling},
+                         .castling = castling};
+    set_sides(&position, full->occupied, code.bit[3], full->black_to_move);
+    return position;
+}
+
+INLINE Label stm_label_of(const ChessPosition *full) {
+    return turn_label((Label){full->score, full->result}, full->black_to_move, full->black_to_move);
+}
+
+// 0, 1 or 2, for the nearest of a loss, a draw and a win. Either side's view gives the same.
+INLINE int outcome_of(int result) {
+    return (result >= RESULT_WIN / 4) + (result > 3 * RESULT_WIN / 4);
 }
 
 // Keep a sound position if it passes the filter. `label` is for the side to move.

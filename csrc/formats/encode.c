@@ -1,6 +1,5 @@
 // Writing positions as bulletformat, marlinformat or lines of `FEN | score | result`.
-#include "formats/chess_tools_api.h"
-#include "formats/unpack.h"
+#include "formats/decoder.h"
 
 INLINE void write_u16(uint8_t *at, int value) {
     at[0] = (uint8_t)value;

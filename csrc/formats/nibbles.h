@@ -1,9 +1,8 @@
 // The piece list of every binary format: 16 bytes, with a 4-bit code for each occupied square.
 #pragma once
 
-#include "chess/attacks.h"
+#include "chess/position.h"
 
-#define MOST_PIECES 32
 #define NIBBLE_ONES UINT64_C(0x1111111111111111)
 
 // Entry i holds bit i of every code: at the piece's place in the list, or on its square.
@@ -41,7 +40,7 @@ INLINE Planes planes_by_place(const uint8_t list[16]) {
 }
 #endif
 
-// These two need `squares` to have at most MOST_PIECES bits.
+// These two need `squares` to have at most MAX_PIECES bits.
 INLINE Planes unpack_pieces(Bitboard squares, const uint8_t list[16]) {
     Planes planes = {{0}};
 #ifdef __BMI2__

@@ -1,8 +1,9 @@
 // PGN: the positions of each game's main line, with the evaluations in its comments.
+#include "chess/fen.h"
 #include "chess/notation.h"
-#include "formats/chess_tools_api.h"
 #include "formats/decoder.h"
 
+#define FARTHEST_MATE 500
 #define LENGTH(array) (sizeof array / sizeof *array)
 
 static const char START_FEN[] = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w KQkq - 0 1";
@@ -156,6 +157,45 @@ static void advance(Game *game, Move move) {
     game->score_now = NO_SCORE;
     if (move != NO_MOVE)
         play(&game->now, move);
+}
+
+static int mate_score(int sign, int distance) {
+    return sign * (MATE_SCORE - (distance < FARTHEST_MATE ? distance : FARTHEST_MATE));
+}
+
+// `+0.31/14 0.9s` or `-M5/20`, at the start of a comment. Returns NO_SCORE if there is none.
+static int read_engine_score(Scanner comment) {
+    skip_any_of(&comment, BLANKS);
+    Scanner mate = comment;
+    int sign = take_sign(&mate), distance;
+    if ((take_char(&mate, 'M') || take_char(&mate, '#')) && take_count(&mate, &distance))
+        return peek(&mate) == '/' ? mate_score(sign, distance) : NO_SCORE;
+    const uint8_t *start = comment.at;
+    double pawns_ahead;
+    if (!take_number(&comment, true, &pawns_ahead) || !take_char(&comment, '/'))
+        return NO_SCORE;
+    size_t length = (size_t)(comment.at - start);
+    bool has_decimals = memchr(start, '.', length) || memchr(start, ',', length); // unlike 1/2-1/2
+    return has_decimals && is_digit(peek(&comment)) ? rounded_score(100 * pawns_ahead) : NO_SCORE;
+}
+
+// `[%eval 0.31]` or `[%eval #-3]`, anywhere in a comment, for White. `side` is to move.
+static int read_eval_command(Scanner comment, int side) {
+    do {
+        comment.at = memchr(comment.at, '%', (size_t)(comment.end - comment.at));
+        if (!comment.at)
+            return NO_SCORE;
+        comment.at++;
+    } while (!take_word(&comment, "eval"));
+    skip_any_of(&comment, BLANKS);
+    if (take_char(&comment, '#')) {
+        int sign = take_sign(&comment), distance;
+        if (!take_count(&comment, &distance))
+            return NO_SCORE;
+        return mate_score(distance ? sign : side == WHITE ? -1 : 1, distance); // #0: it is mated
+    }
+    double pawns_ahead;
+    return take_number(&comment, false, &pawns_ahead) ? rounded_score(100 * pawns_ahead) : NO_SCORE;
 }
 
 static void note_comment(Game *game, Scanner comment) {

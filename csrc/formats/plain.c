@@ -1,5 +1,6 @@
 // Stockfish's plain text: for each position, lines of a key and a value, and then a line "e".
-#include "chess/scanner.h"
+#include "chess/fen.h"
+#include "chess/notation.h"
 #include "formats/decoder.h"
 
 #define LONGEST_GAME_BYTES (1 << 17) // over a thousand plies
@@ -10,36 +11,6 @@ typedef struct {
     Label label;
     int ply;
 } Entry;
-
-static int take_square(Scanner *s) {
-    if (s->end - s->at < 2 || s->at[0] < 'a' || s->at[0] > 'h' || s->at[1] < '1' || s->at[1] > '8')
-        return -1;
-    s->at += 2;
-    return 8 * (s->at[-1] - '1') + s->at[-2] - 'a';
-}
-
-// UCI notation names no kind of move, so that is read off the board.
-static bool parse_move(Scanner s, const Position *p, Move *move) {
-    *move = NO_MOVE;
-    if (at_end(&s) || take_word(&s, "0000") || take_word(&s, "a1a1") || take_word(&s, "(none)"))
-        return true;
-    int from = take_square(&s), to = take_square(&s), promotion = PAWN;
-    for (int type = KNIGHT; type <= QUEEN; type++)
-        promotion = take_word(&s, (const char[]){" nbrq"[type], 0}) ? type : promotion;
-    if (from < 0 || to < 0 || !at_end(&s))
-        return false;
-    if (promotion)
-        *move = make_move(from, to, PROMOTION, promotion);
-    else if (kings(p) & bit(from) && p->ours & bit(to))
-        *move = make_move(from, to, CASTLING, KNIGHT);
-    else if (kings(p) & bit(from) && abs(to - from) == 2)
-        *move = make_move(from, (from & 56) + (to > from ? 7 : 0), CASTLING, KNIGHT);
-    else if (pawns(p) & bit(from) && (from ^ to) & 7 && !(p->theirs & bit(to)))
-        *move = make_move(from, to, EN_PASSANT, KNIGHT);
-    else
-        *move = make_move(from, to, ORDINARY, KNIGHT);
-    return can_play(p, *move);
-}
 
 static bool take_key(Scanner *line, const char *key) {
     bool found = take_word(line, key);
@@ -99,7 +70,7 @@ static Fault interpret(Entry *entry, Move *move, const uint8_t **place) {
     }
     if (entry->ply != NO_PLY)
         entry->position.ply = entry->ply;
-    if (parse_move(entry->move, &entry->position, move))
+    if (read_uci_move(entry->move, &entry->position, move))
         return NULL;
     *place = entry->move.at;
     return "a move that can't be played";

@@ -14,7 +14,7 @@ INLINE uint64_t place_of(Bitboard squares, int square) {
 INLINE Fault bullet_fault(const uint8_t *record, bool has_king_squares) {
     Bitboard squares = read_u64(record);
     int count = count_bits(squares);
-    if (UNLIKELY(count > MOST_PIECES))
+    if (UNLIKELY(count > MAX_PIECES))
         return TOO_MANY_PIECES;
     Planes code = planes_by_place(record + 8);
     uint64_t used = bits_below(count);
@@ -85,7 +85,7 @@ INLINE Fault take_forge_record(Decoder *d, const uint8_t *record) {
 
 Fault read_marlin_record(const uint8_t *record, Position *position, Label *label) {
     Bitboard squares = read_u64(record);
-    if (count_bits(squares) > MOST_PIECES)
+    if (count_bits(squares) > MAX_PIECES)
         return TOO_MANY_PIECES;
     Planes code = unpack_pieces(squares, record + 8);
     Bitboard castling = code.bit[1] & code.bit[2]; // type 6

@@ -1,6 +1,5 @@
 // Counting what positions hold.
-#include "formats/chess_tools_api.h"
-#include "formats/unpack.h"
+#include "formats/decoder.h"
 
 #define UNKNOWN_OUTCOME 3
 #define SCORE_STEP 10

@@ -1,7 +1,7 @@
 // One position a line: a FEN, then its score and result as columns, in brackets or as EPD.
 #include <math.h>
 
-#include "chess/scanner.h"
+#include "chess/fen.h"
 #include "formats/decoder.h"
 
 #define PADDING " \"'"

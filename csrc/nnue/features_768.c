@@ -1,7 +1,5 @@
 // From samples to a network's inputs: 384*theirs + 64*type + square, for each of the two views.
-#include "formats/chess_data_api.h"
-#include "formats/nibbles.h"
-#include "formats/scores.h"
+#include "formats/decoder.h"
 
 #define GROUP 64 // samples whose squares are listed before any is read back
 #define INPUT_ON_A1(code) (384 * (code >> 3 & 1) + 64 * (code & 7))
@@ -34,7 +32,7 @@ static void write_inputs(const ChessSample *samples, size_t count, int16_t *stm,
         for (int view = 0; view < 2; view++) {
             __m512i on_a1 = _mm512_permutexvar_epi16(codes, _mm512_loadu_si512(inputs[view]));
             __m512i row = _mm512_mask_mov_epi16(_mm512_set1_epi16(-1), used, on_a1 ^ squares);
-            _mm512_storeu_si512((view ? nstm : stm) + i * MOST_PIECES, row);
+            _mm512_storeu_si512((view ? nstm : stm) + i * MAX_PIECES, row);
         }
     }
 }
@@ -54,13 +52,13 @@ static const uint64_t OCCUPIED_FILES[256] = {EACH_OF_256(FILES)};
 static const uint8_t OCCUPIED_COUNT[256] = {EACH_OF_256(COUNT)};
 
 // Padded with -1. Each write is eight bytes wide, and the next one covers its excess.
-INLINE void list_squares(Bitboard occupied, int8_t squares[2 * MOST_PIECES]) {
+INLINE void list_squares(Bitboard occupied, int8_t squares[2 * MAX_PIECES]) {
     for (int rank = 0; rank < 8; rank++, occupied >>= 8) {
         uint64_t listed = OCCUPIED_FILES[occupied & 255] + FILE_A * 8 * rank;
         memcpy(squares, &listed, sizeof listed);
         squares += OCCUPIED_COUNT[occupied & 255];
     }
-    memset(squares, -1, MOST_PIECES);
+    memset(squares, -1, MAX_PIECES);
 }
 
 #ifdef __AVX2__
@@ -90,12 +88,12 @@ INLINE void write_rows(const uint8_t *pieces, const int8_t *listed, int16_t *stm
 #else
 INLINE void write_rows(const uint8_t *restrict pieces, const int8_t *restrict squares,
                        int16_t *restrict stm, int16_t *restrict nstm) {
-    uint8_t codes[MOST_PIECES];
-    VECTORISED for (int i = 0; i < MOST_PIECES / 2; i++) {
+    uint8_t codes[MAX_PIECES];
+    VECTORISED for (int i = 0; i < MAX_PIECES / 2; i++) {
         codes[2 * i] = pieces[i] & 15;
         codes[2 * i + 1] = pieces[i] >> 4;
     }
-    VECTORISED for (int i = 0; i < MOST_PIECES; i++) {
+    VECTORISED for (int i = 0; i < MAX_PIECES; i++) {
         int16_t square = squares[i], code = codes[i], padding = square >> 15;
         int16_t ours = (int16_t)((code & 7) * 64 | square), theirs = code > 7 ? 384 : 0;
         stm[i] = (int16_t)(ours + theirs) | padding;
@@ -106,11 +104,11 @@ INLINE void write_rows(const uint8_t *restrict pieces, const int8_t *restrict sq
 
 // Two passes, because a wide read straight after narrow writes would stall.
 static void write_inputs(const ChessSample *samples, size_t count, int16_t *stm, int16_t *nstm) {
-    int8_t squares[GROUP][2 * MOST_PIECES];
+    int8_t squares[GROUP][2 * MAX_PIECES];
     for (size_t i = 0; i < count; i++)
         list_squares(samples[i].occupied, squares[i]);
     for (size_t i = 0; i < count; i++)
-        write_rows(samples[i].pieces, squares[i], stm + i * MOST_PIECES, nstm + i * MOST_PIECES);
+        write_rows(samples[i].pieces, squares[i], stm + i * MAX_PIECES, nstm + i * MAX_PIECES);
 }
 
 #endif
@@ -129,7 +127,7 @@ void stoker_fill_batch(const ChessSample *samples, size_t count, const float *ex
                        float wdl, int16_t *stm, int16_t *nstm, float *targets) {
     for (size_t first = 0; first < count; first += GROUP) {
         size_t size = count - first < GROUP ? count - first : GROUP;
-        write_inputs(samples + first, size, stm + first * MOST_PIECES, nstm + first * MOST_PIECES);
+        write_inputs(samples + first, size, stm + first * MAX_PIECES, nstm + first * MAX_PIECES);
         for (size_t i = first; i < first + size; i++)
             targets[i] = target_of(&samples[i], expected_results, wdl);
     }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/chess_data_api.h"
+#include "formats/formats_api.h"
 
 #define OPTION_BYTES 4
 

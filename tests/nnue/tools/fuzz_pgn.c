@@ -1,7 +1,7 @@
 // A libFuzzer target: any bytes as PGN, and what comes of them through each writer and back.
 #include <stdlib.h>
 
-#include "formats/chess_tools_api.h"
+#include "formats/formats_api.h"
 
 #define CHECK(condition) ((condition) ? (void)0 : abort())
 

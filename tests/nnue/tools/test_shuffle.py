@@ -38,7 +38,7 @@ def test_every_order_is_as_likely_through_piles(tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.nnue.tools.shuffle._PILES", 2)
     monkeypatch.setattr(
         "stoker.nnue.tools.shuffle._PIECE_BYTES", 1
-    )  # so that piles are dealt again
+    )  # so that buckets are split
     shuffler = Shuffler(Lines(), memory=1, seed=0)
     orders = Counter(
         b"".join(shuffler.shuffle(iter([b"a\n", b"b\n", b"c\n"]), tmp_path / "pile"))

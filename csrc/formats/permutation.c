@@ -1,6 +1,6 @@
 // A seeded permutation of which any entry can be computed by itself, so resuming replays nothing.
 #include "chess/bits.h"
-#include "formats/chess_data_api.h"
+#include "formats/formats_api.h"
 
 #define ROUNDS 4
 #define GROUP 16 // samples on their way from memory at a time
