@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from stoker.config.outline import Outline
+from stoker.config.validate import JsonSchema
 from stoker.config.yaml_io import to_yaml
 from stoker.esm.train.config import EsmConfig
 from stoker.nnue.train.config import NnueConfig
@@ -44,7 +44,7 @@ def _table(rows: dict[str, str]) -> str:
 def _rows(
     schema: type[BaseModel], prefix: str = "", adjustable: bool = False
 ) -> Iterator[tuple[str, str]]:
-    outline = Outline.of(schema)
+    json_schema = JsonSchema(schema)
     fields, own = schema.model_fields, list(schema.__annotations__)
     names = dict.fromkeys(name for name in [*own, *fields] if name in fields)  # inherited ones last
     for name in sorted(names, key=lambda name: bool(_section(fields[name]))):
@@ -53,7 +53,7 @@ def _rows(
         if section := _section(field):
             yield from _rows(section, f"{key}.", may_change)
             continue
-        takes = outline.child(name).describe()
+        takes = json_schema.describe((name,))
         cells = [f"`{key}`" + " ↻" * may_change, _default(field), takes, field.description or ""]
         yield key, "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 

@@ -1,17 +1,50 @@
 """Configs: YAML files, their `defaults` and dotted overrides, checked against a schema."""
 
 import os
-from typing import TypeVar, overload
+from difflib import get_close_matches
+from typing import Any, Self, TypeVar, overload
 
 from pydantic import BaseModel
 
-from stoker.config.free_form import FreeForm
-from stoker.config.merge import read_layers, warn_of_slips
+from stoker.config.merge import read_layers, warn_of_typos
 from stoker.config.validate import validate
+from stoker.config.yaml_io import Key, Setting
 
-__all__ = ["load_config"]
+__all__ = ["FreeForm", "load_config"]
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
+
+
+class FreeForm(dict[Key, Any]):
+    """A config without a schema: a dict whose keys are also attributes.
+
+    A key wins over a method of the same name, so that `copy: false` doesn't read as true.
+    """
+
+    @classmethod
+    def of(cls, section: Setting) -> Self:
+        def convert(setting: Setting) -> object:
+            if isinstance(setting.value, list):
+                return [convert(item) for item in setting.value]
+            return cls.of(setting) if isinstance(setting.value, dict) else setting.value
+
+        return cls({key: convert(child) for key, child in section.children.items()})
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in self and not name.startswith("__"):
+            return self[name]
+        return super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        near = get_close_matches(name, list(map(str, self)), n=1)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise AttributeError(f"The config has no {name!r}.{hint}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self[name] = value
+
+    def __reduce__(self) -> tuple[type[Self], tuple[list[tuple[Key, object]]]]:
+        return type(self), (list(dict.items(self)),)
 
 
 @overload
@@ -31,5 +64,5 @@ def load_config(
     root = read_layers(path, overrides)
     if schema is not None:
         return validate(root, schema)
-    warn_of_slips(root)
+    warn_of_typos(root)
     return FreeForm.of(root)

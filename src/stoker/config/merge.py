@@ -1,4 +1,4 @@
-"""A config's layers, each over the one before: its `defaults`, the file, then the overrides."""
+"""Merge a config's layers, the later winning: its `defaults`, the file, then the overrides."""
 
 import os
 import warnings
@@ -9,9 +9,9 @@ from pathlib import Path
 
 import stoker
 from stoker import limits
-from stoker.config.tree import Keys, Setting, Source, dotted, shorten
-from stoker.config.yaml_io import Reader, read_scalar
+from stoker.config.yaml_io import Keys, Origin, Reader, Setting, dotted, read_scalar
 from stoker.errors import ConfigError, StokerWarning
+from stoker.messages import shorten
 
 
 def bundled_configs() -> dict[str, Path]:
@@ -20,13 +20,14 @@ def bundled_configs() -> dict[str, Path]:
 
 
 def read_layers(name: str | os.PathLike[str], overrides: Iterable[str]) -> Setting:
+    """Read and merge all the layers. `name` is a file, a run's folder or a bundled config."""
     path = _find(os.fspath(name), Path())
     if path is None:
         raise ConfigError(
             f"{name}: no such config file. The bundled configs are {', '.join(bundled_configs())}."
         )
     reader = Reader()
-    layers = list(_Files(reader).layers(path, ()))
+    layers = list(_FileLayers(reader).layers(path, ()))
     root = replace(layers[-1], value={})
     for layer in layers:
         root = _merge(root, layer)
@@ -36,7 +37,7 @@ def read_layers(name: str | os.PathLike[str], overrides: Iterable[str]) -> Setti
     return root
 
 
-def warn_of_slips(root: Setting) -> None:
+def warn_of_typos(root: Setting) -> None:
     """With no schema to refuse it, a mistyped override would add a key that nothing reads."""
     for keys, section in root.walk():
         names = {str(key): child for key, child in section.children.items()}
@@ -51,27 +52,27 @@ def warn_of_slips(root: Setting) -> None:
 def _find(name: str, folder: Path) -> Path | None:
     if "\0" in name:
         return None
-    start = folder / os.path.expanduser(name)  # noqa: PTH111, as Path's raises on ~draft
+    start = folder / os.path.expanduser(name)  # noqa: PTH111, Path.expanduser raises on ~draft
     for path in (start, Path(f"{start}.yaml"), Path(f"{start}.yml"), start / "config.yaml"):
-        if os.path.exists(path) and not path.is_dir():  # noqa: PTH110, as Path's raises too
+        if os.path.exists(path) and not path.is_dir():  # noqa: PTH110, Path.exists can raise
             return path
     return bundled_configs().get(name)
 
 
-class _Files:
+class _FileLayers:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._opened = 0
 
     def layers(self, path: Path, parents: tuple[Path, ...]) -> Iterator[Setting]:
-        """What `path` brings in, in order, and then its own settings."""
+        """The layers of the file's `defaults`, in order, and then its own settings."""
         own = self._reader.read_file(path)
         if not isinstance(own.value, dict):
             raise own.error(f"expected `key: value` lines, found {own.show()}.")
         chain = (*parents, path)
         for entry, name in _default_names(own.value.get("defaults")):
             yield from self.layers(self._follow(entry, name, chain), chain)
-        own.source.rank = next(self._reader.ranks)
+        own.origin.priority = next(self._reader.priorities)
         yield own.without("defaults")
 
     def _follow(self, entry: Setting, name: str, chain: tuple[Path, ...]) -> Path:
@@ -118,26 +119,27 @@ def _merge(old: Setting | None, new: Setting) -> Setting:
 
 
 def _parse_override(override: str, reader: Reader) -> tuple[list[str], Setting]:
-    source = Source(f"override {shorten(override)}", Path.cwd(), is_override=True)
-    source.rank = next(reader.ranks)
+    origin = Origin(f"override {shorten(override)}", Path.cwd(), is_override=True)
+    origin.priority = next(reader.priorities)
     key, equals, text = (part.strip() for part in override.partition("="))
     names = key.split(".")
     if not equals or not all(names):
-        raise Setting(None, source).error("expected KEY=VALUE, such as optim.lr=3e-4.")
+        raise origin.error("expected KEY=VALUE, such as optim.lr=3e-4.")
     if len(names) > limits.CONFIG_DEPTH:
-        raise Setting(None, source).error(f"a key may have at most {limits.CONFIG_DEPTH} parts.")
+        raise origin.error(f"a key may have at most {limits.CONFIG_DEPTH} parts.")
     if names[0] == "defaults":
-        raise Setting(None, source).error("only a file can have defaults.")
+        raise origin.error("only a file can have defaults.")
     if text.startswith(("[", "{", '"', "'")):
-        return names, reader.read_text(text, source)
-    return names, Setting(read_scalar(text), source, text=text)  # so *.bin and a#b stay text
+        return names, reader.read_text(text, origin)
+    return names, Setting(read_scalar(text), origin, text=text)  # so *.bin and a#b stay text
 
 
 def _apply(old: Setting | None, names: list[str], new: Setting, keys: Keys) -> Setting:
+    """Set the key path `names` below `old` to `new`. `keys` is the path to `old`."""
     if not names:
         return _merge(old, new) if old else replace(new, is_added=True)
     if old is None or old.value is None:
-        old = Setting({}, new.source, is_added=old is None)
+        old = Setting({}, new.origin, is_added=old is None)
     children = old.children
     key = next((key for key in children if str(key) == names[0]), names[0])
     if not isinstance(old.value, dict) and key not in children:

@@ -27,8 +27,8 @@ class Adjustable:
     """Marks a setting that may change when a run resumes: `Annotated[int, Adjustable]`."""
 
 
-class WrittenText(str):
-    """Text from a config, which knows the folder that a path in it would start from."""
+class ConfigText(str):
+    """Text from a config, with the folder that a relative path in it starts from."""
 
     folder = Path()
 
@@ -42,10 +42,10 @@ def _resolve_path(value: object) -> object:
         raise ValueError(
             "found a control character in a path. Put a path with backslashes in single quotes"
         )
-    folder = (value.folder if isinstance(value, WrittenText) else Path()).absolute()
-    path = os.path.expanduser(value)  # noqa: PTH111, as Path's raises on a name such as ~draft
+    folder = (value.folder if isinstance(value, ConfigText) else Path()).absolute()
+    path = os.path.expanduser(value)  # noqa: PTH111, Path.expanduser raises on ~draft
     if glob.escape(path) != path and not os.path.lexists(folder / path):
-        folder = Path(glob.escape(str(folder)))  # only what the user wrote is a pattern
+        folder = Path(glob.escape(str(folder)))  # the folder's own name is not a pattern
     return Path(os.path.normpath(folder / path))
 
 
@@ -60,12 +60,12 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_bare_heading(cls, value: object) -> object:
+    def _accept_empty_section(cls, value: object) -> object:
         return {} if value is None else value
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _read_as_meant(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    def _validate_field(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
         """Take a choice in any letter case, and don't take `true` for the number 1."""
         try:
             result = validate(value)
@@ -89,7 +89,7 @@ class RunSettings(Section):
         examples=["auto", "cpu", "cuda", "cuda:1", "mps"],
     )
     threads: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = Field(
-        "auto", description="CPU threads of each process. `auto` shares the cores out."
+        "auto", description="CPU threads of each process. `auto` divides the cores among them."
     )
     checkpoint_every: PositiveInt | None = Field(1000, description="Steps between checkpoints.")
     checkpoint_minutes: PositiveFloat | None = Field(
@@ -121,20 +121,21 @@ class OptimSettings(Section):
         "cosine", description="How the learning rate falls after the warm-up."
     )
     warmup: Annotated[NonNegativeFloat, Adjustable] = Field(
-        0, description="Steps over which the rate rises to `lr`. Below 1, a share of the run."
+        0,
+        description="Steps of the warm-up to `lr`. Below 1, a fraction of the run.",
     )
     final_lr: Annotated[NonNegativeFloat, Adjustable] = Field(
-        0.0, description="Where `linear` and `cosine` end, and the least that `step` falls to."
+        0.0, description="The last learning rate of `linear` and `cosine`, and the floor of `step`."
     )
     step_size: Annotated[PositiveInt | None, Adjustable] = Field(
         None, description="Steps between the drops of `step`. By default, a third of the run."
     )
     gamma: Annotated[float, Adjustable] = Field(
-        0.1, gt=0, le=1, description="What each drop of `step` multiplies the rate by."
+        0.1, gt=0, le=1, description="The factor of each drop of `step`."
     )
 
     @model_validator(mode="after")
-    def _check_that_rate_falls(self) -> Self:
+    def _check_final_lr(self) -> Self:
         if self.final_lr > self.lr:
             raise ValueError(f"final_lr ({self.final_lr:g}) must be at most lr ({self.lr:g})")
         return self
@@ -158,11 +159,11 @@ class TrainSettings(Section):
 
 
 class LaunchSettings(Section):
-    """What `stoker train` itself reads from any config."""
+    """The settings that `stoker train` itself reads from any config."""
 
     recipe: str = Field(description="`nnue`, `esm`, or your own `package.module:function`.")
     seed: int = Field(
-        0, ge=0, lt=1 << 63, description="Decides the first weights and the order of the data."
+        0, ge=0, lt=1 << 63, description="Seeds the initial weights and the order of the data."
     )
     run: Annotated[RunSettings, Adjustable] = Field(
         default_factory=RunSettings, description="Where and how the run works."

@@ -1,24 +1,39 @@
-"""Checking settings against a pydantic schema, and saying where each mistake was made."""
+"""Check settings against a pydantic schema. Each error gets its file, line, key and advice."""
 
+import json
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, RootModel, ValidationError
+from pydantic import BaseModel, PydanticUserError, RootModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from stoker.config.merge import bundled_configs
-from stoker.config.outline import Outline
-from stoker.config.schema import RecipeConfig, WrittenText
-from stoker.config.tree import Keys, Setting, dotted
+from stoker.config.schema import ConfigText, RecipeConfig
+from stoker.config.yaml_io import Keys, Setting, dotted
 from stoker.errors import ConfigError
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
-_MOST_MISTAKES_SHOWN = 5
-_OWN_WORDS = ("value_error", "assertion_error")
+_MAX_ERRORS_SHOWN = 5
+_CUSTOM_ERRORS = ("value_error", "assertion_error")  # raised by a validator, with its own message
 _TEXT_WANTED = ("string_type", "path_type", "literal_error")
+_MAX_HINT_DEPTH = 4  # ends the search for a key in a schema that contains itself
+_TYPE_NAMES = {
+    "integer": "a whole number",
+    "number": "a number",
+    "string": "text",
+    "object": "a section",
+    "null": "null",
+}
+_BOUNDS = {
+    "minimum": "at least",
+    "exclusiveMinimum": "above",
+    "maximum": "at most",
+    "exclusiveMaximum": "below",
+    "multipleOf": "a multiple of",
+}
 
 
 def validate(root: Setting, schema: type[_Schema]) -> _Schema:
@@ -29,9 +44,9 @@ def validate(root: Setting, schema: type[_Schema]) -> _Schema:
     try:
         config = _build(root, schema)
     except ValidationError as error:
-        raise ConfigError(_explain(error.errors(), root, Outline.of(schema))) from None
-    for keys, setting in _ignored(config, root, ()):
-        raise setting.error(_unknown(keys, Outline.of(schema)))
+        raise ConfigError(_explain(error.errors(), root, JsonSchema(schema))) from None
+    for keys, setting in _ignored_keys(config, root, ()):
+        raise setting.error(_unknown(keys, JsonSchema(schema)))
     return config
 
 
@@ -39,12 +54,12 @@ def _build(root: Setting, schema: type[_Schema]) -> _Schema:
     try:
         return schema.model_validate(_plain(root, (), as_text=()))
     except ValidationError as error:
-        # In `dir: 2024` or `column: no`, what looked like a number or a flag was meant as text.
+        # In `dir: 2024` or `column: no`, what looked like a number or a boolean was meant as text.
         wanted = [problem for problem in error.errors() if problem["type"] in _TEXT_WANTED]
     return schema.model_validate(_plain(root, (), {_locate(root, each)[0] for each in wanted}))
 
 
-def _ignored(value: object, setting: Setting, keys: Keys) -> Iterator[tuple[Keys, Setting]]:
+def _ignored_keys(value: object, setting: Setting, keys: Keys) -> Iterator[tuple[Keys, Setting]]:
     """The keys that pydantic dropped in silence, from models that didn't choose an `extra`."""
     read: dict[object, object] = {}
     if isinstance(value, BaseModel):
@@ -57,7 +72,7 @@ def _ignored(value: object, setting: Setting, keys: Keys) -> Iterator[tuple[Keys
     is_silent = isinstance(value, BaseModel) and "extra" not in value.model_config
     for key, child in setting.children.items():
         if key in read:
-            yield from _ignored(read[key], child, (*keys, key))
+            yield from _ignored_keys(read[key], child, (*keys, key))
         elif is_silent and not isinstance(value, RootModel):
             yield (*keys, key), child
 
@@ -68,21 +83,22 @@ def _with_one_length(root: Setting) -> Setting:
     if train is None or train.value is None:
         return replace(root, value=root.children | {"train": replace(train or root, value={})})
     lengths = train.only(["steps", "epochs"]).children
-    ranks = {key: each.source.rank for key, each in lengths.items() if each.value is not None}
-    if len(set(ranks.values())) < 2:
+    layers = {key: each.origin.priority for key, each in lengths.items() if each.value is not None}
+    if len(set(layers.values())) < 2:
         return root
-    earlier = min(ranks, key=ranks.__getitem__)
+    earlier = min(layers, key=layers.__getitem__)
     return replace(root, value=root.children | {"train": train.without(earlier)})
 
 
 def _plain(setting: Setting, keys: Keys, as_text: Collection[Keys]) -> object:
+    """The tree as plain data. Scalars at the keys in `as_text` keep their spelling."""
     value = setting.value
     if isinstance(value, dict | list):
         items = {k: _plain(child, (*keys, k), as_text) for k, child in setting.children.items()}
         return items if isinstance(value, dict) else list(items.values())
     if isinstance(value, str) or (value is not None and keys in as_text):
-        text = WrittenText(setting.text)
-        text.folder = setting.source.folder
+        text = ConfigText(setting.text)
+        text.folder = setting.origin.folder
         return text
     return value
 
@@ -97,10 +113,10 @@ def _locate(root: Setting, problem: ErrorDetails) -> tuple[Keys, Setting]:
     return keys, setting
 
 
-def _explain(problems: list[ErrorDetails], root: Setting, outline: Outline) -> str:
-    # Each member of a union complains. The one that got deepest, or has words of its own, is meant.
+def _explain(problems: list[ErrorDetails], root: Setting, schema: "JsonSchema") -> str:
+    # Each member of a union reports an error. Keep the deepest, and prefer a custom message.
     found: dict[Keys, tuple[ErrorDetails, Setting]] = {}
-    for problem in sorted(problems, key=lambda each: each["type"] not in _OWN_WORDS):
+    for problem in sorted(problems, key=lambda each: each["type"] not in _CUSTOM_ERRORS):
         keys, setting = _locate(root, problem)
         if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
             keys = (*keys, problem["loc"][-1])
@@ -109,50 +125,113 @@ def _explain(problems: list[ErrorDetails], root: Setting, outline: Outline) -> s
     found = {keys: found[keys] for keys in found if keys not in parents}
     # A mistyped key is likely the very one that is missing.
     unknown = [keys for keys in found if found[keys][0]["type"] == "extra_forbidden"]
-    mistakes = unknown or list(found)
+    reported = unknown or list(found)
     lines = [
-        f"{found[keys][1].place}: {_mistake(keys, *found[keys], outline)}"
-        for keys in mistakes[:_MOST_MISTAKES_SHOWN]
+        f"{found[keys][1].place}: {_message(keys, *found[keys], schema)}"
+        for keys in reported[:_MAX_ERRORS_SHOWN]
     ]
-    if more := len(mistakes) - len(lines):
+    if more := len(reported) - len(lines):
         lines.append(f"There are {more} more.")
     return "\n".join(lines)
 
 
-def _mistake(keys: Keys, problem: ErrorDetails, setting: Setting, outline: Outline) -> str:
+def _message(keys: Keys, problem: ErrorDetails, setting: Setting, schema: "JsonSchema") -> str:
     kind = problem["type"]
     if kind == "extra_forbidden":
-        return _unknown(keys, outline)
+        return _unknown(keys, schema)
     if kind == "missing" and not isinstance(setting.value, list):
-        while required := outline.at(keys).required:
-            keys = (*keys, required[0])
-        expected = outline.at(keys).describe()
-        if Path(setting.source.name) in bundled_configs().values():  # not the user's to edit
+        while len(forms := schema.forms(keys)) == 1 and forms[0].get("required"):
+            keys = (*keys, forms[0]["required"][0])
+        if Path(setting.origin.name) in bundled_configs().values():  # not the user's to edit
             return f"{dotted(keys)} is missing. Add {dotted(keys)}=... to the command."
+        expected = schema.describe(keys)
         return f"{dotted(keys)} is missing." + (f" Set it to {expected}." if expected else "")
     subject = f"{dotted(keys)}: " if keys else ""
-    if kind in _OWN_WORDS:
+    if kind in _CUSTOM_ERRORS:
         return f"{subject}{str(problem['ctx']['error']).rstrip('.')}."
-    expected = outline.at(keys).describe()
+    expected = schema.describe(keys)
     if not expected or (expected in ("text", "a path") and kind not in _TEXT_WANTED):
         return f"{subject}{problem['msg']}, found {setting.show()}."
-    inside = ", ".join(dotted((*keys, key)) for key in outline.at(keys).keys)
+    inside = ", ".join(map(dotted, schema.keys_below(keys)))
     advice = f" Set its keys: {inside}." if inside else ""
     return f"{subject}expected {expected}, found {setting.show()}.{advice}"
 
 
-def _unknown(keys: Keys, outline: Outline) -> str:
-    return f"unknown key {dotted(keys)}. {_nearest(keys, outline)}"
-
-
-def _nearest(keys: Keys, outline: Outline) -> str:
-    """A like key in the same section, or else in another, or else all that the section has."""
-    section, name = keys[:-1], str(keys[-1]).lower()
-    beside = {key: (*section, key) for key in outline.at(section).keys}
-    anywhere = {str(known[-1]): known for known in outline.walk()}
+def _unknown(keys: Keys, schema: "JsonSchema") -> str:
+    """Suggest the closest key in the same section, or else in any, or else list the section's."""
+    problem, name = f"unknown key {dotted(keys)}.", str(keys[-1]).lower()
     if "." in name:
-        return "In a file, write each part of a dotted key as a section of its own."
-    for known, cutoff in ((beside, 0.8), (anywhere, 0.8), (beside, 0.5)):
+        return f"{problem} In a file, write each part of a dotted key as a section of its own."
+    siblings = {str(known[-1]): known for known in schema.keys_below(keys[:-1])}
+    anywhere = {str(known[-1]): known for known in schema.keys_below((), _MAX_HINT_DEPTH)}
+    for known, cutoff in ((siblings, 0.8), (anywhere, 0.8), (siblings, 0.5)):
         if near := get_close_matches(name, known, n=1, cutoff=cutoff):
-            return f"Did you mean {dotted(known[near[0]])}?"
-    return f"The keys here are {', '.join(beside)}."
+            return f"{problem} Did you mean {dotted(known[near[0]])}?"
+    return f"{problem} The keys here are {', '.join(siblings)}."
+
+
+class JsonSchema:
+    """A model's keys and their accepted values, read from its JSON Schema, whose form is stable."""
+
+    def __init__(self, model: type[BaseModel]) -> None:
+        try:
+            self._root = model.model_json_schema()
+        except PydanticUserError:  # a field of a type that JSON Schema can't express
+            self._root = {"properties": {name: {} for name in model.model_fields}}
+
+    def forms(self, keys: Keys) -> list[dict[str, Any]]:
+        """The JSON Schema of each form that a setting may take: one, or one per union member."""
+        nodes: list[object] = [] if keys else [self._root]
+        for parent in self.forms(keys[:-1]) if keys else ():
+            if isinstance(key := keys[-1], int):
+                nodes += [*parent.get("prefixItems", [])[key : key + 1], parent.get("items")]
+            nodes.append(parent.get("properties", {}).get(key, parent.get("additionalProperties")))
+        return [form for node in nodes for form in self._expand(node)]
+
+    def keys_below(self, keys: Keys, depth: int = 1) -> Iterator[Keys]:
+        for form in self.forms(keys) if depth else ():
+            for key in form.get("properties", ()):
+                yield (*keys, key)
+                yield from self.keys_below((*keys, key), depth - 1)
+
+    def describe(self, keys: Keys) -> str:
+        """Such as "a whole number (at least 1) or auto". Empty if the schema doesn't say."""
+        found = dict.fromkeys(text for form in self.forms(keys) for text in self._words(form, keys))
+        phrases = sorted(found, key=lambda text: ", each " in text)  # so "or" can't seem an item's
+        return " or ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
+
+    def _expand(self, node: object) -> list[dict[str, Any]]:
+        """Follow references, and split unions into their members."""
+        if not isinstance(node, dict):
+            return []
+        if "$ref" in node:
+            return self._expand(self._root["$defs"][node["$ref"].rpartition("/")[2]])
+        members = node.get("anyOf") or node.get("oneOf") or ()
+        bounds = {key: node[key] for key in node.keys() & _BOUNDS}
+        return [form | bounds for member in members for form in self._expand(member)] or [node]
+
+    def _words(self, form: dict[str, Any], keys: Keys) -> list[str]:
+        if choices := [form["const"]] if "const" in form else form.get("enum"):
+            return [each if isinstance(each, str) else json.dumps(each) for each in choices]
+        if form.get("type") == "boolean":
+            return ["true", "false"]
+        if "pattern" in form:
+            return [f"text such as {', '.join(form.get('examples', [form['pattern']]))}"]
+        if str(form.get("format")).endswith("path"):
+            return ["a path"]
+        if form.get("type") == "array":
+            low, high = form.get("minItems"), form.get("maxItems")
+            size = f"{low} to {high}" if low and high and low != high else low and high
+            size = size or (low and f"{low} or more") or (high and f"up to {high}")
+            items = [(*keys, index) for index in range(len(form.get("prefixItems", [None])))]
+            is_nested = any(f.get("type") == "array" for item in items for f in self.forms(item))
+            each = "" if is_nested else " or ".join(dict.fromkeys(map(self.describe, items)))
+            return ["a list" + (f" of {size}" if size else "") + (f", each {each}" if each else "")]
+        if form.get("type") not in _TYPE_NAMES:
+            return []
+        rules = [f"{words} {_number(form[key])}" for key, words in _BOUNDS.items() if key in form]
+        return [_TYPE_NAMES[form["type"]] + (f" ({', '.join(rules)})" if rules else "")]
+
+
+def _number(value: float) -> str:
+    return str(int(value)) if value == int(value) else f"{value:g}"

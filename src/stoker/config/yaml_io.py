@@ -1,22 +1,27 @@
-"""YAML, read as data only and within limits, and written so that it reads back the same.
+"""Parse YAML into a tree of `Setting`s that know their file and line, and dump plain data as YAML.
 
-The tree is built from the parser's events, since PyYAML's own loader forgets lines, takes `1e-3`
-for text and `010` for 8, and lets a key be set twice.
+The tree is built from the parser's events. `yaml.load` forgets lines, takes `1e-3` for text and
+`010` for 8, and lets a key be set twice. `yaml.compose` builds a whole document before its size and
+depth can be checked against the limits.
 """
 
 import itertools
 import re
 import sys
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
 
 from stoker import limits
-from stoker.config.tree import Key, Scalar, Setting, Source, shorten
 from stoker.errors import ConfigError, DataError
+from stoker.messages import shorten
 from stoker.reading import read_lines
+
+Key = str | int
+Keys = tuple[Key, ...]
+Scalar = str | int | float | bool | None
 
 _WORDS: dict[str, Scalar] = {
     **dict.fromkeys(["", "~", "null"]),
@@ -28,17 +33,80 @@ _DIGITS = r"[0-9]+(_[0-9]+)*"
 _DECIMAL = re.compile(rf"[-+]?{_DIGITS}")
 _OTHER_BASE = re.compile(r"[-+]?0(x[0-9a-fA-F]+|o[0-7]+|b[01]+)")
 _FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-# Text pasted from a web page has these, and the parser would take them for letters.
-_ODD_SPACE = re.compile(r"[ \t-]*+(?:[\w.-]+:)?([^\S \t])")
-_LONGEST_NUMBER = 100  # characters
-_STANDARD = "tag:yaml.org,2002:"
-_DATA_TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+# The parser takes a no-break space for a letter, so one in the indentation would silently move a
+# key out of its section.
+_UNICODE_SPACE = re.compile(r"[ \t-]*+(?:[\w.-]+:)?([^\S \t])")
+_MAX_NUMBER_LENGTH = 100  # characters
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_DATA_TAGS = {_TAG_PREFIX + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
+@dataclass(slots=True)
+class Origin:
+    """The file or override that a setting came from."""
+
+    name: str  # a file, or an override as it was typed
+    folder: Path  # where relative paths start
+    is_override: bool = False
+    priority: int = 0  # among the config's layers: the higher one wins
+
+    def error(self, problem: str, line: int | None = None) -> ConfigError:
+        return Setting(None, self, line).error(problem)
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """A section, list or scalar of a config, with the place where it was written."""
+
+    value: "dict[Key, Setting] | list[Setting] | Scalar"
+    origin: Origin
+    line: int | None = None
+    text: str = ""  # a scalar as it was written: 007 is the number 7, unless text is wanted
+    is_added: bool = False  # by an override, under a key that no file has
+
+    @property
+    def place(self) -> str:
+        return self.origin.name if self.line is None else f"{self.origin.name}, line {self.line}"
+
+    @property
+    def children(self) -> "dict[Key, Setting]":
+        if isinstance(self.value, list):
+            return dict(enumerate(self.value))
+        return self.value if isinstance(self.value, dict) else {}
+
+    def walk(self, keys: Keys = ()) -> "Iterator[tuple[Keys, Setting]]":
+        yield keys, self
+        for key, child in self.children.items():
+            yield from child.walk((*keys, key))
+
+    def without(self, *keys: Key) -> "Setting":
+        return self.only(key for key in self.children if key not in keys)
+
+    def only(self, keys: Iterable[Key]) -> "Setting":
+        return replace(self, value={k: self.children[k] for k in keys if k in self.children})
+
+    def show(self) -> str:
+        """A short description of the value, for an error message."""
+        if isinstance(self.value, dict):
+            return "a section"
+        if isinstance(self.value, list):
+            return f"a list of {len(self.value)}"
+        if self.value is None:
+            return "nothing"
+        return repr(shorten(self.value)) if isinstance(self.value, str) else self.text
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self.place}: {problem}")
+
+
+def dotted(keys: Iterable[Key]) -> str:
+    return shorten(".".join(map(str, keys)))
+
+
 def read_scalar(text: str) -> Scalar:
-    """What unquoted text stands for."""
-    if len(text) > _LONGEST_NUMBER:
+    """Convert unquoted text to a number, a boolean or None, if it spells one."""
+    if len(text) > _MAX_NUMBER_LENGTH:
         return text
     if _DECIMAL.fullmatch(text):
         return int(text)
@@ -50,75 +118,74 @@ def read_scalar(text: str) -> Scalar:
 
 
 class Reader:
-    """Reads the files and overrides of one config, and holds them together to the limits."""
+    """Reads the files and overrides of one config, and applies the limits to their total."""
 
     def __init__(self) -> None:
-        self.ranks = itertools.count()
+        self.priorities = itertools.count()
         self._bytes = self._values = 0
 
     def read_file(self, path: Path) -> Setting:
-        source = Source(str(path), path.absolute().parent)
+        origin = Origin(str(path), path.absolute().parent)
         lines = []
         try:
             for number, line in read_lines(path):
                 self._bytes += len(line.encode()) + 1
                 if self._bytes > limits.CONFIG_BYTES:
                     problem = f"a config may be at most {limits.CONFIG_BYTES:,} bytes long."
-                    raise Setting(None, source, number).error(problem)
-                lines.append(line and _checked_spaces(line, source, number))
+                    raise origin.error(problem, number)
+                lines.append(line and _check_spaces(line, origin, number))
         except DataError as error:
             raise ConfigError(str(error)) from error
-        return self.read_text("\n".join([*lines, ""]), source)
+        return self.read_text("\n".join([*lines, ""]), origin)
 
-    def read_text(self, text: str, source: Source) -> Setting:
-        document = _Document(text, source, room=limits.CONFIG_NODES - self._values)
+    def read_text(self, text: str, origin: Origin) -> Setting:
+        document = _Document(text, origin, max_values=limits.CONFIG_NODES - self._values)
         try:
             root = document.read()
         except yaml.MarkedYAMLError as error:
-            raise _syntax_error(error, text, source) from None
+            raise _syntax_error(error, text, origin) from None
         except (yaml.YAMLError, UnicodeError) as error:
             odd = yaml.reader.Reader.NON_PRINTABLE.search(text)
-            line = text.count("\n", 0, odd.start()) + 1 if odd and not source.is_override else None
+            line = text.count("\n", 0, odd.start()) + 1 if odd and not origin.is_override else None
             problem = f"expected text, found the character {odd[0]!r}." if odd else str(error)
-            raise Setting(None, source, line).error(problem) from None
+            raise origin.error(problem, line) from None
         self._values += document.values
         return root
 
 
-def _checked_spaces(line: str, source: Source, number: int) -> str:
+def _check_spaces(line: str, origin: Origin, number: int) -> str:
     content = line.lstrip()
     indent = line[: len(line) - len(content)]
     if not content or (content[0] == "#" and indent.startswith("\t")):
-        return ""  # the parser would refuse a tab even here
-    if odd := _ODD_SPACE.match(line):
-        found = f"U+{ord(odd[1]):04X}"
-        raise Setting(None, source, number).error(f"expected a plain space, found {found}.")
+        return ""  # the parser refuses a tab even in a blank line or before a comment
+    if odd := _UNICODE_SPACE.match(line):
+        raise origin.error(f"expected a plain space, found U+{ord(odd[1]):04X}.", number)
     return line
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: Source) -> ConfigError:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: Origin) -> ConfigError:
     problem = f"not valid YAML: {error.problem}"
-    if source.is_override or error.problem_mark is None:
-        return Setting(None, source).error(f"{problem}. Put quotes around text.")
+    if origin.is_override or error.problem_mark is None:
+        return origin.error(f"{problem}. Put quotes around text.")
     lines = text.split("\n")
     index = min(error.problem_mark.line, len(lines) - 2)
     if re.match(r"[ -]*\t", lines[index]):
         problem = "found a tab. Indent with spaces"
-    elif lines[index].startswith("```"):
-        problem = "found a Markdown fence. Remove the lines that start with ```"
     elif error.context and error.context_mark and error.context_mark.line < index:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     if "escape" in problem or "hexdecimal" in problem:
         problem += ". Put a path with backslashes in single quotes"
-    return Setting(None, source, index + 1).error(f"{problem}.")
+    return origin.error(f"{problem}.", index + 1)
 
 
 class _Document:
-    def __init__(self, text: str, source: Source, room: int) -> None:
-        self.values = 0  # an alias counts as all that it stands for
-        self._repeated = 0  # the length of all the text that aliases stand for
+    """Builds the tree of one YAML document, and stops as soon as it passes a limit."""
+
+    def __init__(self, text: str, origin: Origin, max_values: int) -> None:
+        self.values = 0  # keys and values, with aliases expanded
+        self._alias_length = 0  # characters that aliases expand to
         self._events: Iterator[yaml.Event] = yaml.parse(text, _Parser)
-        self._source, self._room = source, room
+        self._origin, self._max_values = origin, max_values
         self._anchors: dict[str, Setting] = {}
 
     def read(self) -> Setting:
@@ -126,26 +193,26 @@ class _Document:
             self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)
         )
         roots = (node for node in nodes if node.value is not None)
-        root, second = next(roots, Setting({}, self._source)), next(roots, None)
+        root, second = next(roots, Setting({}, self._origin)), next(roots, None)
         if second:
             raise second.error("a second document starts here. Remove the `---` before it.")
         return replace(root, line=None)
 
     def _node(self, event: yaml.Event, depth: int) -> Setting:
-        mark = None if self._source.is_override else event.start_mark
-        here = Setting(None, self._source, mark.line + 1 if mark else None)
+        mark = None if self._origin.is_override else event.start_mark
+        here = Setting(None, self._origin, mark.line + 1 if mark else None)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), here, depth)
         self._count(here, depth)
         if (tag := getattr(event, "tag", None)) and tag not in _DATA_TAGS:
-            shown = shorten(tag.replace(_STANDARD, "!!"))
+            shown = shorten(tag.replace(_TAG_PREFIX, "!!"))
             raise here.error(f"a config holds only plain data. Remove the tag {shown}.")
         if isinstance(event, yaml.ScalarEvent):
-            node = Setting(_scalar(event), here.source, here.line, event.value)
+            node = Setting(_scalar(event), here.origin, here.line, event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Setting(list(self._items(depth + 1)), here.source, here.line)
+            node = Setting(list(self._items(depth + 1)), here.origin, here.line)
         else:
-            node = Setting(_section(self._items(depth + 1)), here.source, here.line)
+            node = Setting(_section(self._items(depth + 1)), here.origin, here.line)
         if anchor := getattr(event, "anchor", None):
             self._anchors[anchor] = node
         return node
@@ -162,14 +229,14 @@ class _Document:
             )
         for keys, setting in self._anchors[name].walk():
             self._count(here, depth + len(keys))
-            self._repeated += len(setting.text) + (len(str(keys[-1])) if keys else 0)
-        if self._repeated > limits.CONFIG_BYTES:
+            self._alias_length += len(setting.text) + (len(str(keys[-1])) if keys else 0)
+        if self._alias_length > limits.CONFIG_BYTES:
             raise here.error(f"aliases may stand for at most {limits.CONFIG_BYTES:,} bytes in all.")
         return self._anchors[name]
 
     def _count(self, here: Setting, depth: int) -> None:
         self.values += 1
-        if self.values > self._room:
+        if self.values > self._max_values:
             raise here.error(
                 f"a config may hold at most {limits.CONFIG_NODES:,} keys and values, "
                 "counting all that each alias stands for."
@@ -179,10 +246,10 @@ class _Document:
 
 
 def _scalar(event: yaml.ScalarEvent) -> Scalar:
-    if event.tag == f"{_STANDARD}str" or (event.style and not event.tag):
+    if event.tag == f"{_TAG_PREFIX}str" or (event.style and not event.tag):
         return event.value
     value = read_scalar(event.value)
-    return float(value) if event.tag == f"{_STANDARD}float" and type(value) is int else value
+    return float(value) if event.tag == f"{_TAG_PREFIX}float" and type(value) is int else value
 
 
 def _section(items: Iterator[Setting]) -> dict[Key, Setting]:
@@ -196,7 +263,7 @@ def _section(items: Iterator[Setting]) -> dict[Key, Setting]:
             first = f" The first is on line {own[key].line}." if own[key].line else ""
             raise name.error(f"duplicate key {shorten(str(key))!r}.{first} Keep one.")
         if key != "<<":
-            own[key] = Setting(value.value, value.source, name.line, value.text)
+            own[key] = Setting(value.value, value.origin, name.line, value.text)
             continue
         for parent in value.value if isinstance(value.value, list) else [value]:
             if not isinstance(parent.value, dict):
@@ -210,13 +277,13 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.Node:
-        # Double quotes spell out whatever a terminal would obey, or a parser would misread.
+        # Double quotes escape control characters, and keep text such as 010 from being a number.
         style = '"' if read_scalar(text) != text or not text.isprintable() else None
-        return self.represent_scalar(f"{_STANDARD}str", text, style)
+        return self.represent_scalar(f"{_TAG_PREFIX}str", text, style)
 
     def represent_items(self, items: list[object]) -> yaml.Node:
         fits_a_line = len(str(items)) < 80 or not any(isinstance(item, str) for item in items)
-        return self.represent_sequence(f"{_STANDARD}seq", items, flow_style=fits_a_line)
+        return self.represent_sequence(f"{_TAG_PREFIX}seq", items, flow_style=fits_a_line)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -224,6 +291,7 @@ _Dumper.add_representer(list, _Dumper.represent_items)
 
 
 def to_yaml(settings: object) -> str:
+    """Dump plain data so that `Reader` reads it back the same."""
     return yaml.dump(
         settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize
     )

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from stoker.config.free_form import FreeForm
-from stoker.config.merge import read_layers, warn_of_slips
+from stoker.config import FreeForm
+from stoker.config.merge import read_layers, warn_of_typos
 from stoker.config.schema import Adjustable, LaunchSettings, RunSettings
-from stoker.config.tree import Setting
 from stoker.config.validate import validate
-from stoker.config.yaml_io import to_yaml
+from stoker.config.yaml_io import Setting, to_yaml
 from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -73,15 +72,15 @@ def load_recipe(path: str | os.PathLike[str], *overrides: str) -> Recipe:
             f"write a config with `recipe: {Path(path).stem}:FUNCTION`."
         )
     root = read_layers(path, overrides)
-    named = root.children.get("recipe", Setting(None, root.source))
+    named = root.children.get("recipe", Setting(None, root.origin))
     if (name := named.text.lower()) in _BUILT_IN:
         named = replace(named, value=name, text=name)
         root = replace(root, value=root.children | {"recipe": named})
-    schema = _schema_of(named, root.source.folder)
+    schema = _schema_of(named, root.origin.folder)
     declared = schema.model_fields if schema else {}
     own = root.without(*(key for key in LaunchSettings.model_fields if key not in declared))
     if schema is None:
-        warn_of_slips(root)
+        warn_of_typos(root)
     config = validate(own, schema) if schema else FreeForm.of(own)
     if isinstance(config, LaunchSettings):
         launch = config
@@ -146,7 +145,7 @@ def _schema_of(named: Setting, folder: Path) -> type[BaseModel] | None:
 def _import_function(named: Setting, folder: Path) -> Callable[..., object]:
     """The module may be installed, beside the config, or in the working folder."""
     module_name, _, name = named.text.partition(":")
-    folders = dict.fromkeys(map(str, [named.source.folder, folder, Path.cwd()]))
+    folders = dict.fromkeys(map(str, [named.origin.folder, folder, Path.cwd()]))
     sys.path[:0] = [each for each in folders if each not in sys.path]
     try:
         module = import_module(module_name)

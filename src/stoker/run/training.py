@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from pydantic import BaseModel
 
-from stoker.config.free_form import FreeForm
+from stoker.config import FreeForm
 from stoker.config.merge import read_layers
 from stoker.config.yaml_io import to_yaml
 from stoker.errors import CheckpointError, ConfigError

@@ -9,12 +9,12 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 from stoker import limits
 from stoker.config.schema import (
     Adjustable,
+    ConfigText,
     InputPath,
     OptimSettings,
     RecipeConfig,
     Section,
     TrainSettings,
-    WrittenText,
 )
 from stoker.esm.data.sequences import Long
 from stoker.esm.model.alphabet import CONTEXT
@@ -29,7 +29,7 @@ def _resolve_model(name: object) -> object:
     """A folder is found from the config's own, and a published model gets its one full name."""
     if not isinstance(name, str):
         return name
-    start = name.folder if isinstance(name, WrittenText) else Path()
+    start = name.folder if isinstance(name, ConfigText) else Path()
     folder = os.path.normpath(start.absolute() / os.path.expanduser(name))  # noqa: PTH111
     if os.path.isfile(f"{folder}/{CONFIG_NAME}"):  # noqa: PTH113, as Path's raises for a long name
         return folder

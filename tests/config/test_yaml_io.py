@@ -7,16 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker import limits, load_config
-from stoker.config import yaml_io as syntax
-from stoker.config.free_form import FreeForm
-from stoker.config.tree import Source
+from stoker.config import FreeForm, yaml_io
 from stoker.errors import ConfigError
 
 
 @pytest.fixture(params=["libyaml", "python"])
 def parser(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(syntax, "_Parser", yaml.SafeLoader)
+        monkeypatch.setattr(yaml_io, "_Parser", yaml.SafeLoader)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +86,7 @@ def test_files_as_people_save_them(write, content):
         ("a:\n  b: 1\n\tc: 1\n", "line 3: found a tab"),
         ("a:\n\u00a0\u00a0b: 1\n", r"line 2: expected a plain space, found U\+00A0"),
         ("a:\n  b:\u00a01\n", r"line 2: expected a plain space, found U\+00A0"),
-        ("```yaml\na: 1\n```\n", "line 1: found a Markdown fence"),
+        ("```yaml\na: 1\n```\n", "line 1: not valid YAML"),
         ("a: [1, 2\nb: 3\n", "line 2: not valid YAML.*from line 1"),
         ('a: 1\nb: "C:\\data\\x"\n', "line 2: .*single quotes"),
         ("a: !!python/object/apply:print [x]\n", "line 1: a config holds only plain data"),
@@ -147,6 +145,7 @@ VALUES = st.recursive(
 @given(VALUES)
 @settings(deadline=None, max_examples=150, database=None)
 def test_what_is_written_reads_back_the_same(value):
-    text = syntax.to_yaml({"key": value})
-    assert FreeForm.of(syntax.Reader().read_text(text, Source("text", None))) == {"key": value}
+    text = yaml_io.to_yaml({"key": value})
+    root = yaml_io.Reader().read_text(text, yaml_io.Origin("text", None))
+    assert FreeForm.of(root) == {"key": value}
     assert "\x1b" not in text
