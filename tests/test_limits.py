@@ -14,7 +14,7 @@ from stoker.cli import main, train
 from stoker.esm.model.alphabet import CONTEXT
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.plugin import _MOST_POSITIONS
-from stoker.nnue.model import architecture
+from stoker.nnue.model import architecture, features
 from stoker.nnue.train.config import NnueData, NnueModel
 from stoker.run.logs import MetricsLog
 from stoker.run.schema import RunSettings
@@ -63,10 +63,10 @@ def elsewhere():
     return {
         "`data.batch_size` with `data.library`": _MOST_POSITIONS,
         "`data.shuffle_buffer`": most(NnueData, "shuffle_buffer"),
-        "`model.layers`": architecture.MOST_LAYERS,
-        "`model.king_buckets`": architecture.MOST_KING_BUCKETS,
+        "`model.layers`": architecture.MAX_LAYERS,
+        "`model.king_buckets`": features.MAX_KING_BUCKETS,
         "`model.output_buckets`": most(NnueModel, "output_buckets"),
-        "Pieces on a board": architecture.MOST_PIECES,
+        "Pieces on a board": features.MAX_PIECES,
         "Residues that the model sees at once": CONTEXT,
         "Characters in a table's cell": csv.field_size_limit(),
         "`run.threads`": most(RunSettings, "threads"),

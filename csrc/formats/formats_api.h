@@ -101,11 +101,13 @@ STOKER_API void stoker_permutation(uint32_t size, uint64_t seed, uint32_t first,
 STOKER_API void stoker_draw_samples(const ChessSample *samples, uint32_t size, uint64_t seed,
                                     uint32_t first, uint32_t count, ChessSample *drawn);
 
-// Write each sample's two rows of 32 inputs, padded with -1, and its target.
+// Write the Chess768 features of each sample in both perspectives: [count][32], padded with -1.
+STOKER_API void stoker_chess768_indices(const ChessSample *samples, size_t count, int16_t *stm,
+                                        int16_t *nstm);
+
 // `expected_results` has sigmoid(score/scale) for every score, from -32768 up.
-STOKER_API void stoker_fill_batch(const ChessSample *samples, size_t count,
-                                  const float *expected_results, float wdl, int16_t *stm,
-                                  int16_t *nstm, float *targets);
+STOKER_API void stoker_fill_targets(const ChessSample *samples, size_t count,
+                                    const float *expected_results, float wdl, float *targets);
 
 typedef struct {
     DecodeReport decoded; // a bad record is a whole game

@@ -113,22 +113,10 @@ static void write_inputs(const ChessSample *samples, size_t count, int16_t *stm,
 
 #endif
 
-INLINE float target_of(const ChessSample *sample, const float *expected_results, float wdl) {
-    float expected = expected_results[sample->score - NO_SCORE];
-    float result = (float)sample->result / RESULT_WIN;
-    if (UNLIKELY(is_unscored(sample->score) || sample->result == NO_RESULT))
-        return sample->result == NO_RESULT ? expected : result;
-    // Separate statements are never fused, so every build gives the same bits.
-    float from_result = wdl * result, from_score = (1 - wdl) * expected;
-    return from_result + from_score;
-}
-
-void stoker_fill_batch(const ChessSample *samples, size_t count, const float *expected_results,
-                       float wdl, int16_t *stm, int16_t *nstm, float *targets) {
+void stoker_chess768_indices(const ChessSample *samples, size_t count, int16_t *stm,
+                             int16_t *nstm) {
     for (size_t first = 0; first < count; first += GROUP) {
         size_t size = count - first < GROUP ? count - first : GROUP;
         write_inputs(samples + first, size, stm + first * MAX_PIECES, nstm + first * MAX_PIECES);
-        for (size_t i = first; i < first + size; i++)
-            targets[i] = target_of(&samples[i], expected_results, wdl);
     }
 }

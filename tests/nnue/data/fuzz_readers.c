@@ -50,7 +50,8 @@ static void check_sample(const ChessSample *sample) {
     int pieces = __builtin_popcountll(sample->occupied);
     CHECK(pieces <= 32);
     CHECK(sample->score != NO_SCORE || sample->result != NO_RESULT);
-    stoker_fill_batch(sample, 1, expected_results, 0.5f, inputs[0], inputs[1], &target);
+    stoker_chess768_indices(sample, 1, inputs[0], inputs[1]);
+    stoker_fill_targets(sample, 1, expected_results, 0.5f, &target);
     CHECK(target >= 0 && target <= 1);
     int kings[2] = {0};
     for (int i = 0; i < pieces; i++) {

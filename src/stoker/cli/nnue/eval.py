@@ -18,8 +18,7 @@ from stoker.nnue.export.file import (
     read_net,
 )
 from stoker.nnue.export.layout import Constants
-from stoker.nnue.model.architecture import Activation, Architecture
-from stoker.nnue.train.numbers import read_numbers
+from stoker.nnue.model.architecture import Activation, Architecture, read_numbers
 from stoker.reading import lines_of
 
 

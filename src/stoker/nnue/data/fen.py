@@ -3,7 +3,7 @@
 import re
 
 from stoker.errors import DataError
-from stoker.nnue.model.architecture import MOST_PIECES
+from stoker.nnue.model.features import MAX_PIECES
 
 _PIECES = "PNBRQKpnbrqk"
 _SIDE = 384  # the inputs of one side's pieces
@@ -40,6 +40,6 @@ def _white_view(board: str) -> list[int]:
     white_kings, black_kings = board.count("K"), board.count("k")
     if (white_kings, black_kings) != (1, 1):
         raise DataError(f"expected one king a side, found {white_kings} and {black_kings}")
-    if len(inputs) > MOST_PIECES:
-        raise DataError(f"expected at most {MOST_PIECES} pieces, found {len(inputs)}")
+    if len(inputs) > MAX_PIECES:
+        raise DataError(f"expected at most {MAX_PIECES} pieces, found {len(inputs)}")
     return inputs

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.errors import ConfigError
+from stoker.nnue.data.batch import BatchArrays, BatchBuilder
 from stoker.nnue.data.decode import SAMPLE, Decoder, Records
-from stoker.nnue.data.expansion import Arrays, Expander
 from stoker.nnue.data.files import Entry, find_files, open_files
 from stoker.nnue.data.permutation import derive_seed, draw_samples
 from stoker.nnue.data.settings import LoaderOptions
 from stoker.nnue.data.shuffle_buffer import Cursor, Planner, Source, Workers
+from stoker.nnue.model.features import BATCH_FEATURES
 from stoker.terminal import Progress
 
 _GOLDEN_RATIO = 0x9E3779B9  # of 2^32: its multiples spread evenly
@@ -46,7 +47,7 @@ class SampleStream:
             seed = derive_seed(options.seed, number)
             self._sources.append(Source(planner, decoder, self._workers, seed))
         self._drawn, self._mixed = np.empty((2, options.batch_size), SAMPLE)
-        self._expander = Expander(options.scale)
+        self._builder = BatchBuilder(BATCH_FEATURES, options.scale)
         self._slice = options.slice_of
         self._place = Place((Cursor(),) * len(groups), (False,) * len(groups))
 
@@ -66,12 +67,12 @@ class SampleStream:
         ]
         self._place = Place(tuple(cursors), (False,) * len(cursors))
 
-    def next_batch(self, batch_number: int, wdl: float) -> Arrays | None:
+    def next_batch(self, batch_number: int, wdl: float) -> BatchArrays | None:
         """This rank's slice of the next batch, or None at the end of the epoch."""
         if all(self._place.finished):
             return None
         samples = self._next_samples(batch_number)
-        return self._expander.expand(samples[self._slice(len(samples))], wdl)
+        return self._builder.build(samples[self._slice(len(samples))], wdl)
 
     def _next_samples(self, batch_number: int) -> Records:
         """The whole batch, in memory that the next call reuses. If this raises, nothing moves."""

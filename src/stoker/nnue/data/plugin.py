@@ -14,10 +14,10 @@ from cffi import FFI
 from numpy.typing import NDArray
 
 from stoker.errors import ConfigError, DataError, SetupError
-from stoker.nnue.data.expansion import MOST_PIECES, Arrays
+from stoker.nnue.data.batch import BatchArrays
 from stoker.nnue.data.files import Entry, StoredContent, find_files, read_head
 from stoker.nnue.data.settings import FilterSettings, LoaderOptions, LoaderSettings
-from stoker.nnue.model.architecture import INPUTS
+from stoker.nnue.model.features import BATCH_FEATURES
 
 _MOST_POSITIONS = 1 << 15  # the interface numbers them in 16 bits
 
@@ -41,7 +41,7 @@ class LibraryStream:
     def start_epoch(self) -> None:
         self.go_to([[0, 0]])
 
-    def next_batch(self, batch_number: int, wdl: float) -> Arrays | None:
+    def next_batch(self, batch_number: int, wdl: float) -> BatchArrays | None:
         from_the_start = self._file == self._given == 0
         while self._file < len(self._paths):
             if self._load(wdl):
@@ -50,7 +50,7 @@ class LibraryStream:
                 )
                 self._given += 1
                 part = self._options.slice_of(len(arrays.target))
-                return Arrays(arrays.stm[part], arrays.nstm[part], arrays.target[part])
+                return BatchArrays(arrays.stm[part], arrays.nstm[part], arrays.target[part])
             self.go_to([[self._file + 1, 0]])
         if from_the_start:
             self.start_epoch()
@@ -154,18 +154,21 @@ class UserLibrary:
             raise SetupError(f"{self._path}: batch_new gave NULL for {self._batch_size} positions.")
         return bool(self._c.try_to_load_batch(self._reader, self._batch))
 
-    def copy_batch(self, place: str) -> Arrays:
+    def copy_batch(self, place: str) -> BatchArrays:
         """What was just loaded, checked, in memory of our own. `place` is for messages."""
         size = self._c.batch_get_len(self._batch)
         pieces = self._c.batch_get_total_features(self._batch)
+        max_active = BATCH_FEATURES.max_active
         try:
             _check_range("batch_get_len", np.array([size]), 1, self._batch_size)
-            _check_range("batch_get_total_features", np.array([pieces]), 1, MOST_PIECES * size)
+            _check_range("batch_get_total_features", np.array([pieces]), 1, max_active * size)
             rows = self._copy("get_row_features", np.int16, pieces, size - 1)
-            stm = self._copy("get_stm_features", np.int16, pieces, INPUTS - 1)
-            nstm = self._copy("get_nstm_features", np.int16, pieces, INPUTS - 1)
+            stm = self._copy("get_stm_features", np.int16, pieces, BATCH_FEATURES.num_features - 1)
+            nstm = self._copy(
+                "get_nstm_features", np.int16, pieces, BATCH_FEATURES.num_features - 1
+            )
             target = self._copy("get_targets", np.float32, size, 1)
-            return Arrays(*_as_rows(rows, (stm, nstm), size), target)
+            return BatchArrays(*_as_rows(rows, (stm, nstm), size), target)
         except ValueError as error:
             raise DataError(
                 f"{place}: {error}. The fault is in {self._path}, or in the file."
@@ -217,11 +220,12 @@ def _as_rows(
     if np.any(rows[1:] < rows[:-1]):
         raise ValueError("expected get_row_features to be in order, found a row after a later one")
     counts = np.bincount(rows, minlength=size)
-    if counts.max() > MOST_PIECES:
+    max_active = BATCH_FEATURES.max_active
+    if counts.max() > max_active:
         raise ValueError(
-            f"expected at most {MOST_PIECES} pieces in a position, found {counts.max()}"
+            f"expected at most {max_active} pieces in a position, found {counts.max()}"
         )
-    used = np.arange(MOST_PIECES) < counts[:, None]
-    stm, nstm = np.full((2, size, MOST_PIECES), -1, np.int16)
+    used = np.arange(max_active) < counts[:, None]
+    stm, nstm = np.full((2, size, max_active), -1, np.int16)
     stm[used], nstm[used] = views
     return stm, nstm

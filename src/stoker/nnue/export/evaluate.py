@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.nnue.export.layout import QuantisedNet
-from stoker.nnue.model.architecture import OWN_KING
 
 Integers = NDArray[np.int64]
 
@@ -14,16 +13,14 @@ Integers = NDArray[np.int64]
 def evaluate(net: QuantisedNet, stm: Sequence[int], nstm: Sequence[int]) -> int:
     """Centipawns for the side to move, from the inputs that are on in each side's view."""
     accumulators = np.stack([_accumulate(net, stm), _accumulate(net, nstm)])  # [2, H]
-    head = net.architecture.output_bucket(len(stm))
+    head = int(net.architecture.heads(np.array(stm)))
     finish = _through_layers if net.architecture.layers else _through_output_layer
     output, one = finish(net, accumulators, head)
     return int(_divide(output * net.constants.scale, one)[0])
 
 
 def _accumulate(net: QuantisedNet, inputs: Sequence[int]) -> Integers:
-    king = next(index - OWN_KING for index in inputs if 0 <= index - OWN_KING < 64)
-    offset, flip = net.architecture.king_view(king)
-    rows = net.arrays["input.weight"][offset + (np.array(inputs) ^ flip)]
+    rows = net.arrays["input.weight"][net.architecture.features.rows(np.array(inputs))]
     accumulator: Integers = rows.sum(axis=0, dtype=np.int64) + net.arrays["input.bias"]
     return accumulator
 

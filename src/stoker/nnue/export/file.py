@@ -13,7 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 from stoker import limits
 from stoker.errors import WeightsError
 from stoker.nnue.export.layout import Constants, QuantisedNet, layout
-from stoker.nnue.model.architecture import MOST_KING_BUCKETS, Architecture
+from stoker.nnue.model.architecture import Architecture
+from stoker.nnue.model.features import MAX_KING_BUCKETS
 from stoker.writing import atomic_path
 
 FORMAT_VERSION = 1
@@ -147,7 +148,7 @@ def _explain_size(path: Path, architecture: Architecture, size: int) -> str:
         f"{path}: no hidden size gives {size:,} bytes with {_name_buckets(architecture)}. "
         "The file is cut, or has another layout."
     )
-    for kings, heads in product(range(MOST_KING_BUCKETS), (1, 2, 4, 8, 16, 32)):
+    for kings, heads in product(range(MAX_KING_BUCKETS), (1, 2, 4, 8, 16, 32)):
         guess = replace(architecture, mirror=True, king_buckets=(kings,) * 32, output_buckets=heads)
         if (fitted := _fit(guess, size)) and fitted.hidden % 32 == 0:
             return f"{message} It would fit hidden {fitted.hidden} with {_name_buckets(fitted)}."

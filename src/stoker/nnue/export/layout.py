@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import ConfigError, WeightsError
-from stoker.nnue.model.architecture import INPUTS, Architecture
+from stoker.nnue.model.architecture import Architecture
 
 INT16_MIN, INT16_MAX = -(1 << 15), (1 << 15) - 1
 
@@ -45,7 +45,7 @@ def layout(architecture: Architecture, constants: Constants) -> list[Array]:
     """The arrays of a net, in the order of its file."""
     hidden, heads, widths = architecture.hidden, architecture.output_buckets, architecture.widths
     arrays = [
-        Array("input.weight", (architecture.input_buckets * INPUTS, hidden), constants.qa),
+        Array("input.weight", architecture.shapes["input.weight"], constants.qa),
         Array("input.bias", (hidden,), constants.qa),
     ]
     if architecture.layers:

@@ -11,17 +11,20 @@ from stoker.nnue.export.layout import (
     element,
     layout,
 )
-from stoker.nnue.model.architecture import INPUTS, MOST_PIECES, Architecture
-
-_MEN_BESIDE_THE_KING = 15
+from stoker.nnue.model.architecture import Architecture
 
 
 def find_overflow(net: QuantisedNet) -> str | None:
     """Describe a 16-bit accumulator or product that may overflow, or return None if none can."""
-    buckets = net.arrays["input.weight"].reshape(-1, INPUTS, net.architecture.hidden)
+    features = net.architecture.features
+    buckets = net.arrays["input.weight"].reshape(-1, features.num_features, net.architecture.hidden)
     bias = net.arrays["input.bias"].astype(np.int64)
-    highest = bias + np.max([_largest_sum(rows.astype(np.int32)) for rows in buckets], axis=0)
-    lowest = bias - np.max([_largest_sum(-rows.astype(np.int32)) for rows in buckets], axis=0)
+    highest = bias + np.max(
+        [features.accumulator_bound(rows.astype(np.int32)) for rows in buckets], axis=0
+    )
+    lowest = bias - np.max(
+        [features.accumulator_bound(-rows.astype(np.int32)) for rows in buckets], axis=0
+    )
     for bound in (highest, lowest):
         if (neuron := _worst_misfit(bound)) is not None:
             return (
@@ -34,7 +37,9 @@ def find_overflow(net: QuantisedNet) -> str | None:
 def largest_safe_weight(architecture: Architecture, constants: Constants) -> float:
     """A net whose weights are all within this fits its file, and can't overflow."""
     bounds = [INT16_MAX / array.factor for array in layout(architecture, constants)]
-    bounds.append(INT16_MAX // (MOST_PIECES + 1) / constants.qa)  # the pieces and the bias
+    bounds.append(
+        INT16_MAX // (architecture.features.max_active + 1) / constants.qa
+    )  # the pieces and the bias
     if _has_16_bit_products(architecture):
         bounds.append(INT16_MAX // constants.qa / constants.qb)
     return min(bounds)
@@ -46,20 +51,6 @@ def _has_16_bit_products(architecture: Architecture) -> bool:
     Unclipped activations and the layers of deeper nets have wider products.
     """
     return architecture.form.clipped and not architecture.layers
-
-
-def _largest_sum(rows: NDArray[np.int32]) -> NDArray[np.int64]:
-    """For each neuron, a bound on the sum of the rows [768, H] that one position can select.
-
-    A side has one king and at most 15 other men, each on a square of its own, and no pawn on a
-    back rank. Sums on the way there may wrap round, since that does no harm in two's complement.
-    """
-    sides = rows.reshape(2, 6, 64, -1)
-    best_man = np.maximum(sides[:, 1:5].max(axis=1), 0)  # [2, 64, H]; 0 is an empty square
-    best_man[:, 8:56] = np.maximum(best_man[:, 8:56], sides[:, 0, 8:56])
-    men = np.sort(best_man, axis=1)[:, -_MEN_BESIDE_THE_KING:].sum(axis=1)
-    bound: NDArray[np.int64] = (men + sides[:, 5].max(axis=1)).sum(axis=0, dtype=np.int64)
-    return bound
 
 
 def _find_product_overflow(net: QuantisedNet) -> str | None:

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from stoker.errors import DataError
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.kernels.fused_dense import DenseLayer
 from stoker.nnue.kernels.sparse_cpu import as_floats, for_c, is_native, threads_for
-from stoker.nnue.model.architecture import INPUTS, MOST_PIECES, Architecture
+from stoker.nnue.model.architecture import Architecture
 
 _HUGE_PAGE = 2 << 20
 _POSITIONS_FOR_A_THREAD = 512  # each has gradients of its own, which must be cleared and added
@@ -34,11 +33,13 @@ def can_fuse(architecture: Architecture, weights: Sequence[Tensor], batch: Spars
     return (
         is_native(*weights, batch.target)
         and max(architecture.widths[1:]) <= _WIDEST_DENSE_LAYER
-        and [tensor.shape for tensor in weights] == _shapes(architecture)
+        and [tensor.shape for tensor in weights] == [*architecture.shapes.values()]
         and not batch.target.requires_grad
         and batch.size < 1 << 31
         and all(
-            inputs.is_cpu and inputs.dtype == torch.int16 and inputs.shape[1] == MOST_PIECES
+            inputs.is_cpu
+            and inputs.dtype == torch.int16
+            and inputs.shape[1] == architecture.features.max_active
             for inputs in (batch.stm, batch.nstm)
         )
     )
@@ -101,19 +102,11 @@ def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
     if max(invalid) >= 0:
         raise DataError(
             f"Position {max(invalid)} of the batch is not valid. Expected the same number of "
-            f"inputs from 0 to {INPUTS - 1} for stm and for nstm, and then only -1."
+            f"inputs from 0 to 767 for stm and for nstm, and then only -1."
         )
     if with_gradients:
         native.run_in_threads(lambda thread: c.stoker_step_unpack(step, thread), step.threads)
     return float(sum(losses))
-
-
-def _shapes(architecture: Architecture) -> list[tuple[int, ...]]:
-    hidden, heads = architecture.hidden, architecture.output_buckets
-    shapes: list[tuple[int, ...]] = [(INPUTS * architecture.input_buckets, hidden), (hidden,)]
-    for inputs, outputs in pairwise(architecture.widths):
-        shapes += [(heads * outputs, inputs), (heads * outputs,)]
-    return shapes
 
 
 @lru_cache(maxsize=16)
@@ -123,8 +116,8 @@ def _describe(library: native.Library, architecture: Architecture) -> Any:
     step.hidden, step.pairwise = architecture.hidden, architecture.pairwise
     step.input_buckets, step.heads = architecture.input_buckets, architecture.output_buckets
     step.activation = architecture.form
-    step.king_offset, step.king_flip = zip(*map(architecture.king_view, range(64)), strict=True)
-    step.head_of = [architecture.output_bucket(pieces) for pieces in range(MOST_PIECES + 1)]
+    step.king_offset, step.king_flip = zip(*architecture.features.king_table or (), strict=True)
+    step.head_of = architecture.head_table
     return step
 
 

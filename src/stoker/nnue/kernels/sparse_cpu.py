@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from stoker import native
 from stoker.errors import DataError
-from stoker.nnue.model.architecture import FORMS, Activation
+from stoker.nnue.model.architecture import ACTIVATIONS, Activation
 
 _ADDITIONS_FOR_A_THREAD = 1 << 20  # fewer are not worth waking one for
 
@@ -70,7 +70,7 @@ def _call(function: str, ctx: Any, indices: Tensor, output: Tensor, *arrays: Ten
     layer = library.ffi.new("StokerLayer *")
     layer.in_features, layer.out_features = ctx.in_features, output.shape[1]
     if ctx.activation:
-        layer.activated, layer.activation = True, FORMS[ctx.activation]
+        layer.activated, layer.activation = True, ACTIVATIONS[ctx.activation]
     layer.size, layer.slots = indices.shape
     layer.indices = library.pointer("int32_t", indices.data_ptr())
     layer.output, *pointers = as_floats(library, output, *arrays)

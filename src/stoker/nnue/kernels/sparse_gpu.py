@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from stoker.native.gpu import Kernel
 from stoker.nnue.kernels.reference import sparse_linear_twin
-from stoker.nnue.model.architecture import FORMS, Activation
+from stoker.nnue.model.architecture import ACTIVATIONS, Activation
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -83,7 +83,7 @@ def _form(activation: Activation | None) -> dict[str, float]:
     """As arguments rather than constants, so that one compilation serves every activation."""
     if activation is None:
         return {"floor": -math.inf, "ceiling": math.inf, "squared": 0}
-    ceiling, squared = FORMS[activation]
+    ceiling, squared = ACTIVATIONS[activation]
     return {"floor": 0.0, "ceiling": ceiling, "squared": int(squared)}
 
 

@@ -1,23 +1,23 @@
-"""The shape of a network, which training, export and integer evaluation all share."""
+"""The shape of a network, which training, export and integer evaluation share. No torch."""
 
 import math
+import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from functools import cached_property
+from itertools import pairwise as consecutive
+from typing import Literal, NamedTuple
 
 from stoker import limits
 from stoker.errors import ConfigError
+from stoker.nnue.model.features import MAX_PIECES, Chess768, FeatureSet, Indices, look_up
 
-INPUTS = 768  # 2 sides, 6 piece types, 64 squares
-OWN_KING = 5 * 64  # the first of its 64 inputs
-MOST_PIECES = 32
-MOST_KING_BUCKETS = 64
-MOST_LAYERS = 8
+MAX_LAYERS = 8
 
 Activation = Literal["screlu", "crelu", "relu", "sqrelu"]
 
 
-class Form(NamedTuple):
-    """Each activation is a clamp from zero up to a ceiling, and then perhaps a square."""
+class ActivationForm(NamedTuple):
+    """Each activation is `clamp(x, 0, ceiling)`, squared or not."""
 
     ceiling: float
     squared: bool
@@ -27,21 +27,20 @@ class Form(NamedTuple):
         return self.ceiling < math.inf
 
 
-FORMS: dict[Activation, Form] = {
-    "screlu": Form(1.0, squared=True),
-    "crelu": Form(1.0, squared=False),
-    "relu": Form(math.inf, squared=False),
-    "sqrelu": Form(math.inf, squared=True),
+ACTIVATIONS: dict[Activation, ActivationForm] = {
+    "screlu": ActivationForm(1.0, squared=True),
+    "crelu": ActivationForm(1.0, squared=False),
+    "relu": ActivationForm(math.inf, squared=False),
+    "sqrelu": ActivationForm(math.inf, squared=True),
 }
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """`(768 x king buckets -> hidden) x 2 -> layers... -> 1`, with a head for each output bucket.
+    """`(features -> hidden) x 2 -> layers... -> 1`, with a head for each output bucket.
 
-    `king_buckets` gives a bucket for each square of the viewer's king: 64 entries from a1, or 32
-    (files a to d) with `mirror`. `pairwise` multiplies the two halves of each side's activated
-    accumulator. `layers` are the widths of further layers, which use the same activation.
+    `mirror` and `king_buckets` are those of Chess768. `pairwise` multiplies the two halves of each
+    activated accumulator. `layers` are the widths of further layers, with the same activation.
     """
 
     hidden: int = 256
@@ -57,62 +56,83 @@ class Architecture:
             raise ConfigError(
                 f"hidden must be a multiple of 8 from 8 to {limits.HIDDEN_SIZE}, not {self.hidden}."
             )
-        if self.activation not in get_args(Activation):
+        check_activation(self.activation)
+        if not 1 <= self.output_buckets <= MAX_PIECES:
             raise ConfigError(
-                f"activation must be one of {', '.join(get_args(Activation))}, "
-                f"not {self.activation!r}."
+                f"output_buckets must be from 1 to {MAX_PIECES}, not {self.output_buckets}."
             )
-        if not 1 <= self.output_buckets <= MOST_PIECES:
-            raise ConfigError(
-                f"output_buckets must be from 1 to {MOST_PIECES}, not {self.output_buckets}."
-            )
-        if len(self.layers) > MOST_LAYERS or not all(
+        if len(self.layers) > MAX_LAYERS or not all(
             1 <= width <= limits.HIDDEN_SIZE for width in self.layers
         ):
             raise ConfigError(
-                f"layers must be at most {MOST_LAYERS} widths from 1 to {limits.HIDDEN_SIZE}, "
+                f"layers must be at most {MAX_LAYERS} widths from 1 to {limits.HIDDEN_SIZE}, "
                 f"not {list(self.layers)}."
             )
-        if self.king_buckets is not None:
-            self._check_king_buckets(self.king_buckets)
+        _ = self.features  # which checks its own settings
 
-    def _check_king_buckets(self, table: tuple[int, ...]) -> None:
-        if len(table) != (32 if self.mirror else 64):
-            raise ConfigError(
-                "king_buckets needs 32 entries (files a to d, own back rank first) with mirror, "
-                f"or 64 without. It has {len(table)}, and mirror is {str(self.mirror).lower()}."
-            )
-        if not all(0 <= bucket < MOST_KING_BUCKETS for bucket in table):
-            raise ConfigError(f"king_buckets must hold numbers from 0 to {MOST_KING_BUCKETS - 1}.")
+    @cached_property
+    def features(self) -> FeatureSet:
+        return Chess768(self.mirror, self.king_buckets)
 
     @property
-    def form(self) -> Form:
-        return FORMS[self.activation]
+    def form(self) -> ActivationForm:
+        return ACTIVATIONS[self.activation]
 
     @property
     def input_buckets(self) -> int:
-        return max(self.king_buckets or (0,)) + 1
+        return self.features.num_buckets
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The width of the joined accumulators, of each further layer, and of the output."""
         return (self.hidden if self.pairwise else 2 * self.hidden, *self.layers, 1)
 
-    def king_view(self, king: int) -> tuple[int, int]:
-        """`(offset, flip)`: with its king on this square, a side sees `offset + (input ^ flip)`."""
-        flip = 7 if self.mirror and king % 8 > 3 else 0
-        entry = 4 * (king // 8) + (king ^ flip) % 8 if self.mirror else king
-        return INPUTS * (self.king_buckets[entry] if self.king_buckets else 0), flip
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each weight and bias by its name in `Network.state_dict()`, from input to output.
+
+        A dense layer holds the outputs of all heads, one head after another.
+        """
+        rows = self.input_buckets * self.features.num_features
+        shapes = {"input.weight": (rows, self.hidden), "input.bias": (self.hidden,)}
+        for depth, (inputs, outputs) in enumerate(consecutive(self.widths)):
+            shapes[f"layers.{depth}.weight"] = (self.output_buckets * outputs, inputs)
+            shapes[f"layers.{depth}.bias"] = (self.output_buckets * outputs,)
+        return shapes
 
     def output_bucket(self, pieces: int) -> int:
         """The head that evaluates a position with this many pieces, kings and pawns included."""
-        pieces_in_a_bucket = -(-MOST_PIECES // self.output_buckets)
+        pieces_in_a_bucket = -(-MAX_PIECES // self.output_buckets)
         return min(max(pieces - 2, 0) // pieces_in_a_bucket, self.output_buckets - 1)
 
+    @cached_property
+    def head_table(self) -> tuple[int, ...]:
+        """`output_bucket` for each number of pieces."""
+        return tuple(map(self.output_bucket, range(MAX_PIECES + 1)))
+
+    def heads(self, indices: Indices) -> Indices:
+        """The output bucket of each position, given one perspective's features."""
+        pieces = (self.features.pieces(indices) >= 0).sum(-1)
+        return look_up(self.head_table, pieces.clip(max=MAX_PIECES))
+
     def __str__(self) -> str:
-        inputs = str(INPUTS) + (f"x{self.input_buckets}" if self.input_buckets > 1 else "")
-        first = f"({inputs}{'hm' if self.mirror else ''} -> {self.hidden})x2"
-        rest = " -> ".join(map(str, self.widths[1:]))
+        head = " -> ".join(map(str, self.widths[1:]))
         if self.output_buckets > 1:
-            rest = f"({rest})x{self.output_buckets}"
-        return f"{first} -> {rest}, {self.activation}{', pairwise' if self.pairwise else ''}"
+            head = f"({head})x{self.output_buckets}"
+        pairwise = ", pairwise" if self.pairwise else ""
+        return f"({self.features} -> {self.hidden})x2 -> {head}, {self.activation}{pairwise}"
+
+
+def check_activation(name: str) -> None:
+    if name not in list(ACTIVATIONS):
+        raise ConfigError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {name!r}.")
+
+
+def read_numbers(text: str) -> tuple[int, ...]:
+    """King buckets or layer widths, as typed or as pasted from a table in an engine's source."""
+    words = re.findall(r"[^\s,;{}\[\]()]+", text)
+    if not words or not all(map(str.isdecimal, words)):
+        raise ValueError(
+            f"expected whole numbers with commas or spaces between them, found {text[:80]!r}"
+        )
+    return tuple(map(int, words))

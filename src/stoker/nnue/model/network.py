@@ -13,7 +13,7 @@ from stoker.errors import ConfigError
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.kernels.fused_cpu import can_fuse, fused_step
 from stoker.nnue.model import layered
-from stoker.nnue.model.architecture import INPUTS, Activation, Architecture
+from stoker.nnue.model.architecture import Activation, Architecture
 from stoker.nnue.model.sparse_linear import SparseLinear, fresh_weights
 from stoker.weights import VarBuilder, linear
 
@@ -46,10 +46,15 @@ class Network(nn.Module):
         vb = fresh_weights() if weights is None else weights
         buckets = self.architecture.input_buckets
         self.input = SparseLinear(
-            INPUTS * buckets, hidden, activation=activation, weights=vb / "input"
+            self.architecture.features.num_features * buckets,
+            hidden,
+            activation=activation,
+            weights=vb / "input",
         )
         self.factoriser = (
-            nn.Parameter(vb.get("factoriser", (INPUTS, hidden), init=0.0))
+            nn.Parameter(
+                vb.get("factoriser", (self.architecture.features.num_features, hidden), init=0.0)
+            )
             if factoriser and buckets > 1
             else None
         )
@@ -86,7 +91,9 @@ class Network(nn.Module):
         """The input weights as an engine gets them: with the factoriser added to each bucket."""
         if self.factoriser is None:
             return self.input.weight
-        by_bucket = torch.unflatten(self.input.weight, 0, (-1, INPUTS))
+        by_bucket = torch.unflatten(
+            self.input.weight, 0, (-1, self.architecture.features.num_features)
+        )
         return (by_bucket + self.factoriser).flatten(0, 1)
 
     @torch.no_grad()
@@ -96,7 +103,9 @@ class Network(nn.Module):
             if parameter is not self.input.weight or self.factoriser is None:
                 parameter.clamp_(-limit, limit)
         if self.factoriser is not None:  # what an engine gets is their sum
-            by_bucket = self.input.weight.unflatten(0, (-1, INPUTS))
+            by_bucket = self.input.weight.unflatten(
+                0, (-1, self.architecture.features.num_features)
+            )
             by_bucket.clamp_(-limit - self.factoriser, limit - self.factoriser)
 
     def extra_repr(self) -> str:

@@ -10,7 +10,7 @@ from stoker.errors import ConfigError, DataError
 from stoker.nnue.kernels.reference import sparse_linear_twin
 from stoker.nnue.kernels.sparse_cpu import NativeSparseLinear, is_native
 from stoker.nnue.kernels.sparse_gpu import TritonSparseLinear, has_kernel
-from stoker.nnue.model.architecture import FORMS, Activation
+from stoker.nnue.model.architecture import ACTIVATIONS, Activation
 from stoker.weights import Normal, VarBuilder
 
 
@@ -36,8 +36,10 @@ class SparseLinear(nn.Module):
                 f"SparseLinear needs sizes from 1 to 2**31 - 1, not {in_features} "
                 f"and {out_features}."
             )
-        if activation is not None and activation not in FORMS:
-            raise ConfigError(f"activation must be one of {', '.join(FORMS)}, not {activation!r}.")
+        if activation is not None and activation not in ACTIVATIONS:
+            raise ConfigError(
+                f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}."
+            )
         self.in_features, self.out_features = in_features, out_features
         self.activation = activation
         vb = fresh_weights() if weights is None else weights

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from stoker.errors import StokerError, StokerWarning
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.model.architecture import INPUTS
 from stoker.nnue.train.config import NnueConfig
 from stoker.nnue.train.load import find_weights, load_network, read_run_config
 from stoker.nnue.train.validation import read_validation
@@ -52,7 +51,7 @@ def fit_piece_squares(positions: SparseBatch, scores: Values) -> Values:
     A network has no such table, so this is its mean opinion. Rarely seen squares are NaN.
     Both sides always have a king, so only the differences between its squares mean anything.
     """
-    side, rows = INPUTS // 2, torch.arange(positions.size)[:, None]
+    side, rows = 6 * 64, torch.arange(positions.size)[:, None]
     leads = torch.zeros(positions.size, side + 1)  # the last column takes what is not a side's own
     for sign, inputs in ((1, positions.stm), (-1, positions.nstm)):
         own = torch.where((inputs >= 0) & (inputs < side), inputs, side).long()

@@ -12,13 +12,12 @@ from stoker.config.schema import Adjustable, InputPath, RecipeConfig, Section, T
 from stoker.nnue.data.settings import LoaderSettings
 from stoker.nnue.export.layout import INT16_MAX, Constants, layout
 from stoker.nnue.model.architecture import (
-    MOST_KING_BUCKETS,
-    MOST_LAYERS,
-    MOST_PIECES,
+    MAX_LAYERS,
     Activation,
     Architecture,
+    read_numbers,
 )
-from stoker.nnue.train.numbers import read_numbers
+from stoker.nnue.model.features import MAX_KING_BUCKETS, MAX_PIECES
 
 
 def _as_list(value: object) -> Sequence[object]:
@@ -39,7 +38,7 @@ def _join_rows(value: object) -> object:
 
 _Files = Annotated[tuple[InputPath, ...], Field(min_length=1), BeforeValidator(_as_paths)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
-_Bucket = Annotated[int, Field(ge=0, lt=MOST_KING_BUCKETS)]
+_Bucket = Annotated[int, Field(ge=0, lt=MAX_KING_BUCKETS)]
 _Width = Annotated[int, Field(ge=1, le=limits.HIDDEN_SIZE)]
 _Constant = Annotated[int, Field(ge=1, le=INT16_MAX)]
 
@@ -90,11 +89,11 @@ class NnueModel(Section):
         True, description="With king buckets, also train input weights that they all share."
     )
     output_buckets: int = Field(
-        1, ge=1, le=MOST_PIECES, description="Heads, of which the number of pieces picks one."
+        1, ge=1, le=MAX_PIECES, description="Heads, of which the number of pieces picks one."
     )
     pairwise: bool = Field(False, description="Multiply the two halves of each accumulator.")
     layers: tuple[_Width, ...] = Field(
-        (), max_length=MOST_LAYERS, description="The widths of further layers, such as `[16, 32]`."
+        (), max_length=MAX_LAYERS, description="The widths of further layers, such as `[16, 32]`."
     )
     clip: float | None = Field(
         1.98, gt=0, description="After each step, weights are clipped to this, to fit in integers."

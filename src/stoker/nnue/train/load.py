@@ -11,7 +11,6 @@ from torch import Tensor
 from stoker.config import load_config
 from stoker.errors import StokerError, StokerWarning, WeightsError
 from stoker.nnue.export.file import FLOAT_SUFFIXES, Description, read_description, read_net
-from stoker.nnue.model.architecture import INPUTS
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig
 from stoker.run.checkpoint.store import read_checkpoint
@@ -65,7 +64,10 @@ def load_network(path: Path, config: NnueConfig) -> Network:
         stored = {name: builder.get(name) for name in builder.names()}
     else:
         stored = _read_quantised(source, _describe(config))
-    factoriser = stored.pop("factoriser", torch.zeros(INPUTS, network.architecture.hidden))
+    factoriser = stored.pop(
+        "factoriser",
+        torch.zeros(network.architecture.features.num_features, network.architecture.hidden),
+    )
     _check_shapes(source, stored | {"factoriser": factoriser}, network)
     _warn_of_another_meaning(source, _describe(config))
     if network.factoriser is not None:
@@ -112,7 +114,7 @@ def _meaning(description: Description) -> dict[str, object]:
 def _check_shapes(path: Path, stored: dict[str, Tensor], network: Network) -> None:
     found = {name: list(tensor.shape) for name, tensor in stored.items()}
     wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
-    wanted["factoriser"] = [INPUTS, network.architecture.hidden]
+    wanted["factoriser"] = [network.architecture.features.num_features, network.architecture.hidden]
     for name in wanted | found:
         if wanted.get(name) != found.get(name):
             raise WeightsError(
