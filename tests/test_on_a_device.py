@@ -78,7 +78,7 @@ def test_modules_follow_the_default_device(card):
 def test_weights_reach_a_device_in_small_pieces(tmp_path, monkeypatch, how):
     path, on_host = tmp_path / "model.safetensors", []
     stoker.save_weights(torch.nn.Linear(256, 256, bias=False), path)
-    monkeypatch.setattr("stoker.weights.files.mapped.WINDOW_BYTES", 4096)
+    monkeypatch.setattr("stoker.weights.files.safetensors.WINDOW_BYTES", 4096)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):

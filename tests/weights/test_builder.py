@@ -144,7 +144,7 @@ def test_bad_arguments_are_refused_at_once(vb):
             bad()
 
 
-def test_zeros_ignores_the_hint():
+def test_zeros_ignores_the_initializer():
     part = VarBuilder.zeros(dtype=torch.float16).get("w", (5, 2), init=1.0, shard=(0, 0, 2))
     assert (part.tolist(), part.dtype) == ([[0, 0]] * 3, torch.float16)
 
@@ -175,7 +175,7 @@ def test_fresh_gives_the_same_tensor_again():
 
 
 @pytest.mark.parametrize(
-    ("hint", "oracle"),
+    ("init", "oracle"),
     [
         (None, nn.init.zeros_),
         (3, lambda t: t.fill_(3)),
@@ -189,11 +189,11 @@ def test_fresh_gives_the_same_tensor_again():
         ),
     ],
 )
-def test_hints_have_torchs_distributions(hint, oracle):
+def test_initializers_have_torchs_distributions(init, oracle):
     torch.manual_seed(0)
     shape, levels = (200, 50, 5), torch.tensor([0.01, 0.2, 0.5, 0.8, 0.99])
     expected = oracle(torch.empty(shape))
-    made = VarBuilder.fresh().get("w", shape, init=hint)
+    made = VarBuilder.fresh().get("w", shape, init=init)
     tolerance = 0.06 * expected.std().item()
     torch.testing.assert_close(
         made.quantile(levels), expected.quantile(levels), rtol=0, atol=tolerance

@@ -1,6 +1,6 @@
-"""Weights in and out of modules: a builder for your own models, and a loader for any other.
+"""Load and save weights: a builder for your own models, and a loader for any other module.
 
-Names load on first use, so that listing a safetensors file doesn't wait for torch.
+Exports are imported on first use, so that listing a safetensors file doesn't wait for torch.
 """
 
 from typing import TYPE_CHECKING
@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING
 from stoker.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from stoker.weights.builder import VarBuilder
-    from stoker.weights.empty import empty_weights
-    from stoker.weights.files.sources import Backend
+    from stoker.weights.builder import VarBuilder, embedding, layer_norm, linear
+    from stoker.weights.files.weight_file import Backend
     from stoker.weights.initializers import Constant, Init, Kaiming, Normal, Uniform
-    from stoker.weights.layers import embedding, layer_norm, linear
-    from stoker.weights.load import load_weights
-    from stoker.weights.report import LoadReport
+    from stoker.weights.load import LoadReport, load_weights
+    from stoker.weights.module_state import empty_weights
     from stoker.weights.save import save_weights
 
 __all__ = [
@@ -37,13 +35,11 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "builder": ["VarBuilder"],
-        "empty": ["empty_weights"],
+        "builder": ["VarBuilder", "embedding", "layer_norm", "linear"],
+        "files.weight_file": ["Backend"],
         "initializers": ["Constant", "Init", "Kaiming", "Normal", "Uniform"],
-        "layers": ["embedding", "layer_norm", "linear"],
-        "load": ["load_weights"],
-        "report": ["LoadReport"],
+        "load": ["LoadReport", "load_weights"],
+        "module_state": ["empty_weights"],
         "save": ["save_weights"],
-        "files.sources": ["Backend"],
     },
 )

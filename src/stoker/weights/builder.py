@@ -1,20 +1,21 @@
-"""VarBuilder: one constructor that both loads a model and initialises it."""
+"""VarBuilder, with which one constructor both loads and initialises a model, and its layers."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch
+from torch import nn
 
 from stoker.errors import ConfigError, SetupError, WeightsError
-from stoker.weights.files.checkpoint import Checkpoint
 from stoker.weights.files.locate import Location, locate
-from stoker.weights.files.mapped import SafetensorsBuffer
-from stoker.weights.files.sources import Backend, Request, Source, Tensors
-from stoker.weights.fresh import Fresh, Zeros
-from stoker.weights.initializers import Constant, Init
+from stoker.weights.files.safetensors import SafetensorsBuffer
+from stoker.weights.files.shards import Shards
+from stoker.weights.files.weight_file import Backend, BackendFile, Request, WeightFile
+from stoker.weights.initializers import Constant, Fresh, Init, Normal, Uniform, Zeros
 from stoker.weights.names import Rename, join, renamer, shape_mismatch, suggest
 
 if TYPE_CHECKING:
@@ -27,9 +28,9 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class View:
-    """A place in one source."""
+    """One source of tensors, with a prefix and renames."""
 
-    source: Source | Fresh | Zeros
+    source: WeightFile | Fresh | Zeros
     prefix: str = ""
     renames: tuple[Callable[[str], str], ...] = ()
 
@@ -37,22 +38,17 @@ class View:
         name = join(self.prefix, name)
         for rename in self.renames:
             name = rename(name)
-        return self.source.ties.get(name, name) if isinstance(self.source, Source) else name
+        return self.source.ties.get(name, name) if isinstance(self.source, WeightFile) else name
 
     def holds(self, name: str) -> bool:
-        if isinstance(self.source, Zeros):
-            return True
-        held = self.source.made if isinstance(self.source, Fresh) else self.source.names
-        return self.stored_name(name) in held
+        return isinstance(self.source, Zeros) or self.stored_name(name) in self.source.names
 
     def names(self) -> list[str]:
         """The stored names under the prefix, without it."""
-        if isinstance(self.source, Source):
-            held = [*self.source.names, *self.source.ties]
-        else:
-            held = list(self.source.made) if isinstance(self.source, Fresh) else []
+        aliases = self.source.ties if isinstance(self.source, WeightFile) else {}
+        names = [*self.source.names, *aliases]
         start = f"{self.prefix}." if self.prefix else ""
-        return [name.removeprefix(start) for name in held if name.startswith(start)]
+        return [name.removeprefix(start) for name in names if name.startswith(start)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +58,7 @@ class VarBuilder:
     Views are cheap and safe to share between threads. No tensor is read until `get` asks for it.
     """
 
-    _views: tuple[View, ...]  # asked in order
+    _views: tuple[View, ...]  # searched in order
     dtype: torch.dtype | None = None  # of floating tensors; None leaves them as they are stored
     device: torch.device | None = None  # None is the CPU
 
@@ -76,7 +72,7 @@ class VarBuilder:
         revision: str | None = None,
     ) -> VarBuilder:
         """A file, a list of files, an index, a folder, or a Hub id at a `revision`."""
-        return cls((View(Checkpoint(locate(source, revision))),)).to(device, dtype)
+        return cls((View(Shards(locate(source, revision))),)).to(device, dtype)
 
     @classmethod
     def from_bytes(
@@ -93,24 +89,24 @@ class VarBuilder:
         dtype: torch.dtype | None = None,
         device: Device | None = None,
     ) -> VarBuilder:
-        return cls((View(Tensors("the dictionary", dict(tensors))),)).to(device, dtype)
+        return cls((View(BackendFile("the dictionary", dict(tensors))),)).to(device, dtype)
 
     @classmethod
     def from_backend(
         cls, backend: Backend, *, dtype: torch.dtype | None = None, device: Device | None = None
     ) -> VarBuilder:
-        return cls((View(Tensors(type(backend).__name__, backend)),)).to(device, dtype)
+        return cls((View(BackendFile(type(backend).__name__, backend)),)).to(device, dtype)
 
     @classmethod
     def zeros(cls, *, dtype: torch.dtype | None = None, device: Device | None = None) -> VarBuilder:
-        """Zeros under every name, whatever the init hint."""
+        """Zeros under every name, whatever the initializer."""
         return cls((View(Zeros()),)).to(device, dtype)
 
     @classmethod
     def fresh(
         cls, seed: int = 0, *, dtype: torch.dtype | None = None, device: Device | None = None
     ) -> VarBuilder:
-        """New tensors from their init hints, each seeded by `seed` and its full name."""
+        """New tensors from their initializers, each seeded by `seed` and its full name."""
         return cls((View(Fresh(seed)),)).to(device, dtype)
 
     @property
@@ -120,9 +116,7 @@ class VarBuilder:
     @property
     def metadata(self) -> dict[str, str]:
         """The strings in the headers of safetensors files."""
-        return {
-            key: text for source in self._stored()[::-1] for key, text in source.metadata.items()
-        }
+        return {key: text for file in self._files()[::-1] for key, text in file.metadata.items()}
 
     def pp(self, name: str | int) -> VarBuilder:
         """Push a prefix: `vb.pp("layers").pp(0)`, or `vb / "layers" / 0`."""
@@ -145,7 +139,7 @@ class VarBuilder:
             device, dtype = None, device
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ConfigError(f"Expected a floating dtype such as torch.bfloat16, found {dtype!r}.")
-        chosen = self.device if device is None else _usable(device)
+        chosen = self.device if device is None else _checked_device(device)
         return replace(self, dtype=dtype or self.dtype, device=chosen)
 
     def rename(self, rename: Rename) -> VarBuilder:
@@ -159,7 +153,7 @@ class VarBuilder:
 
     def otherwise(self, fallback: VarBuilder) -> VarBuilder:
         """Take from `fallback` the names that this builder lacks. A wrong shape stays an error."""
-        # Or else two layers that each fall back on the same fresh builder would share "weight".
+        # Without a prefix, two layers that fall back on one fresh builder would share "weight".
         added = (
             replace(view, prefix=view.prefix or self.prefix)
             if isinstance(view.source, Fresh)
@@ -188,14 +182,14 @@ class VarBuilder:
         request = Request(self.device or CPU, dtype, self.dtype, shard)
         for view in self._views:
             source, stored = view.source, view.stored_name(name)
-            if not isinstance(source, Source):
-                hint = Constant(init) if isinstance(init, int | float) else init
-                return source.make(stored, expected, hint, request)
+            if not isinstance(source, WeightFile):
+                initializer = Constant(init) if isinstance(init, int | float) else init
+                return source.make(stored, expected, initializer, request)
             if stored in source.names:
-                if expected is not None and (found := source.entry(stored).shape) != expected:
+                if expected is not None and (found := source.info(stored).shape) != expected:
                     mismatch = shape_mismatch(expected, found)
                     raise WeightsError(f"{source.label}: {stored}: {mismatch}.")
-                source.asked.add(stored)
+                source.requested.add(stored)
                 return source.read(stored, request)
         raise self._missing(name)
 
@@ -207,8 +201,8 @@ class VarBuilder:
         return list(dict.fromkeys(name for view in self._views for name in view.names()))
 
     def unused(self) -> list[str]:
-        """The full stored names that nobody has asked for, through any view of these sources."""
-        return sorted({n for s in self._stored() for n in s.names if n not in s.asked})
+        """The full stored names that have not been read, through any view of these sources."""
+        return sorted({n for s in self._files() for n in s.names if n not in s.requested})
 
     def __repr__(self) -> str:
         sources = " or ".join(view.source.label for view in self._views)
@@ -218,28 +212,66 @@ class VarBuilder:
     def __deepcopy__(self, memo: object) -> VarBuilder:
         return self  # so that a module which keeps its builder can be copied
 
-    def _stored(self) -> list[Source]:
-        return [view.source for view in self._views if isinstance(view.source, Source)]
+    def _files(self) -> list[WeightFile]:
+        return [view.source for view in self._views if isinstance(view.source, WeightFile)]
 
     def _missing(self, name: str) -> WeightsError:
         path, stored = join(self.prefix, name), self._views[0].stored_name(name)
         renamed = "" if stored == path else f" (renamed from {path})"
-        labels = " or ".join(source.label for source in self._stored())
+        labels = " or ".join(source.label for source in self._files())
         nearest = suggest(stored, self.root().names())
         return WeightsError(f"There is no tensor {stored}{renamed} in {labels}.{nearest}")
 
 
 def _check_arguments(name: str, init: object, dtype: object) -> None:
-    """Even a hint that this source ignores, since the constructor will meet other sources."""
+    """Check `init` even if this source ignores it: the same constructor will get other sources."""
     if not (init is None or isinstance(init, int | float) or callable(init)):
-        raise ConfigError(f"{name}: expected a number or a hint such as Normal(), found {init!r}.")
+        raise ConfigError(
+            f"{name}: expected an initializer such as Normal() or 0.0, found {init!r}."
+        )
     if not (dtype is None or isinstance(dtype, torch.dtype)):
         raise ConfigError(f"{name}: expected a dtype such as torch.bfloat16, found {dtype!r}.")
 
 
-def _usable(device: Device) -> torch.device:
+def _checked_device(device: Device) -> torch.device:
     try:
         return torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:  # all are torch's ways
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:  # torch raises each
         reason = str(error).partition("\n")[0]
         raise SetupError(f"Weights can't go to the device {device!r}: {reason}") from error
+
+
+def linear(
+    vb: VarBuilder,
+    in_features: int,
+    out_features: int,
+    *,
+    bias: bool = True,
+    init: Init | float | None = None,
+) -> nn.Linear:
+    """`init` is the weight's initializer. The default is torch's own."""
+    bound = 1 / math.sqrt(max(in_features, 1))
+    default = Uniform(-bound, bound)
+    layer = nn.Linear(in_features, out_features, bias, device="meta")
+    _set_parameters(layer, vb, weight=default if init is None else init, bias=default)
+    return layer
+
+
+def embedding(
+    vb: VarBuilder, num_embeddings: int, embedding_dim: int, *, init: Init | float | None = None
+) -> nn.Embedding:
+    shape = (num_embeddings, embedding_dim)
+    weight = vb.get("weight", shape, init=Normal() if init is None else init)
+    layer: nn.Embedding = nn.Embedding.from_pretrained(weight, freeze=False)
+    return layer
+
+
+def layer_norm(vb: VarBuilder, size: int, *, eps: float = 1e-5, bias: bool = True) -> nn.LayerNorm:
+    layer = nn.LayerNorm(size, eps, bias=bias, device="meta")
+    _set_parameters(layer, vb, weight=1.0, bias=0.0)
+    return layer
+
+
+def _set_parameters(layer: nn.Module, vb: VarBuilder, **inits: Init | float) -> None:
+    for name, empty in list(layer.named_parameters()):
+        setattr(layer, name, nn.Parameter(vb.get(name, empty.shape, init=inits[name])))

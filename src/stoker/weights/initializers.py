@@ -1,16 +1,20 @@
-"""Init hints: how `VarBuilder.fresh` fills a tensor. Stored weights ignore them."""
+"""Initializers, and the `fresh` and `zeros` sources, which create each tensor on request."""
 
+import hashlib
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import torch
 
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, WeightsError
+from stoker.weights.files.weight_file import Request
+from stoker.weights.names import shape_mismatch
 
 Init: TypeAlias = Callable[[torch.Tensor, torch.Generator], object]
-"""Fills a tensor in place, and draws only from the generator."""
+"""Fills a tensor in place, using only the RNG that it is given. Only `fresh` calls it."""
 
 
 @dataclass(frozen=True)
@@ -69,3 +73,58 @@ class Kaiming:
         bound = std * math.sqrt(3)
         draw = Normal(0, std) if self.distribution == "normal" else Uniform(-bound, bound)
         draw(tensor, generator)
+
+
+class Zeros:
+    label = "zeros"
+    names = ()
+
+    def make(
+        self, name: str, shape: tuple[int, ...] | None, init: Init | None, request: Request
+    ) -> torch.Tensor:
+        zero = torch.zeros((), device="cpu")
+        return request.copy_of(zero.expand(_require_shape(name, shape)), name)
+
+
+class Fresh:
+    """Values depend on the seed and the name alone: not on order, device or the global seed."""
+
+    label = "fresh weights"
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._lock = threading.RLock()
+        self._made: dict[str, torch.Tensor] = {}
+        self.names = self._made.keys()
+
+    def make(
+        self, name: str, shape: tuple[int, ...] | None, init: Init | None, request: Request
+    ) -> torch.Tensor:
+        with self._lock:
+            if name not in self._made:
+                dtype = request.dtype_for(torch.get_default_dtype())
+                drawn = self._draw(name, _require_shape(name, shape), init, dtype)
+                self._made[name] = drawn.to(request.device, dtype)
+            tensor = self._made[name]
+        if shape is not None and shape != tensor.shape:
+            raise WeightsError(f"{name} was made before: {shape_mismatch(shape, tensor.shape)}.")
+        if request.shard:
+            return request.copy_of(tensor, name)
+        return tensor.to(request.device, request.dtype_for(tensor.dtype))
+
+    def _draw(
+        self, name: str, shape: tuple[int, ...], init: Init | None, dtype: torch.dtype
+    ) -> torch.Tensor:
+        # Random values are drawn in float32, so every dtype gets the same ones, rounded.
+        exact = isinstance(init, Constant)
+        tensor = torch.zeros(shape, dtype=dtype if exact else torch.float32, device="cpu")
+        if init:
+            digest = hashlib.sha256(f"{self._seed}:{name}".encode()).digest()
+            init(tensor, torch.Generator().manual_seed(int.from_bytes(digest[:8], "little")))
+        return tensor
+
+
+def _require_shape(name: str, shape: tuple[int, ...] | None) -> tuple[int, ...]:
+    if shape is None or any(size < 0 for size in shape):
+        raise WeightsError(f"{name} is not stored, so it needs a shape to be made: found {shape}.")
+    return shape

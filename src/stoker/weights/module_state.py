@@ -1,23 +1,34 @@
-"""Names and tensors as a file holds them, for weights and for a run's checkpoints alike."""
+"""A module's tensors: naming them for a file, replacing them, and building them on the meta device.
 
+Every use of nn.Module's private attributes in this package is here.
+"""
+
+import copy
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
-WRAPPER_PARTS = ("module", "_orig_mod")  # that DistributedDataParallel and torch.compile add
+from stoker.weights.names import WRAPPER_PARTS, join
 
 
 def plain_state(module: nn.Module) -> dict[str, Any]:
+    """The `state_dict`, with the names that the unwrapped module would have."""
     return {plain_name(module, key): value for key, value in module.state_dict().items()}
 
 
 def plain_name(module: nn.Module, key: str) -> str:
-    """A `state_dict` key without what DDP and torch.compile add to it, at any depth."""
-    compiler = sys.modules.get("torch._dynamo.eval_frame")  # slow to import, if nothing did yet
+    """A `state_dict` key without the parts that DDP and torch.compile add, at any depth."""
+    compiler = sys.modules.get("torch._dynamo.eval_frame")  # slow to import; absent if unused
     compiled = (compiler.OptimizedModule,) if compiler else ()
     kept = []
     owner: object = module
@@ -30,7 +41,7 @@ def plain_name(module: nn.Module, key: str) -> str:
 
 
 def separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Contiguous CPU tensors that share no memory, as safetensors wants, with few copies."""
+    """Contiguous CPU tensors that share no memory, as safetensors requires, with few copies."""
     separated, storages = {}, set()
     for name, tensor in tensors.items():
         dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -38,3 +49,149 @@ def separate(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         separated[name] = dense.clone() if storage in storages else dense
         storages.add(storage)
     return separated
+
+
+@dataclass(eq=False)
+class ModuleTensor:
+    """One parameter or buffer. A tied one has several names and owners."""
+
+    tensor: torch.Tensor
+    path: str
+    owners: list[tuple[nn.Module, str]] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)  # in the state_dict: none if not persistent
+    untied: bool = False  # `tensor` stays with the ModuleTensor that this was split from
+
+    def untie(self, module: nn.Module, name: str) -> "ModuleTensor":
+        """Split `name` off as a new ModuleTensor. The module changes only on its `assign`."""
+        prefix, _, attribute = name.rpartition(".")
+        owner = (module.get_submodule(prefix), attribute)
+        self.names.remove(name)
+        self.owners = [other for other in self.owners if other != owner]
+        return ModuleTensor(self.tensor, name, [owner], [name], untied=True)
+
+    def assign(self, value: torch.Tensor) -> None:
+        """A tensor that has values keeps its identity, so optimizers still hold the right one."""
+        old = self.tensor
+        if isinstance(old, nn.UninitializedParameter | nn.UninitializedBuffer):
+            old.materialize(value.shape, value.device, value.dtype)
+        if old.is_meta or value.is_meta or self.untied:
+            self._replace(value)
+        elif (old.dtype, old.device) == (value.dtype, value.device) and 0 not in old.stride():
+            with torch.no_grad():
+                old.copy_(value)
+        else:
+            old.grad, old.data = None, value
+
+    def _replace(self, value: torch.Tensor) -> None:
+        """Avoids setattr, which inside `empty_weights` would move a parameter to meta again."""
+        old = self.tensor
+        parameter = _parameter_like(old, value) if isinstance(old, nn.Parameter) else None
+        for module, attribute in self.owners:
+            if attribute in module._parameters:
+                module._parameters[attribute] = parameter
+            else:
+                module._buffers[attribute] = value if parameter is None else parameter
+
+
+def module_tensors(module: nn.Module) -> tuple[list[ModuleTensor], list[str]]:
+    """Each distinct tensor, and the names of any state that is neither a parameter nor a buffer."""
+    targets: dict[int, ModuleTensor] = {}
+    for prefix, owner in module.named_modules():
+        for attribute, tensor in (owner._parameters | owner._buffers).items():
+            if tensor is not None:
+                new = ModuleTensor(tensor, join(prefix, attribute))
+                targets.setdefault(id(tensor), new).owners.append((owner, attribute))
+    extra_state = []
+    for name, value in module.state_dict(keep_vars=True).items():
+        if id(value) in targets:
+            targets[id(value)].names.append(name)
+        else:
+            extra_state.append(name)
+    return list(targets.values()), extra_state
+
+
+def initial_values(module: nn.Module, layer: nn.Module) -> dict[str, torch.Tensor]:
+    """The initial values of a layer's own tensors. A copy is initialised, not the layer."""
+    if (initialise := _initializer(module, layer)) is None:
+        return {}
+    own = {id(tensor) for tensor in (layer._parameters | layer._buffers).values()}
+    placeholders = {
+        id(tensor): _placeholder(tensor, "cpu" if id(tensor) in own else "meta")
+        for tensor in (*layer.parameters(), *layer.buffers())
+    }
+    initialise(copied := copy.deepcopy(layer, placeholders))
+    made = (*copied.named_parameters(recurse=False), *copied.named_buffers(recurse=False))
+    return {name: t.detach() for name, t in made if not (t.is_meta or t.isnan().any())}
+
+
+def _initializer(module: nn.Module, layer: nn.Module) -> Callable[[nn.Module], object] | None:
+    """torch's `reset_parameters`, or the `_init_weights` of a transformers model."""
+    models = [m for m in module.modules() if hasattr(m, "_init_weights") and layer in m.modules()]
+    of_model = getattr(models[-1], "_init_weights", None) if models else None
+    of_attention = getattr(type(layer), "_reset_parameters", of_model)
+    return getattr(type(layer), "reset_parameters", of_attention)
+
+
+def _placeholder(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    """NaN shows which tensors the initializer skips. Flags that say "initialised" are dropped."""
+    data = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=device)
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+
+
+class _MetaDeviceHook:
+    """Moves new parameters to the meta device, in the threads that are inside `empty_weights`.
+
+    torch's hooks are process-wide, and the threads share one: torch iterates over its hooks
+    without a lock, and fails if one is added or removed meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._handle: RemovableHandle | None = None
+        self._threads: list[int] = []  # once for each block that is open
+        self._meta_copies = WeakIdKeyDictionary()  # a parameter registered twice stays one
+
+    def enter(self, thread: int) -> None:
+        hook: Callable[..., Any] = self._empty  # torch's annotation lacks the return value
+        with self._lock:
+            self._handle = self._handle or register_module_parameter_registration_hook(hook)
+            self._threads.append(thread)
+
+    def leave(self, thread: int) -> None:
+        with self._lock:
+            self._threads.remove(thread)
+            if self._handle and not self._threads:
+                self._handle.remove()
+                self._handle, self._meta_copies = None, WeakIdKeyDictionary()
+
+    def _empty(self, module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        is_inside = threading.get_ident() in self._threads
+        if not is_inside or parameter.is_meta or nn.parameter.is_lazy(parameter):
+            return None
+        empty = _parameter_like(parameter, torch.empty_like(parameter, device="meta"))
+        meta_copy: nn.Parameter = self._meta_copies.setdefault(parameter, empty)
+        return meta_copy
+
+
+_META_DEVICE_HOOK = _MetaDeviceHook()
+
+
+@contextmanager
+def empty_weights() -> Iterator[None]:
+    """Parameters that this thread gives to modules go to the meta device. Buffers stay real.
+
+    `load_weights` then fills them. Other threads build their modules as usual.
+    """
+    thread = threading.get_ident()
+    _META_DEVICE_HOOK.enter(thread)
+    try:
+        yield
+    finally:
+        _META_DEVICE_HOOK.leave(thread)
+
+
+def _parameter_like(parameter: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
+    """A parameter of the same class and attributes, with other data."""
+    copied = torch.Tensor._make_subclass(type(parameter), data, parameter.requires_grad)
+    vars(copied).update(vars(parameter))
+    return copied

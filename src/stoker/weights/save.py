@@ -1,4 +1,4 @@
-"""Write safetensors: whole or not at all, with tied tensors once, and in shards if asked."""
+"""Write safetensors atomically, with each tied tensor once, and in shards if asked."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def save_weights(
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int | None = None,
 ) -> Path:
-    """Save to a .safetensors file, or as model.safetensors in a folder. Return what to open.
+    """Save to a .safetensors file, or as model.safetensors in a folder. Return the path to open.
 
     Past `max_shard_bytes` the result is shards and an index, as transformers lays them out.
     `VarBuilder.open(path).metadata` gives the metadata back.
@@ -50,25 +50,25 @@ def save_weights(
     tensors, ties = _without_ties(_tensors_of(weights, target))
     shards = _split(tensors, max_shard_bytes)
     index = target.with_name(target.name + INDEX_SUFFIX)
-    with _taking_turns(target.parent):
+    with _folder_lock(target.parent):
         superseded = _shards_of(index)
         if len(shards) == 1:
             _write(target, tensors, strings, ties)
             _remove([index, *superseded])
             return target
         _write_shards(target, index, shards, strings, ties)
-        _remove([target, *superseded - _shards_of(index)])  # a lost shard's name was free
+        _remove([target, *superseded - _shards_of(index)])  # names may have been reused
         return index
 
 
 @contextmanager
-def _taking_turns(folder: Path) -> Iterator[None]:
-    """Ranks that all save would otherwise remove each other's shards."""
+def _folder_lock(folder: Path) -> Iterator[None]:
+    """Without the lock, ranks that save to one folder would remove each other's shards."""
     with ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl
 
-            with suppress(OSError):  # some disks can't lock, and writing tells of any other fault
+            with suppress(OSError):  # some disks can't lock; the write reports any other error
                 folder.mkdir(parents=True, exist_ok=True)
                 descriptor = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
@@ -92,23 +92,23 @@ def _tensors_of(
         weights = plain_state(weights)
     for name, tensor in weights.items():
         if not isinstance(name, str) or name == METADATA:
-            fault = "can't be a tensor's name"
+            problem = "can't be a tensor's name"
         elif not isinstance(tensor, torch.Tensor):
-            fault = f"is a {type(tensor).__name__}, not a tensor"
+            problem = f"is a {type(tensor).__name__}, not a tensor"
         elif tensor.is_meta or nn.parameter.is_lazy(tensor):
-            fault = "has no values yet: load or initialise it first"
+            problem = "has no values yet: load or initialise it first"
         elif tensor.layout != torch.strided or tensor.dtype not in _STORABLE:
-            fault = f"is {tensor.layout} {tensor.dtype}, which safetensors can't hold"
+            problem = f"is {tensor.layout} {tensor.dtype}, which safetensors can't hold"
         else:
             continue
-        raise WeightsError(f"Could not save {target}: {name!r} {fault}.")
+        raise WeightsError(f"Could not save {target}: {name!r} {problem}.")
     return weights
 
 
 def _without_ties(
     tensors: Mapping[str, torch.Tensor],
 ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Each tensor under its first name, and for each later name that first one."""
+    """Each tensor under its first name, and {alias: first name} for its other names."""
     first_names: dict[object, str] = {}
     kept, ties = {}, {}
     for name, tensor in tensors.items():
@@ -140,7 +140,7 @@ def _write_shards(
     metadata: dict[str, str],
     ties: dict[str, str],
 ) -> None:
-    """No earlier shard is touched, so the checkpoint changes in one step, with its index."""
+    """Write the shards under unused names, so that replacing the index is the one atomic change."""
     files = dict(zip(_free_paths(target, len(shards)), shards, strict=True))
     content = {
         "metadata": {"total_size": sum(t.nbytes for shard in shards for t in shard.values())},
@@ -170,17 +170,17 @@ def _write(
         metadata = metadata | {TIES: json.dumps({"version": TIES_VERSION, "names": aliases})}
     with atomic_path(path) as partial:
         partial.touch()
-        usual_mode = partial.stat().st_mode
+        default_mode = partial.stat().st_mode
         try:
             save_file(separate(tensors), partial, metadata)
         except SafetensorError as error:
             raise SetupError(f"Could not write {path}: {error}.") from error
-        partial.chmod(usual_mode)  # the library's files are private to their owner
+        partial.chmod(default_mode)  # safetensors' files are private to their owner
         _sort_metadata(partial)
 
 
 def _sort_metadata(path: Path) -> None:
-    """The library writes metadata in a random order, but equal weights should give equal files."""
+    """safetensors writes metadata in a random order, but equal weights should give equal files."""
     with path.open("r+b") as file:
         length = int.from_bytes(file.read(LENGTH_BYTES), "little")
         header = json.loads(file.read(length))
@@ -192,7 +192,7 @@ def _sort_metadata(path: Path) -> None:
 
 
 def _shards_of(index: Path) -> set[Path]:
-    """The shards that an earlier save left under this name. Other files are not ours to remove."""
+    """The shards of an earlier save under this name, and no other file that the index lists."""
     try:
         names = set(read_weight_map(index).values())
     except WeightsError:

@@ -7,24 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker.terminal import format_bytes, format_count, format_table, printable
-from stoker.weights.files.formats import format_of, naming_failures, read_header
-from stoker.weights.files.header import Entry
+from stoker.weights.files.header import TensorInfo, format_of, read_errors, read_header
 from stoker.weights.files.hub import Repository
 from stoker.weights.files.locate import Location, is_hub_id, locate
 from stoker.weights.names import fold_numbers, natural_order
 
-_DEPTH = 32  # the rest of a longer name is shown as one part
+MAX_DEPTH = 32  # the rest of a longer name is shown as one part
 
 
 @dataclass
 class _Node:
-    entry: Entry | None = None  # a name can be both a tensor and a prefix
+    info: TensorInfo | None = None  # a name can be both a tensor and a prefix
     children: dict[str, "_Node"] = field(default_factory=dict)
     nbytes: int = 0
 
     def layout(self) -> tuple[object, ...]:
         """Equal for layers whose names, shapes and dtypes are all equal."""
-        return self.entry, frozenset((name, node.layout()) for name, node in self.children.items())
+        return self.info, frozenset((name, node.layout()) for name, node in self.children.items())
 
 
 def describe(location: Location, revision: str | None) -> str:
@@ -32,39 +31,39 @@ def describe(location: Location, revision: str | None) -> str:
     if on_hub and (remote := Repository(str(location), revision).read_headers()):
         return _draw(str(location), *remote)
     files = locate(location, revision)
-    listed = {path: _entries_in(path) for path in files.paths}
-    entries = {name: listed[path][name] for name, path in files.route(listed).items()}
-    return _draw(files.label, entries, len(files.paths))
+    listed = {path: _list_tensors(path) for path in files.paths}
+    tensors = {name: listed[path][name] for name, path in files.route(listed).items()}
+    return _draw(files.label, tensors, len(files.paths))
 
 
-def _draw(label: str, entries: Mapping[str, Entry], file_count: int) -> str:
-    root = _grow(entries)
-    values = sum(math.prod(entry.shape) for entry in entries.values())
-    counts = [_plural(len(entries), "tensor"), f"{format_count(values)} values"]
+def _draw(label: str, tensors: Mapping[str, TensorInfo], file_count: int) -> str:
+    root = _build_tree(tensors)
+    values = sum(math.prod(info.shape) for info in tensors.values())
+    counts = [_plural(len(tensors), "tensor"), f"{format_count(values)} values"]
     total = f"{format_bytes(root.nbytes)} in {_plural(file_count, 'file')}"
     title = printable(f"{label}: {', '.join(counts)}, {total}")
     return f"{title}\n{format_table(_rows(root, ''), right=[3])}".rstrip()
 
 
-def _entries_in(path: Path) -> Mapping[str, Entry]:
+def _list_tensors(path: Path) -> Mapping[str, TensorInfo]:
     if format_of(path) == "safetensors":
-        with naming_failures(path), path.open("rb") as file:
-            return read_header(file, str(path)).entries
-    from stoker.weights.files.checkpoint import open_file  # only the other formats need torch
+        with read_errors(path), path.open("rb") as file:
+            return read_header(file, str(path)).tensors
+    from stoker.weights.files.shards import open_file  # only the other formats need torch
 
     source = open_file(path)
-    return {name: source.entry(name) for name in source.names}
+    return {name: source.info(name) for name in source.names}
 
 
-def _grow(entries: Mapping[str, Entry]) -> _Node:
+def _build_tree(tensors: Mapping[str, TensorInfo]) -> _Node:
     root = _Node()
-    for name, entry in entries.items():
+    for name, info in tensors.items():
         node = root
-        for part in name.split(".", _DEPTH):
-            node.nbytes += entry.nbytes
+        for part in name.split(".", MAX_DEPTH):
+            node.nbytes += info.nbytes
             node = node.children.setdefault(part, _Node())
-        node.entry = entry
-        node.nbytes += entry.nbytes
+        node.info = info
+        node.nbytes += info.nbytes
     return root
 
 
@@ -79,11 +78,11 @@ def _folded(node: _Node) -> list[tuple[str, _Node, int]]:
 def _rows(parent: _Node, indent: str) -> Iterator[tuple[str, str, str, str]]:
     children = _folded(parent)
     for place, (label, node, copies) in enumerate(children, 1):
-        while not node.entry and len(only := _folded(node)) == 1:
+        while not node.info and len(only := _folded(node)) == 1:
             [(part, node, times)] = only
             label, copies = f"{label}.{part}", copies * times
         branch, stem = ("└─ ", "   ") if place == len(children) else ("├─ ", "│  ")
-        shape, dtype = (str(list(node.entry.shape)), node.entry.dtype) if node.entry else ("", "")
+        shape, dtype = (str(list(node.info.shape)), node.info.dtype) if node.info else ("", "")
         times_each = f"{copies} x " if copies > 1 else ""
         yield indent + branch + label, shape, dtype, times_each + format_bytes(node.nbytes)
         yield from _rows(node, indent + stem)

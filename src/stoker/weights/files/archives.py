@@ -14,27 +14,26 @@ import torch
 
 from stoker import limits
 from stoker.errors import WeightsError
-from stoker.weights.files.formats import HeldFile
-from stoker.weights.files.header import GET_AGAIN, Entry
-from stoker.weights.files.sources import Request, Source, Tensors, from_array
+from stoker.weights.files.header import GET_AGAIN, TensorInfo
+from stoker.weights.files.weight_file import BackendFile, OpenFile, Request, WeightFile, from_array
 from stoker.weights.names import join
 
 _NUMERIC_KINDS = "biufc"
 
 
-class Pickle(Tensors):
+class TorchFile(BackendFile):
     def __init__(self, path: Path) -> None:
-        self._held = HeldFile(path)
+        self._opened = OpenFile(path)
         super().__init__(str(path), _pickled_tensors(path))
 
     def read(self, name: str, request: Request) -> torch.Tensor:
-        self._held.require_unchanged()  # torch.save writes in place
+        self._opened.require_unchanged()  # torch.save writes in place
         return super().read(name, request)
 
 
 def _pickled_tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of pickle protocols and TorchScript
+        with warnings.catch_warnings(action="ignore"):  # about pickle protocols and TorchScript
             content = _unpickle(path)
     except Exception as error:  # a damaged pickle can raise anything
         raise WeightsError(_explain_pickle(path, error)) from None
@@ -81,7 +80,7 @@ def _explain_pickle(path: Path, error: Exception) -> str:
 
 
 def tensors_in(content: object, where: str) -> dict[str, torch.Tensor]:
-    """Nested dictionaries give dotted names, and whatever is not a tensor is left out."""
+    """The tensors in nested dictionaries, under dotted names. Other values are left out."""
     tensors: dict[str, torch.Tensor] = {}
     for name, value in _flatten(content, where):
         if isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS:
@@ -115,28 +114,28 @@ def _flatten(content: object, where: str) -> Iterator[tuple[str, object]]:
         )
 
 
-class Npz(Source):
+class NpzFile(WeightFile):
     """Arrays of text or dates are left out."""
 
     def __init__(self, path: Path) -> None:
-        self._entries: dict[str, Entry] = {}
-        super().__init__(str(path), self._entries)
+        self._tensors: dict[str, TensorInfo] = {}
+        super().__init__(str(path), self._tensors)
         self._archive = zipfile.ZipFile(path)
         weakref.finalize(self, self._archive.close)
         for member in self._archive.infolist():
             self._list(member)
 
-    def entry(self, name: str) -> Entry:
-        return self._entries[name]
+    def info(self, name: str) -> TensorInfo:
+        return self._tensors[name]
 
     def read(self, name: str, request: Request) -> torch.Tensor:
-        with self._naming_damage(name), self._archive.open(f"{name}.npy") as file:
+        with self._damage_errors(name), self._archive.open(f"{name}.npy") as file:
             tensor = from_array(np.lib.format.read_array(file, allow_pickle=False))
         return request.copy_of(tensor, name)
 
     def _list(self, member: zipfile.ZipInfo) -> None:
         name = member.filename.removesuffix(".npy")
-        with self._naming_damage(name), self._archive.open(member) as file:
+        with self._damage_errors(name), self._archive.open(member) as file:
             if np.lib.format.read_magic(file) == (1, 0):
                 shape, _, dtype = np.lib.format.read_array_header_1_0(file)
             else:
@@ -153,10 +152,10 @@ class Npz(Source):
                 f"{member.file_size:,}. {GET_AGAIN}"
             )
         if dtype.kind in _NUMERIC_KINDS:
-            self._entries[name] = Entry(dtype.name, shape, nbytes)
+            self._tensors[name] = TensorInfo(dtype.name, shape, nbytes)
 
     @contextmanager
-    def _naming_damage(self, name: str) -> Iterator[None]:
+    def _damage_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # from zipfile, its decompressors and numpy's parser

@@ -1,14 +1,22 @@
-"""The safetensors header, read and checked without torch.
+"""Detect a weight file's format, and parse and check a safetensors header. Imports no torch.
 
-A file is a little-endian u64, a JSON header of that many bytes, and the tensors back to back.
+A safetensors file is a little-endian u64, a JSON header of that many bytes, and the tensors back
+to back.
 """
 
+import codecs
 import json
 import math
+import os
 import reprlib
+import stat
+import zipfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple
 
 from stoker import limits
 from stoker.errors import WeightsError
@@ -18,7 +26,7 @@ METADATA = "__metadata__"
 TIES = "stoker.ties"  # in the metadata: the names that were left out because they are tied
 TIES_VERSION = 1
 
-# The format's name: torch's name, and the bits of one element.
+# safetensors' name: torch's name, and the bits of one element.
 DTYPES = {
     "BOOL": ("bool", 8),
     "U8": ("uint8", 8),
@@ -43,9 +51,24 @@ DTYPES = {
 }
 GET_AGAIN = "Download or save it again."
 
+SNIFF_BYTES = 256
+_ZIP_MAGIC = b"PK\x03\x04"
+_PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+_WRONG_FORMATS = {
+    (b"version https://git-lfs", b"version https://hawser"): (
+        "is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository."
+    ),
+    (b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--"): (
+        "is an HTML page, not the weights. Download the file itself: on the Hub, its address "
+        "has /resolve/ where the page's has /blob/."
+    ),
+    (b"gguf",): "is a GGUF file, which stoker doesn't read. Use the model's safetensors.",
+    (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first.",
+}
 
-class Entry(NamedTuple):
-    """What is known of a tensor before it is read. The dtype and shape are as torch has them."""
+
+class TensorInfo(NamedTuple):
+    """A stored tensor's dtype and shape, in torch's terms, and its size."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -54,10 +77,70 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
-    entries: dict[str, Entry]
+    tensors: dict[str, TensorInfo]
     offsets: dict[str, int]  # from the start of the file
     metadata: dict[str, str]
-    ties: dict[str, str]  # a name that was left out: the name of its tensor
+    ties: dict[str, str]  # alias: the name under which its tensor is stored
+
+
+@contextmanager
+def read_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError into a WeightsError with the path."""
+    try:
+        yield
+    except OSError as error:
+        raise WeightsError(f"Could not read {path}: {error.strerror or error}.") from error
+
+
+def format_of(path: Path) -> Literal["safetensors", "torch", "npz"]:
+    with read_errors(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise WeightsError(f"{path} is not an ordinary file. Save the weights to one first.")
+        with path.open("rb") as file:
+            start = file.read(SNIFF_BYTES)
+        if is_zip(start):
+            return "npz" if _holds_arrays(path) else "torch"
+    if start.startswith(_PICKLE_STARTS) and not _is_safetensors(start):
+        return "torch"
+    check_signature(start, str(path))
+    return "safetensors"
+
+
+def check_signature(start: bytes, where: str) -> None:
+    """Raise if a file's first bytes show a format that is often mistaken for weights."""
+    if not start:
+        raise WeightsError(f"{where} is empty. {GET_AGAIN}")
+    text = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    for signatures, explanation in _WRONG_FORMATS.items():
+        if text.startswith(signatures) and not _is_safetensors(start):
+            raise WeightsError(f"{where} {explanation}")
+
+
+def is_zip(start: bytes) -> bool:
+    return start.startswith(_ZIP_MAGIC) and not _is_safetensors(start)
+
+
+def _is_safetensors(start: bytes) -> bool:
+    """The low bytes of a header's length can spell any signature, but its high ones are zero."""
+    return start[4:].startswith(b"\0\0\0\0{")
+
+
+def _holds_arrays(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise WeightsError(
+            f"{path} is cut short or damaged: expected a zip directory at the end of its "
+            f"{path.stat().st_size:,} bytes ({error}). {GET_AGAIN}"
+        ) from error
+
+
+def read_header(file: BinaryIO, where: str) -> Header:
+    size = os.fstat(file.fileno()).st_size
+    length = header_length(file.read(SNIFF_BYTES), size, where)
+    file.seek(LENGTH_BYTES)
+    return parse_header(file.read(length), size, where)
 
 
 def header_length(start: bytes, size: int, where: str) -> int:
@@ -89,14 +172,14 @@ def parse_header(text: bytes, size: int, where: str) -> Header:
     fields = parse_object(text, f"{where}: its header")
     metadata = string_map(fields.pop(METADATA, None) or {}, f"{where}: its {METADATA}")
     data_start = LENGTH_BYTES + len(text)
-    entries, offsets = {}, {}
+    tensors, offsets = {}, {}
     for name, field in fields.items():
         try:
-            entries[name], offset = parse_entry(field)
+            tensors[name], offset = parse_tensor_info(field)
         except ValueError as error:
             raise WeightsError(f"{where}: tensor {name!r} {error}. {GET_AGAIN}") from None
         offsets[name] = data_start + offset
-    header = Header(entries, offsets, metadata, _parse_ties(metadata.pop(TIES, None), where))
+    header = Header(tensors, offsets, metadata, _parse_ties(metadata.pop(TIES, None), where))
     _check_layout(header, data_start, size, where)
     return header
 
@@ -126,7 +209,7 @@ def string_map(value: object, what: str) -> dict[str, str]:
     raise WeightsError(f"{what} should map strings to strings, but is {reprlib.repr(value)}.")
 
 
-def parse_entry(field: object) -> tuple[Entry, int]:
+def parse_tensor_info(field: object) -> tuple[TensorInfo, int]:
     match field:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
             pass
@@ -147,7 +230,7 @@ def parse_entry(field: object) -> tuple[Entry, int]:
             f"has offsets out of range: {dtype} {shape} takes {nbytes:,} bytes, "
             f"but they run from {start:,} to {stop:,}"
         )
-    return Entry(dtype, tuple(shape), nbytes), start
+    return TensorInfo(dtype, tuple(shape), nbytes), start
 
 
 def _is_shape(shape: list[int]) -> bool:
@@ -171,7 +254,7 @@ def _parse_ties(text: str | None, where: str) -> dict[str, str]:
 
 
 def _check_layout(header: Header, data_start: int, size: int, where: str) -> None:
-    spans = sorted((at, header.entries[name].nbytes, name) for name, at in header.offsets.items())
+    spans = sorted((at, header.tensors[name].nbytes, name) for name, at in header.offsets.items())
     end, previous = data_start, ""
     for start, nbytes, name in spans:
         if start < end:
@@ -185,5 +268,7 @@ def _check_layout(header: Header, data_start: int, size: int, where: str) -> Non
             )
         end, previous = start + nbytes, name
     if end != size:
-        fault = "is cut short" if size < end else "has bytes after its last tensor"
-        raise WeightsError(f"{where} {fault}: expected {end:,} bytes, found {size:,}. {GET_AGAIN}")
+        problem = "is cut short" if size < end else "has bytes after its last tensor"
+        raise WeightsError(
+            f"{where} {problem}: expected {end:,} bytes, found {size:,}. {GET_AGAIN}"
+        )

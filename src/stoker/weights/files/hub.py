@@ -5,11 +5,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker.errors import WeightsError
-from stoker.weights.files.header import Entry, parse_entry
+from stoker.weights.files.header import TensorInfo, parse_tensor_info
 
 
 class Repository:
-    """The client is imported late because it is slow to import."""
+    """A model on the Hub. The methods import the client themselves, because it is slow to load."""
 
     def __init__(self, model: str, revision: str | None) -> None:
         self._model, self._revision = model, revision
@@ -42,19 +42,18 @@ class Repository:
             names = list_repo_files(self._model, revision=self._revision)
         return [name for name in names if "/" not in name]
 
-    def read_headers(self) -> tuple[dict[str, Entry], int] | None:
+    def read_headers(self) -> tuple[dict[str, TensorInfo], int] | None:
         """The tensors and the number of files, without a download, where that is possible."""
         from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
 
-        # Whatever goes wrong here, a download either gets round it or says what it is.
+        # On any failure the caller downloads instead, which either works or explains the error.
         with suppress(Exception):
             cached = try_to_load_from_cache(self._model, "model.safetensors", None, self._revision)
             if not isinstance(cached, str):
-                files = get_safetensors_metadata(
-                    self._model, revision=self._revision
-                ).files_metadata
-                tensors = (item for file in files.values() for item in file.tensors.items())
-                return {name: parse_entry(vars(info))[0] for name, info in tensors}, len(files)
+                metadata = get_safetensors_metadata(self._model, revision=self._revision)
+                files = metadata.files_metadata.values()
+                fields = {name: vars(info) for file in files for name, info in file.tensors.items()}
+                return {name: parse_tensor_info(fields[name])[0] for name in fields}, len(files)
         return None
 
     def _download(self, name: str, *, cache_only: bool = False) -> Path:
@@ -92,7 +91,7 @@ class Repository:
                 return f"the Hub refused it: {' '.join(str(refusal).split())}"
             case errors.LocalEntryNotFoundError() | errors.OfflineModeIsEnabled():
                 return (
-                    "the Hub can't be asked: this machine is offline (or HF_HUB_OFFLINE is set), "
+                    "the Hub can't be reached: this machine is offline (or HF_HUB_OFFLINE is set), "
                     "and the model is not in the cache. Connect, or name a folder that holds it."
                 )
         return f"its download from the Hub failed: {error}"

@@ -1,4 +1,4 @@
-"""From what a user names to the files that hold the weights, and which file holds which tensor."""
+"""Resolve a path, folder, index or Hub id to weight files, and find each tensor's file."""
 
 import os
 import re
@@ -10,15 +10,20 @@ from typing import TypeAlias
 from stoker import limits
 from stoker.errors import WeightsError
 from stoker.weights.files import hub
-from stoker.weights.files.formats import SNIFF_BYTES, naming_failures, refuse_impostor
-from stoker.weights.files.header import parse_object, string_map
+from stoker.weights.files.header import (
+    SNIFF_BYTES,
+    check_signature,
+    parse_object,
+    read_errors,
+    string_map,
+)
 
 Location: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 INDEX_SUFFIX = ".index.json"
 OTHER_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".npz")
-# What a folder or a Hub repository is opened by, in transformers' order of preference.
-_USUAL_NAMES = (
+# The files to look for in a folder or a Hub repository, in transformers' order of preference.
+_DEFAULT_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -26,10 +31,10 @@ _USUAL_NAMES = (
 )
 _SHARDS = ".*[.]safetensors"  # the one pattern for which several files make one checkpoint
 _PREFERENCE = (
-    *map(re.escape, _USUAL_NAMES[:2]),
+    *map(re.escape, _DEFAULT_NAMES[:2]),
     ".*[.]safetensors[.]index[.]json",
     _SHARDS,
-    *map(re.escape, _USUAL_NAMES[2:]),
+    *map(re.escape, _DEFAULT_NAMES[2:]),
     ".*[.]index[.]json",
     f".*({'|'.join(map(re.escape, OTHER_SUFFIXES))})",
 )
@@ -38,7 +43,7 @@ _SHARD_NUMBER = re.compile(r"-([0-9]{5})-of-([0-9]{5})\b")
 
 
 @dataclass(frozen=True)
-class Files:
+class WeightPaths:
     label: str
     paths: list[Path]
     index: dict[str, Path] | None = None
@@ -63,33 +68,34 @@ class Files:
                     f"{self.label}: the index puts {name!r} in {path}, which doesn't hold it. "
                     "Get the index and the shards from the same version."
                 )
-        homes: dict[str, Path] = {}
+        file_of: dict[str, Path] = {}
         for path in self.paths:
             for name in names[path]:
-                if homes.setdefault(name, path) != path and name not in index:
+                if file_of.setdefault(name, path) != path and name not in index:
                     raise WeightsError(
-                        f"{name!r} is in both {homes[name]} and {path}, and no index says which "
+                        f"{name!r} is in both {file_of[name]} and {path}, and no index says which "
                         "to use. Open the index, or only the files that belong together."
                     )
-        return homes | index
+        return file_of | index
 
 
-def locate(location: Location, revision: str | None = None) -> Files:
+def locate(location: Location, revision: str | None = None) -> WeightPaths:
     if not isinstance(location, str | os.PathLike):
         return _locate_all(location)
     path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path's raises for an unknown user)
-    with naming_failures(path):
+    with read_errors(path):
         if path.is_dir():
             return _locate_in_folder(path)
         if path.exists():
-            return _read_index(path) if path.suffix.lower() == ".json" else Files(str(path), [path])
+            is_index = path.suffix.lower() == ".json"
+            return _read_index(path) if is_index else WeightPaths(str(path), [path])
     if isinstance(location, str) and is_hub_id(location):
         return _locate_on_hub(location, revision)
     raise WeightsError(f"{path}: there is no such file or folder.")
 
 
 def is_hub_id(text: str) -> bool:
-    """Whether it is spelled like one, and names nothing here."""
+    """Whether the text has the form of a Hub id, and is not a local path."""
     return (
         re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII) is not None
         and not text.lower().endswith((".safetensors", ".json", *OTHER_SUFFIXES))
@@ -98,34 +104,34 @@ def is_hub_id(text: str) -> bool:
 
 
 def read_weight_map(index: Path) -> dict[str, str]:
-    """Each tensor's file, which is sure to lie within the index's folder."""
-    with naming_failures(index), index.open("rb") as file:
+    """Each tensor's file name, checked to lie within the index's folder."""
+    with read_errors(index), index.open("rb") as file:
         if (size := index.stat().st_size) > limits.HEADER_BYTES:
             raise WeightsError(
                 f"{index} has {size:,} bytes, past the limit of {limits.HEADER_BYTES:,}."
             )
         text = file.read(size)
-    refuse_impostor(text[:SNIFF_BYTES], str(index))
+    check_signature(text[:SNIFF_BYTES], str(index))
     fields = parse_object(text, str(index))
     if not fields.get("weight_map"):
         raise WeightsError(f"{index}: expected an index with a weight_map. Try its folder instead.")
     weight_map = string_map(fields["weight_map"], f"{index}: its weight_map")
     for shard in set(weight_map.values()):
-        # By spelling, since the Hub's cache is made of links. Windows' rules cover POSIX's.
-        spelled = PureWindowsPath(shard)
-        if spelled.anchor or ".." in spelled.parts or not shard.isprintable():
+        # Not resolved, since the Hub's cache is made of symlinks. Windows' rules cover POSIX's.
+        path = PureWindowsPath(shard)
+        if path.anchor or ".." in path.parts or not shard.isprintable():
             raise WeightsError(
                 f"{index} points outside its folder, to {shard!r}. Shards must lie beside it."
             )
     return weight_map
 
 
-def _read_index(index: Path) -> Files:
+def _read_index(index: Path) -> WeightPaths:
     weight_map = read_weight_map(index)
     shards = {shard: index.parent / shard for shard in sorted(set(weight_map.values()))}
     _require_shards(index, [shard for shard, path in shards.items() if not path.exists()])
-    homes = {name: shards[shard] for name, shard in weight_map.items()}
-    return Files(str(index), list(shards.values()), homes)
+    file_of = {name: shards[shard] for name, shard in weight_map.items()}
+    return WeightPaths(str(index), list(shards.values()), file_of)
 
 
 def _require_shards(where: Path, missing: list[str]) -> None:
@@ -137,7 +143,7 @@ def _require_shards(where: Path, missing: list[str]) -> None:
         )
 
 
-def _locate_all(locations: Iterable[str | os.PathLike[str]]) -> Files:
+def _locate_all(locations: Iterable[str | os.PathLike[str]]) -> WeightPaths:
     listed = list(locations) if isinstance(locations, Iterable) else []
     if not listed or not all(isinstance(location, str | os.PathLike) for location in listed):
         raise WeightsError(
@@ -146,13 +152,13 @@ def _locate_all(locations: Iterable[str | os.PathLike[str]]) -> Files:
     parts = [locate(Path(location)) for location in listed]
     paths = list(dict.fromkeys(path for part in parts for path in part.paths))
     label = parts[0].label + (f" and {len(parts) - 1} more" if len(parts) > 1 else "")
-    return Files(label, paths, parts[0].index if len(parts) == 1 else None)
+    return WeightPaths(label, paths, parts[0].index if len(parts) == 1 else None)
 
 
-def _locate_in_folder(folder: Path) -> Files:
+def _locate_in_folder(folder: Path) -> WeightPaths:
     files = [path.name for path in folder.iterdir() if not path.is_dir()]
     if not any(re.fullmatch("|".join(_PREFERENCE), name, re.IGNORECASE) for name in files):
-        _point_deeper(folder)
+        _suggest_subfolder(folder)
     names = _choose(files, str(folder))
     if names[0].lower().endswith(INDEX_SUFFIX):
         return _read_index(folder / names[0])
@@ -162,18 +168,18 @@ def _locate_in_folder(folder: Path) -> Files:
         expected = {names[0].replace(numbered[0], shard) for shard in shards}
         _require_shards(folder, sorted(expected.difference(names)))
     label = folder / names[0] if len(names) == 1 else folder
-    return Files(str(label), [folder / name for name in names])
+    return WeightPaths(str(label), [folder / name for name in names])
 
 
-def _point_deeper(folder: Path) -> None:
-    """A run's folder has its weights in folders of its own, or only in its checkpoints."""
+def _suggest_subfolder(folder: Path) -> None:
+    """Raise if the weights are in a subfolder, as those of a run's folder are."""
     for pattern in ("[!.]*/*.safetensors", "checkpoints/[!.]*/*.safetensors"):
         if last := max(folder.glob(pattern), default=None):
             raise WeightsError(f"{folder} holds no weights itself. Did you mean {last.parent}?")
 
 
 def _choose(names: Collection[str], where: str) -> list[str]:
-    """Of a folder's files, those that make its checkpoint. Safetensors come before the rest."""
+    """The files of a folder that make up its checkpoint. Safetensors are preferred."""
     visible = sorted(name for name in names if not name.startswith("."))
     for pattern in _PREFERENCE:
         found = [name for name in visible if re.fullmatch(pattern, name, re.IGNORECASE)]
@@ -186,12 +192,12 @@ def _choose(names: Collection[str], where: str) -> list[str]:
     )
 
 
-def _locate_on_hub(model: str, revision: str | None) -> Files:
+def _locate_on_hub(model: str, revision: str | None) -> WeightPaths:
     repository = hub.Repository(model, revision)
-    first = repository.download_first(_USUAL_NAMES)
+    first = repository.download_first(_DEFAULT_NAMES)
     paths = [first] if first else repository.download(_choose(repository.list_files(), model))
     if not paths[0].name.endswith(INDEX_SUFFIX):
-        return Files(model, paths, None, repository)
+        return WeightPaths(model, paths, None, repository)
     repository.download(sorted(set(read_weight_map(paths[0]).values())))
     shards = _read_index(paths[0])
-    return Files(model, shards.paths, shards.index, repository)
+    return WeightPaths(model, shards.paths, shards.index, repository)

@@ -68,7 +68,7 @@ def old_spelling(name):
         (lambda name: "module." + old_spelling(name).removeprefix("trunk."), "old name 'beta'"),
     ],
 )
-def test_the_usual_differences_are_resolved_and_reported(trained, state, stored_as, decision):
+def test_common_differences_are_resolved_and_reported(trained, state, stored_as, decision):
     model = empty()
     stored = {stored_as(name): tensor for name, tensor in state.items()}
     report = load_weights(model, stored | {"stale": torch.ones(1)})
@@ -127,7 +127,7 @@ def test_two_copies_in_the_checkpoint_are_refused_until_one_is_chosen(trained, s
         assert values(model) == values(trained)
 
 
-def test_a_second_copy_is_a_rival_even_without_its_buffers(trained, state):
+def test_a_second_copy_is_ambiguous_even_without_its_buffers(trained, state):
     stored = {f"model.{name}": tensor for name, tensor in state.items()}
     stored |= {f"ema.{name}": tensor for name, tensor in trained.named_parameters()}
     with pytest.raises(WeightsError, match=r"ambiguous.*model\.head\.bias or ema\.head\.bias"):
@@ -148,9 +148,9 @@ def test_ignored_attention_is_initialised():
 
 
 def test_two_places_in_the_module_are_refused():
-    twins = nn.ModuleDict({"student": Trunk(), "teacher": Trunk()})
+    pair = nn.ModuleDict({"student": Trunk(), "teacher": Trunk()})
     with pytest.raises(WeightsError, match="ambiguous"):
-        load_weights(twins, Trunk().state_dict())
+        load_weights(pair, Trunk().state_dict())
 
 
 def test_a_missing_tensor_is_not_taken_from_elsewhere(state):
@@ -178,7 +178,7 @@ def test_one_layer_under_two_names_is_never_untied(tmp_path):
         load_weights(nn.Sequential(layer, layer), tmp_path)
 
 
-def test_every_fault_is_listed_and_the_module_is_left_alone(state):
+def test_every_problem_is_listed_and_the_module_is_left_alone(state):
     del state["trunk.norm.bias"], state["trunk.count"]
     state |= {"head.weight": torch.ones(4, 2), "head.bias": torch.ones(2, dtype=torch.int8)}
     model = Model()

@@ -18,7 +18,7 @@ from safetensors.torch import save, save_file
 from stoker import limits
 from stoker.errors import WeightsError
 from stoker.weights import VarBuilder
-from tests.weights.files import entry, raw_file
+from tests.weights.files.handmade import entry, raw_file
 
 TENSORS = {"a.weight": torch.arange(6.0).view(2, 3), "b": torch.tensor([1, 2])}
 GOOD = save(TENSORS)

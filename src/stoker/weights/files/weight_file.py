@@ -1,48 +1,43 @@
-"""What a VarBuilder reads from: the interface, and the sources that are already tensors."""
+"""WeightFile, the interface to stored tensors that each format implements."""
 
+import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from stoker.errors import WeightsError
-from stoker.weights.files.header import Entry
+from stoker.weights.files.header import TensorInfo, read_errors
 
 
 class Backend(Protocol):
     """Your own store of tensors. A dictionary is one already."""
 
     def keys(self) -> Iterable[str]:
-        """Every tensor's name. It is asked for once."""
+        """Every tensor's name. Called once."""
 
     def __getitem__(self, name: str, /) -> torch.Tensor:
         """One tensor, which the builder copies and never changes."""
 
 
-class Part(NamedTuple):
-    """The arguments of `Tensor.narrow`."""
-
-    dim: int
-    start: int
-    length: int
-
-
 class Request(NamedTuple):
-    """The form in which a tensor is wanted."""
+    """The device, dtype and shard in which to read a tensor."""
 
     device: torch.device
     dtype: torch.dtype | None = None  # for a tensor of any kind
-    float_dtype: torch.dtype | None = None  # failing that, for a floating one
+    float_dtype: torch.dtype | None = None  # for a floating tensor, if `dtype` is None
     shard: tuple[int, int, int] | None = None
 
     def dtype_for(self, stored: torch.dtype) -> torch.dtype:
         castable = stored.is_floating_point and stored != torch.float4_e2m1fn_x2
         return self.dtype or (self.float_dtype if castable else None) or stored
 
-    def part_of(self, shape: tuple[int, ...], name: str) -> Part | None:
-        """As `torch.tensor_split` cuts: the first ranks take one more where it is uneven."""
+    def narrowing(self, shape: tuple[int, ...], name: str) -> tuple[int, int, int] | None:
+        """The shard as (dim, start, length). As in `tensor_split`, the first ranks take more."""
         if self.shard is None:
             return None
         dim, rank, world_size = self.shard
@@ -52,48 +47,52 @@ class Request(NamedTuple):
                 f"{list(shape)} and 0 <= rank < world_size, found {self.shard}."
             )
         each, extra = divmod(shape[dim], world_size)
-        return Part(dim % len(shape), rank * each + min(rank, extra), each + (rank < extra))
+        return dim % len(shape), rank * each + min(rank, extra), each + (rank < extra)
 
     def copy_of(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        if part := self.part_of(tensor.shape, name):
+        if part := self.narrowing(tensor.shape, name):
             tensor = tensor.narrow(*part)
         dtype = self.dtype_for(tensor.dtype)
         return torch.empty(tensor.shape, dtype=dtype, device=self.device).copy_(tensor.detach())
 
 
-class Source(ABC):
-    """Stored tensors. What `read` gives is contiguous, aligned, and the caller's to change."""
+class WeightFile(ABC):
+    """Named tensors. `read` returns a contiguous, aligned tensor that the caller may change."""
 
     def __init__(self, label: str, names: Collection[str]) -> None:
         self.label, self.names = label, names
         self.metadata: Mapping[str, str] = {}
-        self.ties: Mapping[str, str] = {}  # further names, each for one of `names`
-        self.asked: set[str] = set()
+        self.ties: Mapping[str, str] = {}  # alias: one of `names`
+        self.requested: set[str] = set()  # for VarBuilder.unused
 
     def declares_untied(self) -> bool:
-        """Whether it says that it comes from a model whose head is not tied to its embedding."""
+        """Whether the model's config says that its head is not tied to its embedding."""
         return False
 
     @abstractmethod
-    def entry(self, name: str) -> Entry: ...
+    def info(self, name: str) -> TensorInfo: ...
 
     @abstractmethod
     def read(self, name: str, request: Request) -> torch.Tensor: ...
 
 
-class Tensors(Source):
+class BackendFile(WeightFile):
+    """The tensors of a dictionary or of a user's Backend."""
+
     def __init__(self, label: str, backend: Backend) -> None:
         super().__init__(label, dict.fromkeys(backend.keys()))
         self._backend = backend
-        # A shape is asked for just before its tensor, and a backend may be slow to give either.
+        # `read` usually follows `info` for the same name, and a backend may be slow.
         self._latest: dict[str, torch.Tensor] = {}
-        if strays := [name for name in self.names if not isinstance(name, str)]:
-            raise WeightsError(f"{label}: expected names that are strings, found {strays[0]!r}.")
+        if others := [name for name in self.names if not isinstance(name, str)]:
+            raise WeightsError(f"{label}: expected names that are strings, found {others[0]!r}.")
 
-    def entry(self, name: str) -> Entry:
+    def info(self, name: str) -> TensorInfo:
         tensor = self._fetch(name)
         self._latest = {name: tensor}
-        return Entry(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.nbytes)
+        return TensorInfo(
+            str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.nbytes
+        )
 
     def read(self, name: str, request: Request) -> torch.Tensor:
         return request.copy_of(self._fetch(name), name)
@@ -110,6 +109,26 @@ class Tensors(Source):
             kind = "on the meta device, without values" if value.is_meta else "quantized"
             raise WeightsError(f"{self.label}: {name} is {kind}. Expected an ordinary tensor.")
         return value.to_dense()
+
+
+class OpenFile:
+    """A file that is kept open, so that replacing its path doesn't affect the reader."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with read_errors(path):
+            self.file = path.open("rb")
+        weakref.finalize(self, self.file.close)
+        self._stamp = self._current_stamp()
+
+    def require_unchanged(self) -> None:
+        """Reading a mapping of a file that was rewritten in place can kill the process."""
+        if self._current_stamp() != self._stamp:
+            raise WeightsError(f"{self.path} was rewritten while it was open. Open it again.")
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.file.fileno())
+        return status.st_size, status.st_mtime_ns
 
 
 def from_array(array: np.ndarray) -> torch.Tensor:

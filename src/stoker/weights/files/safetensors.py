@@ -1,7 +1,7 @@
 """Safetensors in a file or a buffer.
 
-Tensors that are cast, cut, misaligned or bound for another device pass through a small window,
-piece by piece, so the host never holds a second copy of one, let alone of the checkpoint.
+A tensor that is cast, sharded, misaligned or sent to another device is copied through a small
+memory-mapped window, so the host never holds a second copy of the tensor or of the checkpoint.
 """
 
 import math
@@ -14,38 +14,41 @@ from pathlib import Path
 import torch
 
 from stoker.errors import WeightsError
-from stoker.weights.files.formats import (
+from stoker.weights.files.header import (
+    LENGTH_BYTES,
     SNIFF_BYTES,
-    HeldFile,
+    Header,
+    TensorInfo,
+    check_signature,
+    header_length,
     is_zip,
-    naming_failures,
+    parse_header,
+    read_errors,
     read_header,
-    refuse_impostor,
 )
-from stoker.weights.files.header import LENGTH_BYTES, Entry, Header, header_length, parse_header
-from stoker.weights.files.sources import Part, Request, Source
+from stoker.weights.files.weight_file import OpenFile, Request, WeightFile
 
 WINDOW_BYTES = 8 << 20
 
 
-class _Safetensors(Source):
+class _Safetensors(WeightFile):
     def __init__(self, label: str, header: Header) -> None:
-        super().__init__(label, header.entries)
+        super().__init__(label, header.tensors)
         self.metadata = header.metadata
         self.ties = {
             a: n for a, n in header.ties.items() if n in self.names and a not in self.names
         }
         self._header = header
 
-    def entry(self, name: str) -> Entry:
-        return self._header.entries[name]
+    def info(self, name: str) -> TensorInfo:
+        return self._header.tensors[name]
 
     def read(self, name: str, request: Request) -> torch.Tensor:
-        entry, offset = self.entry(name), self._header.offsets[name]
-        stored: torch.dtype = getattr(torch, entry.dtype)
-        whole = entry.shape or (1,)
-        dim, start, length = request.part_of(entry.shape, name) or Part(0, 0, whole[0])
-        shape = (*whole[:dim], length, *whole[dim + 1 :]) if entry.shape else ()
+        info, offset = self.info(name), self._header.offsets[name]
+        stored: torch.dtype = getattr(torch, info.dtype)
+        whole = info.shape or (1,)
+        dim, start, length = request.narrowing(info.shape, name) or (0, 0, whole[0])
+        shape = (*whole[:dim], length, *whole[dim + 1 :]) if info.shape else ()
         result = torch.empty(shape, dtype=request.dtype_for(stored), device=request.device)
         if result.numel():
             step = math.prod(whole[dim + 1 :]) * stored.itemsize  # bytes from one index to the next
@@ -56,10 +59,10 @@ class _Safetensors(Source):
     def _fill(self, rows: torch.Tensor, stored: torch.dtype, offset: int, stride: int) -> None:
         """Fill a matrix whose rows are stored `stride` bytes apart, from `offset` on."""
         size = stored.itemsize
-        tall, wide = max(WINDOW_BYTES // stride, 1), WINDOW_BYTES // size
-        for row in range(0, rows.shape[0], tall):
-            for column in range(0, rows.shape[1], wide):
-                piece = rows[row : row + tall, column : column + wide]
+        max_rows, max_columns = max(WINDOW_BYTES // stride, 1), WINDOW_BYTES // size
+        for row in range(0, rows.shape[0], max_rows):
+            for column in range(0, rows.shape[1], max_columns):
+                piece = rows[row : row + max_rows, column : column + max_columns]
                 height, width = piece.shape[0], piece.shape[1] * size
                 start = offset + row * stride + column * size
                 window = self._window(start, (height - 1) * stride + width)
@@ -71,7 +74,7 @@ class _Safetensors(Source):
 
     @abstractmethod
     def _window(self, start: int, length: int) -> torch.Tensor:
-        """Stored bytes, which leave memory when the result is dropped."""
+        """A range of the stored bytes, which is freed with the returned tensor."""
 
 
 class SafetensorsBuffer(_Safetensors):
@@ -81,7 +84,7 @@ class SafetensorsBuffer(_Safetensors):
             raise WeightsError("Expected a contiguous buffer, found a strided one. Copy it first.")
         self._bytes = data = buffer.cast("B")
         start = bytes(data[:SNIFF_BYTES])
-        refuse_impostor(start, label)
+        check_signature(start, label)
         if is_zip(start):
             raise WeightsError(
                 "Expected safetensors in the buffer, found a zip archive, as torch.save and "
@@ -97,34 +100,34 @@ class SafetensorsBuffer(_Safetensors):
 
 class SafetensorsFile(_Safetensors):
     def __init__(self, path: Path) -> None:
-        self._held = HeldFile(path)
-        with naming_failures(path):
-            super().__init__(str(path), read_header(self._held.file, str(path)))
+        self._opened = OpenFile(path)
+        with read_errors(path):
+            super().__init__(str(path), read_header(self._opened.file, str(path)))
         self._mapping: mmap.mmap | None = None
-        self._lent: set[str] = set()
+        self._mapped_names: set[str] = set()
         self._lock = threading.Lock()
 
     def read(self, name: str, request: Request) -> torch.Tensor:
-        self._held.require_unchanged()
-        with naming_failures(self._held.path):
-            lent = self._lend(name, request)
-            return super().read(name, request) if lent is None else lent
+        self._opened.require_unchanged()
+        with read_errors(self._opened.path):
+            mapped = self._zero_copy(name, request)
+            return super().read(name, request) if mapped is None else mapped
 
-    def _lend(self, name: str, request: Request) -> torch.Tensor | None:
-        """A tensor that is wanted as it is stored, without a copy: once, so nobody shares it."""
-        entry, offset = self.entry(name), self._header.offsets[name]
-        dtype: torch.dtype = getattr(torch, entry.dtype)
+    def _zero_copy(self, name: str, request: Request) -> torch.Tensor | None:
+        """Map a tensor that needs no conversion. Only once, so that no two callers share it."""
+        info, offset = self.info(name), self._header.offsets[name]
+        dtype: torch.dtype = getattr(torch, info.dtype)
         as_stored = request.device.type == "cpu" and request.dtype_for(dtype) == dtype
-        if not as_stored or request.shard or offset % dtype.itemsize or not entry.nbytes:
+        if not as_stored or request.shard or offset % dtype.itemsize or not info.nbytes:
             return None
         with self._lock:
-            if name in self._lent or os.name == "nt":  # Windows can't replace a mapped file
+            if name in self._mapped_names or os.name == "nt":  # Windows can't replace a mapped file
                 return None
-            self._lent.add(name)
+            self._mapped_names.add(name)
             self._mapping = self._mapping or self._map(0, 0)
-        count = entry.nbytes // dtype.itemsize
+        count = info.nbytes // dtype.itemsize
         flat = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=offset)
-        return flat.view(entry.shape).detach()
+        return flat.view(info.shape).detach()
 
     def _window(self, start: int, length: int) -> torch.Tensor:
         lead = start % mmap.ALLOCATIONGRANULARITY
@@ -133,4 +136,4 @@ class SafetensorsFile(_Safetensors):
 
     def _map(self, start: int, length: int) -> mmap.mmap:
         """Copy-on-write, so that training never reaches the file."""
-        return mmap.mmap(self._held.file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
+        return mmap.mmap(self._opened.file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)

@@ -16,10 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoker.errors import WeightsError
 from stoker.weights import VarBuilder, load_weights, save_weights
-from stoker.weights.files import mapped
 from stoker.weights.files.header import DTYPES
-from tests.weights.files import bits, shifted
+from tests.weights.files.handmade import bits, shifted
 
+WINDOW_BYTES = "stoker.weights.files.safetensors.WINDOW_BYTES"
 ALL_DTYPES = [getattr(torch, name) for name, _ in DTYPES.values()]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -82,7 +82,7 @@ def test_shards_and_casts_agree_with_tensor_split(
     path.write_bytes(content)
     sources = VarBuilder.open(path), VarBuilder.from_bytes(content)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mapped, "WINDOW_BYTES", window)
+        patch.setattr(WINDOW_BYTES, window)
         for vb in *sources, VarBuilder.from_tensors({"w": whole}):
             for rank, part in enumerate(whole.to(dtype).tensor_split(world_size, dim)):
                 read = vb.to(dtype).get("w", shape, shard=(dim, rank, world_size))
@@ -147,7 +147,7 @@ class Copies(TorchDispatchMode):
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize("remainder", [0, 3])
 def test_weights_stream_to_a_device_in_small_pieces(tmp_path, monkeypatch, dtype, remainder):
-    monkeypatch.setattr(mapped, "WINDOW_BYTES", 4096)
+    monkeypatch.setattr(WINDOW_BYTES, 4096)
     layer = torch.nn.Linear(100, 100)
     path = tmp_path / "w.safetensors"
     path.write_bytes(shifted(save(layer.state_dict()), remainder))

@@ -8,12 +8,12 @@ from threading import Thread
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, load_model
+from safetensors.torch import load_file, load_model, save_file
 from torch import nn
 
 from stoker.errors import ConfigError, SetupError, WeightsError
 from stoker.weights import VarBuilder, empty_weights, load_weights, save_weights
-from stoker.weights import save as saving
+from stoker.writing import write_atomically
 
 
 def tied_model():
@@ -66,15 +66,15 @@ def test_wrappers_leave_no_trace_in_the_names(tmp_path):
 def test_savers_to_one_folder_leave_one_whole_save(tmp_path, monkeypatch):
     model = tied_model()
     save = partial(save_weights, model, tmp_path, max_shard_bytes=80)
-    second, write_index = Thread(target=save), saving.write_atomically
+    second = Thread(target=save)
 
     def let_the_second_in(*arguments):
         if second.ident is None:
             second.start()
             second.join(0.5)
-        write_index(*arguments)
+        write_atomically(*arguments)
 
-    monkeypatch.setattr(saving, "write_atomically", let_the_second_in)
+    monkeypatch.setattr("stoker.weights.save.write_atomically", let_the_second_in)
     save()
     second.join()
     weight_map = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
@@ -90,7 +90,7 @@ def test_a_save_over_an_index_whose_shards_are_gone_keeps_its_own(tmp_path):
     assert stored(save_weights(model, tmp_path, max_shard_bytes=80)) == values(model)
 
 
-def test_equal_weights_give_equal_files_with_the_usual_permissions(tmp_path):
+def test_equal_weights_give_equal_files_with_the_default_permissions(tmp_path):
     model, metadata = tied_model(), dict.fromkeys("abcdefgh", 'é"\n\x7f')
     paths = [save_weights(model, tmp_path / name, metadata=metadata) for name in "ab"]
     (tmp_path / "plain").touch()
@@ -126,13 +126,13 @@ def test_the_index_names_each_tensors_shard(tmp_path):
 def test_a_full_disk_leaves_the_last_save_whole(tmp_path, monkeypatch, limit, successes):
     save_weights(tied_model(), tmp_path, max_shard_bytes=limit)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    writers = iter([saving.save_file] * successes)
+    writers = iter([save_file] * successes)
 
     def fail(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(saving, "save_file", lambda *args: next(writers, fail)(*args))
+    monkeypatch.setattr("stoker.weights.save.save_file", lambda *args: next(writers, fail)(*args))
     with pytest.raises(SetupError, match="No space"):
         save_weights(tied_model(), tmp_path, max_shard_bytes=limit)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
