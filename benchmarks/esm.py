@@ -20,9 +20,8 @@ import transformers
 
 from benchmarks.timing import median_seconds
 from stoker.esm import Esm2
-from stoker.esm.data.source import ProteinFile
-from stoker.esm.model.alphabet import CONTEXT, RESIDUES
-from stoker.esm.model.architecture import find_model
+from stoker.esm.data.protein_file import ProteinFile
+from stoker.esm.model.architecture import CONTEXT, RESIDUES, find_model
 from stoker.terminal import format_table
 
 USUAL = "transformers, 16 in file order"

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from stoker import limits
 from stoker.cli import main, train
-from stoker.esm.model.alphabet import CONTEXT
+from stoker.esm.model.architecture import CONTEXT
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.plugin import _MOST_POSITIONS
 from stoker.nnue.model import architecture, features

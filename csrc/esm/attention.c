@@ -10,7 +10,7 @@
 
 #include "simd.h"
 
-// A product keeps ROWS * VECTORS sums in registers.
+// add_products keeps ROWS * VECTORS sums in registers.
 #define ROWS STOKER_ATTENTION_HEAD_MULTIPLE
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define VECTORS 4
@@ -112,7 +112,7 @@ static void mix_values(const Head *head, int first, int count) {
     }
 }
 
-// From head->queries to head->mixed.
+// Compute the attention output, head->mixed, for one tile of queries.
 static void attend_tile(const Head *head) {
     Tile highest, total = {0};
     for (int v = 0; v < VECTORS; v++)
@@ -140,7 +140,7 @@ INLINE void rotate(const StokerAttention *attention, int position, const float *
     }
 }
 
-// A head's tokens lie too far apart for the processor to see them coming.
+// A head's tokens lie too far apart for the hardware prefetcher.
 INLINE void prefetch_token(const StokerAttention *attention, ptrdiff_t at) {
     for (int d = 0; d < attention->head_size; d += CACHE_LINE / sizeof(float)) {
         __builtin_prefetch(attention->key + at + d);
@@ -150,7 +150,7 @@ INLINE void prefetch_token(const StokerAttention *attention, ptrdiff_t at) {
     }
 }
 
-// `start` is where this head of the sequence's first token lies in the query, key and value.
+// `start` is the offset of this head of the sequence's first token, in query, key and value.
 static void attend_sequence(const StokerAttention *attention, const Head *head, ptrdiff_t start) {
     ptrdiff_t size = head->size, width = attention->heads * size;
     for (int token = 0; token < head->length; token++) {

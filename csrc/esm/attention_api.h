@@ -1,4 +1,5 @@
-// Rotary self-attention over packed sequences, forward only. Its twin is in esm/attention.py.
+// Rotary self-attention over packed sequences, forward only.
+// The PyTorch reference is in esm/model/attention.py.
 #pragma once
 
 #include <stdint.h>

@@ -24,7 +24,7 @@ def random_proteins(lengths, seed=0, rich_in=""):
 
 
 def labelled_rows(count):
-    """(id, sequence, class, share of lysine and arginine)"""
+    """(id, sequence, class, fraction of lysine and arginine)"""
     rows = []
     for index in range(count):
         kind = list(KINDS)[index % len(KINDS)]

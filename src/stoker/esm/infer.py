@@ -1,27 +1,44 @@
-"""From a file of proteins to a file of embeddings or predictions."""
+"""Embed or predict for a file of proteins of any size, resumably, on any number of processes.
 
-from collections.abc import Iterable, Iterator, Sequence
+Results are saved in parts, each named by a hash of its sequences, the model and the settings. So
+the same command finds its earlier results, and a different command can't mistake them for its own.
+"""
+
+import hashlib
+import shutil
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from stoker import __version__
+from stoker.errors import ConfigError
 from stoker.esm.data.labels import Task
-from stoker.esm.data.source import ProteinFile
+from stoker.esm.data.protein_file import ProteinFile
+from stoker.esm.data.sequences import Protein
 from stoker.esm.model.architecture import find_model
 from stoker.esm.model.esm2 import Trunk
-from stoker.esm.model.packing import Packed
-from stoker.esm.model.predictor import Predictor
-from stoker.esm.parts import Parts, open_job, staged
-from stoker.esm.train.metrics import values_of
-from stoker.esm.writers import Results, write_embeddings, write_table
+from stoker.esm.model.packing import Packed, default_batch_tokens, map_in_batches, within_budget
+from stoker.esm.model.predictor import Predictor, regression_values
+from stoker.esm.writers import Results, Rows, write_embeddings, write_table
+from stoker.run.run import Run
+from stoker.terminal import Progress, say
 from stoker.weights import VarBuilder
+from stoker.writing import atomic_path
+
+_BATCHES_IN_PART = 4
+_SAMPLED_WEIGHTS = 1024  # of each tensor, to tell one model from another
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What decides a job's speed, and its results only by rounding."""
+    """The settings that decide a job's speed. They change its results only by rounding."""
 
     device: str = "auto"
     bf16: bool = False
@@ -65,7 +82,7 @@ def embed(
 def predict(proteins: ProteinFile, output: Path, folder: Path, resources: Resources) -> None:
     with open_job(output, resources.device) as run:
         predictor = Predictor.load(folder, run.device, resources.dtype)
-        task = predictor.usage.task
+        task = predictor.config.task
 
         def rows_of(batch: Packed) -> Tensor:
             outputs: Tensor = predictor(batch)
@@ -87,4 +104,107 @@ def _predictions(results: Results, task: Task) -> Iterator[Sequence[object]]:
             probabilities = outputs[0].softmax(dim=0).numpy()
             yield protein.id, task.classes[probabilities.argmax()], *probabilities
         else:
-            yield protein.id, values_of(outputs, task).item()
+            yield protein.id, regression_values(outputs, task).item()
+
+
+@contextmanager
+def open_job(output: Path, device: str) -> Iterator[Run]:
+    """A run in a folder beside `output`. The folder stays only if it holds unfinished work."""
+    folder = output.with_name(f"{output.name}.parts")
+    if folder.exists() and not (folder / ".lock").exists() and any(folder.glob("*")):
+        raise ConfigError(f"{folder} is in the way of the work on {output}. Move it.")
+    # The ranks synchronise only at the end, which they may reach hours apart.
+    run = Run(folder, device=device, timeout=1e6)
+    try:
+        with run:
+            yield run
+        if run.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+    except BaseException:
+        if run.rank == 0 and any(folder.glob("*.npz")):
+            say(f"The work so far is in {folder}. Give the same command to resume.")
+        elif run.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+@contextmanager
+def staged(run: Run, output: Path) -> Iterator[Path]:
+    """Write `output` in the job's folder first, so that a kill leaves no partial file outside."""
+    path = run.dir / f"output{output.suffix}"
+    yield path
+    with atomic_path(output) as partial:
+        shutil.move(path, partial)
+
+
+class _Part(NamedTuple):
+    path: Path
+    proteins: list[Protein]
+
+
+class Parts:
+    """The saved parts of one job. A change to what is hashed discards users' unfinished work."""
+
+    def __init__(self, run: Run, proteins: ProteinFile, model: nn.Module, settings: str) -> None:
+        self._run, self._proteins = run, proteins
+        self._hash = hashlib.sha256(f"{__version__} {settings} {proteins.max_residues}".encode())
+        for tensor in model.state_dict().values():
+            sample = tensor.flatten()[:: max(tensor.numel() // _SAMPLED_WEIGHTS, 1)]
+            self._hash.update(str(tensor.dtype).encode())  # the values may be equal in two dtypes
+            self._hash.update(sample.float().cpu().numpy().tobytes())
+
+    @torch.no_grad()
+    def compute(
+        self, function: Callable[[Packed], Iterable[Tensor]], batch_tokens: int | None, title: str
+    ) -> None:
+        """Compute the missing parts. `function` returns the rows of each sequence in a batch."""
+        run, proteins = self._run, self._proteins
+        # Missing parts are assigned round-robin, so all ranks must use rank 0's list.
+        found = run.dir.glob("*.npz") if run.rank == 0 else ()
+        earlier = set(run.gather([path.name for path in found if _is_intact(path)]))
+        done = self._residues_in(earlier)
+        if done:
+            run.print(f"Resuming: {done / proteins.residues:.0%} was done before.")
+        missing = (part for part in self._plan() if part.path.name not in earlier)
+        show = run.rank == 0
+        with Progress(title, proteins.residues, "residues", completed=done, show=show) as progress:
+            for index, (path, group) in enumerate(missing):
+                sequences = [protein.sequence for protein in group]
+                if index % run.world_size == run.rank:
+                    rows = map_in_batches(
+                        function, sequences, run.device, batch_tokens, proteins.max_residues
+                    )
+                    _save(path, rows)
+                progress.advance(sum(map(len, sequences)))
+        run.gather(None)  # a barrier
+
+    def results(self) -> Iterator[tuple[Protein, Rows]]:
+        for path, group in self._plan():
+            with np.load(path) as part:
+                yield from zip(group, np.split(part["rows"], part["ends"][:-1]), strict=True)
+
+    def _plan(self) -> Iterator[_Part]:
+        """The parts don't depend on the batch size, which may have to shrink for a resume."""
+        budget = _BATCHES_IN_PART * default_batch_tokens(self._run.device)
+        for group in within_budget(self._proteins, lambda each: len(each.sequence) + 2, budget):
+            content = self._hash.copy()
+            content.update(" ".join(protein.sequence for protein in group).encode())
+            yield _Part(self._run.dir / f"{content.hexdigest()[:32]}.npz", group)
+
+    def _residues_in(self, names: set[str]) -> int:
+        parts = (part for part in self._plan() if part.path.name in names) if names else ()
+        return sum(len(protein.sequence) for part in parts for protein in part.proteins)
+
+
+def _save(path: Path, results: list[Tensor]) -> None:
+    ends = np.cumsum([len(rows) for rows in results])
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        np.savez(file, rows=torch.cat(results).float().cpu().numpy(), ends=ends)
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile):
+        return False

@@ -1,4 +1,4 @@
-"""Results written as they stream past: .npz, .safetensors, .csv and .tsv."""
+"""Streaming writers of results: .npz, .safetensors, .csv and .tsv."""
 
 import csv
 import json
@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from stoker import limits
 from stoker.errors import ConfigError
+from stoker.esm.data.protein_file import ProteinFile
 from stoker.esm.data.sequences import Protein
-from stoker.esm.data.source import ProteinFile
 from stoker.writing import atomic_path, refuse_overwriting
 
 Rows = NDArray[np.float32]
@@ -44,8 +44,8 @@ def check_room_for_ids(output: Path, proteins: ProteinFile) -> None:
         raise ConfigError(f"{proteins.count:,} ids don't fit a safetensors header. Write an .npz.")
 
 
-def as_text(cell: str) -> str:
-    """Put an apostrophe before what a spreadsheet would take for a formula."""
+def escape_formula(cell: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
     return cell if _NUMBER_OR_SIGN.fullmatch(cell) else _BEFORE_FORMULA.sub(r"\1'", cell)
 
 
@@ -54,7 +54,9 @@ def write_table(output: Path, header: Sequence[str], rows: Iterable[Sequence[obj
     with atomic_path(output) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator, lineterminator="\n")
         for row in chain([header], rows):
-            writer.writerow(as_text(cell) if isinstance(cell, str) else str(cell) for cell in row)
+            writer.writerow(
+                escape_formula(cell) if isinstance(cell, str) else str(cell) for cell in row
+            )
 
 
 def write_embeddings(
@@ -83,7 +85,7 @@ def _table_rows(results: Results, per_residue: bool) -> Iterator[Sequence[object
 
 
 class _Array(NamedTuple):
-    """Neither NumPy nor safetensors writes an array that is not all in memory."""
+    """An array in pieces. NumPy and safetensors write only arrays that are all in memory."""
 
     name: str
     dtype: str

@@ -4,10 +4,9 @@ from typing import get_args
 import click
 
 from stoker.cli.esm.job import hardware_options, run_job
-from stoker.esm.data.sequences import Long
-from stoker.esm.data.source import ProteinFile
-from stoker.esm.model.alphabet import CONTEXT
-from stoker.esm.model.architecture import DEFAULT_MODEL, find_model
+from stoker.esm.data.protein_file import ProteinFile
+from stoker.esm.data.sequences import LongPolicy
+from stoker.esm.model.architecture import CONTEXT, DEFAULT_MODEL, find_model
 from stoker.esm.writers import EMBEDDING_SUFFIXES, check_output, check_room_for_ids
 
 
@@ -33,7 +32,7 @@ from stoker.esm.writers import EMBEDDING_SUFFIXES, check_output, check_room_for_
 @click.option("--per-residue", is_flag=True, help="Write a row for each residue, not their mean.")
 @click.option(
     "--long",
-    type=click.Choice(get_args(Long), case_sensitive=False),
+    type=click.Choice(get_args(LongPolicy), case_sensitive=False),
     default="window",
     show_default=True,
     help="What to do with a sequence past 1,022 residues.",
@@ -45,7 +44,7 @@ def command(
     model: str,
     layer: int,
     per_residue: bool,
-    long: Long,
+    long: LongPolicy,
     device: str,
     bf16: bool,
     batch_tokens: int | None,
@@ -53,7 +52,7 @@ def command(
 ) -> None:
     """Embed the proteins of a FASTA file, or of a table, in its order.
 
-    If it is stopped, the same command carries on, on any number of processes.
+    If it is stopped, the same command resumes, on any number of processes.
 
     \b
     stoker esm embed proteins.fasta -o embeddings.npz --model 35M
@@ -64,9 +63,9 @@ def command(
     check_room_for_ids(output, proteins)
 
     def work() -> None:
-        from stoker.esm import infer as inference  # imports torch, which bad input needn't wait for
+        from stoker.esm import infer  # imports torch, which bad input needn't wait for
 
-        resources = inference.Resources(device, bf16, batch_tokens)
-        inference.embed(proteins, output, model, layer, per_residue, resources)
+        resources = infer.Resources(device, bf16, batch_tokens)
+        infer.embed(proteins, output, model, layer, per_residue, resources)
 
     run_job(work, proteins, nproc)

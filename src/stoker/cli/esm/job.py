@@ -1,4 +1,4 @@
-"""What `embed` and `predict` share: their options for hardware, and their processes."""
+"""The hardware options and process launch that `embed` and `predict` share."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import TypeVar
 import click
 
 from stoker.errors import ConfigError, StokerError
-from stoker.esm.data.source import ProteinFile
+from stoker.esm.data.protein_file import ProteinFile
 from stoker.run.distributed.launch import PeerError, Seat, launch
 from stoker.terminal import say
 
@@ -42,21 +42,21 @@ def hardware_options(command: _Command) -> _Command:
 
 
 def run_job(work: Callable[[], None], proteins: ProteinFile, nproc: int) -> None:
-    """Do `work` here, or else give the current command again to `nproc` processes."""
+    """Call `work` here, or else run the current command in `nproc` new processes."""
     if nproc > 1:
         if "RANK" in os.environ:
             raise ConfigError("RANK is set, so a launcher has started this already. Drop --nproc.")
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or lost sockets bury the cause
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # socket warnings hide the cause
         sys.exit(launch(_arguments(click.get_current_context()), nproc, max_restarts=0))
     rank = Seat.find().rank
     if rank == 0:
-        proteins.findings.warn()
+        proteins.file.warn()
         say(f"{proteins.path}: {proteins}")
     try:
         work()
     except StokerError as error:
         if rank and isinstance(error, PeerError):
-            sys.exit(1)  # the first process, or the one that failed, tells why
+            sys.exit(1)  # rank 0, or the rank that failed, prints the cause
         raise
 
 

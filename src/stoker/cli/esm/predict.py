@@ -3,8 +3,8 @@ from pathlib import Path
 import click
 
 from stoker.cli.esm.job import hardware_options, run_job
-from stoker.esm.data.source import ProteinFile
-from stoker.esm.model.usage import read_usage
+from stoker.esm.data.protein_file import ProteinFile
+from stoker.esm.model.predictor_config import read_predictor_config
 from stoker.esm.writers import TABLE_SUFFIXES, check_output
 
 
@@ -36,12 +36,12 @@ def command(
     stoker esm predict runs/location new.fasta -o predictions.csv
     """
     check_output(output, TABLE_SUFFIXES, file)
-    usage = read_usage(run)
-    proteins = ProteinFile(file, usage.max_residues, usage.long, usage.columns)
+    config = read_predictor_config(run)
+    proteins = ProteinFile(file, config.max_residues, config.long, config.columns)
 
     def work() -> None:
-        from stoker.esm import infer as inference  # imports torch, which bad input needn't wait for
+        from stoker.esm import infer  # imports torch, which bad input needn't wait for
 
-        inference.predict(proteins, output, run, inference.Resources(device, bf16, batch_tokens))
+        infer.predict(proteins, output, run, infer.Resources(device, bf16, batch_tokens))
 
     run_job(work, proteins, nproc)

@@ -6,7 +6,7 @@ seed: 0
 data:
   # train: proteins.csv   # a CSV or TSV, or a list of them
   # sequences: proteins.fasta   # if the table has only ids and labels
-  validation: 0.1       # a share, or tables; a `set` or `split` column comes first
+  validation: 0.1       # a fraction, or tables; a `set` or `split` column comes first
   test: 0.0             # the same; scored once, at the end, with the best model
   # ids: {train: train.txt, validation: validation.txt, test: test.txt}
   # label_column: tm    # likewise sequence_column, id_column and split_column

@@ -4,18 +4,25 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from stoker.errors import CheckpointError, DataError
-from stoker.esm.data.findings import Findings, shortened
-from stoker.esm.data.ids import Match, look_up, short_ids
 from stoker.esm.data.labels import Label, Task, make_task, read_labels
-from stoker.esm.data.sequences import Protein, describe_lengths, fit_length, noting_duplicates
-from stoker.esm.data.tables import USUAL_HEADERS, read_table
+from stoker.esm.data.sequences import (
+    InputFile,
+    Protein,
+    describe_lengths,
+    fit_length,
+    make_protein,
+    note_duplicates,
+    read_records,
+)
+from stoker.esm.data.tables import DEFAULT_HEADERS, TableRow, read_table
 from stoker.esm.train.config import EsmData, IdFiles
+from stoker.messages import shorten
 from stoker.reading import read_lines
 
 SPLITS = ("train", "validation", "test")
@@ -24,6 +31,9 @@ _SPLIT_WORDS = {
     **dict.fromkeys(["validation", "valid", "val", "validate", "dev", "eval"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_UNIPROT = re.compile(r"(?:sp|tr)\|([^|]+)\|([^|]+)")
+
+_Found = tuple[Protein, InputFile]
 
 
 class Sample(NamedTuple):
@@ -52,16 +62,22 @@ class Dataset:
             )
 
 
+class _JoinedRow(NamedTuple):
+    row: TableRow
+    protein: Protein
+    source: InputFile  # the table or FASTA file that has the sequence
+
+
 @dataclass
 class _Entry:
     protein: Protein
     label: Label
-    split: str | None  # None leaves it out
+    split: str | None  # None leaves the row out
     is_long: bool
 
 
 def load_dataset(settings: EsmData, seed: int) -> Dataset:
-    files: list[Findings] = []
+    files: list[InputFile] = []
     entries: list[_Entry] = []
     fastas = list(_files(settings.sequences))
     for split in SPLITS:
@@ -75,8 +91,8 @@ def load_dataset(settings: EsmData, seed: int) -> Dataset:
         raise DataError(f"{files[0].path}: no row is left to train on. Check the splits.")
     classes, targets = read_labels([entry.label for entry in entries], settings.task)
     _note_leaks_and_new_classes(entries, targets if classes else None)
-    for findings in files:
-        findings.warn()
+    for file in files:
+        file.warn()
 
     splits: dict[str, list[Sample]] = {split: [] for split in SPLITS}
     listing = []
@@ -91,14 +107,14 @@ def load_dataset(settings: EsmData, seed: int) -> Dataset:
     return Dataset(task, splits, f"{lengths}; {sizes}; {task}", listing)
 
 
-def _files(setting: float | Sequence[Path] | None) -> Iterator[Findings]:
+def _files(setting: float | Sequence[Path] | None) -> Iterator[InputFile]:
     for path in setting if isinstance(setting, Sequence) else ():
         matches = [] if path.exists() else sorted(glob.glob(str(path)))  # noqa: PTH207
-        yield from (Findings(Path(match)) for match in matches or [str(path)])
+        yield from (InputFile(Path(match)) for match in matches or [str(path)])
 
 
 def _read_entries(
-    table: Findings, fastas: list[Findings], split: str, settings: EsmData
+    table: InputFile, fastas: list[InputFile], split: str, settings: EsmData
 ) -> list[_Entry]:
     entries = []
     by_column = split == "train" and settings.ids == IdFiles()
@@ -119,13 +135,13 @@ def _read_entries(
     if not entries:
         table.warn()
         raise DataError(f"{table.path}: expected rows with a sequence and a label, found none.")
-    list(noting_duplicates((entry.protein for entry in entries), table))
+    list(note_duplicates((entry.protein for entry in entries), table))
     return entries
 
 
 def _labelled_proteins(
-    table: Findings, fastas: list[Findings], named: Mapping[str, str]
-) -> list[Match]:
+    table: InputFile, fastas: list[InputFile], named: Mapping[str, str]
+) -> list[_JoinedRow]:
     rows = []
     for row in read_table(table, named, labelled=True, by_id=bool(fastas)):
         if row.label:
@@ -133,62 +149,127 @@ def _labelled_proteins(
         else:
             table.note(row.line, "rows with no label were left out.", row.id)
     if fastas:
-        return look_up(rows, table, fastas)
-    return [Match(row, protein, table) for row in rows if (protein := row.protein(table))]
+        return _join_by_id(rows, table, fastas)
+    return [_JoinedRow(row, protein, table) for row in rows if (protein := row.protein(table))]
 
 
-def _split_of(cell: str | None, protein: Protein, findings: Findings) -> str | None:
+def _join_by_id(rows: list[TableRow], table: InputFile, files: list[InputFile]) -> list[_JoinedRow]:
+    """Pair each row with its protein in the FASTA `files`. A row without one is left out."""
+    matches = _find_records({_normalized_id(row.id).casefold() for row in rows}, files)
+    found = []
+    for row in rows:
+        if match := _unique_match(row, matches, table):
+            found.append(_JoinedRow(row, *match))
+        else:
+            table.note(row.line, "rows whose id is not in data.sequences were left out.", row.id)
+    if rows and not found:
+        raise _no_match_error(rows[0], table, files[0])
+    return found
+
+
+def _no_match_error(row: TableRow, table: InputFile, fasta: InputFile) -> DataError:
+    first = next(read_records(fasta), None)
+    if first is None:
+        return DataError(f"{fasta.path}: expected protein sequences, found none.")
+    return table.error(
+        row.line,
+        f"expected ids of {fasta.path}, such as {shorten(first.id)!r}, found "
+        f"{shorten(row.id)!r}, and no other row matches either. Check data.id_column.",
+    )
+
+
+def _normalized_id(name: str) -> str:
+    return " ".join(name.removeprefix(">").split())
+
+
+def _find_records(wanted: set[str], files: Iterable[InputFile]) -> dict[str, list[_Found]]:
+    """Only the wanted records are checked and kept, as a file may be a whole database."""
+    matches: dict[str, list[_Found]] = {}
+    for file in files:
+        for record in read_records(file):
+            names = {record.id, _normalized_id(record.header), *_short_ids(record.id)}
+            keys = wanted.intersection(map(str.casefold, names))
+            if keys and (protein := make_protein(record.id, record.line, record.pieces, file)):
+                for key in keys:
+                    matches.setdefault(key, []).append((protein, file))
+    return matches
+
+
+def _unique_match(
+    row: TableRow, matches: Mapping[str, list[_Found]], table: InputFile
+) -> _Found | None:
+    name = _normalized_id(row.id)
+    close = matches.get(name.casefold(), [])
+    best = [match for match in close if match[0].id == name] or close
+    if len(different := {match[0].sequence: match for match in best}) > 1:
+        places = [f"{file.path}, line {protein.line}" for protein, file in different.values()]
+        raise table.error(
+            row.line,
+            f"expected one sequence for {shorten(row.id)}, found different ones in "
+            f"{' and '.join(places[:2])}. Give each an id of its own.",
+        )
+    return best[0] if best else None
+
+
+def _short_ids(name: str) -> tuple[str, ...]:
+    """The accession and the entry name in UniProt's `sp|P69905|HBA_HUMAN`."""
+    match = _UNIPROT.fullmatch(name)
+    return match.groups() if match else ()
+
+
+def _split_of(cell: str | None, protein: Protein, file: InputFile) -> str | None:
     if cell is None:
         return "train"
     if not cell:
-        findings.note(protein.line, "rows with no split were left out.", protein.id)
+        file.note(protein.line, "rows with no split were left out.", protein.id)
         return None
     if cell.lower() not in _SPLIT_WORDS:
-        problem = f"expected train, validation or test as the split, found {shortened(cell)!r}."
-        raise findings.error(protein.line, f"{problem} Correct it, or rename the column.")
+        problem = f"expected train, validation or test as the split, found {shorten(cell)!r}."
+        raise file.error(protein.line, f"{problem} Correct it, or rename the column.")
     return _SPLIT_WORDS[cell.lower()]
 
 
-def _split_by_ids(entries: list[_Entry], files: IdFiles) -> list[Findings]:
+def _split_by_ids(entries: list[_Entry], files: IdFiles) -> list[InputFile]:
+    """Assign the training rows to the splits that list their ids. Returns the lists' files."""
     pool = [entry for entry in entries if entry.split == "train"]
-    known = _by_any_id({entry.protein.id for entry in pool})
-    lists = {split: Findings(path) for split in SPLITS if (path := getattr(files, split))}
+    known = _ids_by_alias({entry.protein.id for entry in pool})
+    lists = {split: InputFile(path) for split in SPLITS if (path := getattr(files, split))}
     assigned: dict[str, str] = {}
-    for split, findings in lists.items():
-        for line, name in _listed_ids(findings, known):
+    for split, file in lists.items():
+        for line, name in _listed_ids(file, known):
             if (earlier := assigned.setdefault(name, split)) != split:
-                problem = f"{shortened(name)} is also in {lists[earlier].path}. Keep it in one."
-                raise findings.error(line, problem)
+                problem = f"{shorten(name)} is also in {lists[earlier].path}. Keep it in one."
+                raise file.error(line, problem)
     for entry in pool:
         entry.split = assigned.get(entry.protein.id, None if files.train else "train")
         if entry.split is None:
-            finding = "rows that are in no file of ids were left out."
-            entry.label.findings.note(entry.protein.line, finding, entry.protein.id)
+            warning = "rows that are in no file of ids were left out."
+            entry.label.file.note(entry.protein.line, warning, entry.protein.id)
     return list(lists.values())
 
 
-def _by_any_id(ids: set[str]) -> dict[str, list[str]]:
+def _ids_by_alias(ids: set[str]) -> dict[str, list[str]]:
     known: dict[str, list[str]] = {}
     for name in sorted(ids):
-        for short in short_ids(name):
+        for short in _short_ids(name):
             known.setdefault(short, []).append(name)
     return known | {name: [name] for name in ids}
 
 
-def _listed_ids(findings: Findings, known: Mapping[str, list[str]]) -> list[tuple[int, str]]:
+def _listed_ids(file: InputFile, known: Mapping[str, list[str]]) -> list[tuple[int, str]]:
     """An id is a whole line, or else its first word or cell."""
     listed = []
-    for line, text in read_lines(findings.path):
+    for line, text in read_lines(file.path):
         whole = text.strip().strip('"\x1a')
         first = re.split(r'[\s,;"]', whole.removeprefix(">"))[0]
-        if name := next((name for name in (whole, first, *short_ids(first)) if name in known), ""):
+        if name := next((name for name in (whole, first, *_short_ids(first)) if name in known), ""):
             listed += [(line, each) for each in known[name]]
-        elif first and first[0] != "#" and first.lower() not in USUAL_HEADERS["id"]:
-            findings.note(line, "ids that have no labelled row were ignored.", whole)
+        elif first and first[0] != "#" and first.lower() not in DEFAULT_HEADERS["id"]:
+            file.note(line, "ids that have no labelled row were ignored.", whole)
     if not listed:
         raise DataError(
-            f"{findings.path}: expected ids of the table, one a line, such as "
-            f"{shortened(min(known))!r}, found none of them. Check data.id_column."
+            f"{file.path}: expected ids of the table, one a line, such as "
+            f"{shorten(min(known))!r}, found none of them. Check data.id_column."
         )
     return listed
 
@@ -203,9 +284,9 @@ def _split_at_random(entries: list[_Entry], settings: EsmData, seed: int) -> Non
     total = len(sequences)
     drawn: dict[str, str] = {}
     for split in ("test", "validation"):
-        share = getattr(settings, split)
-        if isinstance(share, float) and share and all(entry.split != split for entry in entries):
-            count = min(max(round(share * total), 1), len(sequences) - 1)
+        fraction = getattr(settings, split)
+        if isinstance(fraction, float) and fraction and all(e.split != split for e in entries):
+            count = min(max(round(fraction * total), 1), len(sequences) - 1)
             drawn |= {sequences.pop(): split for _ in range(count)}
     for entry in pool:
         entry.split = drawn.get(entry.protein.sequence, "train")
@@ -220,7 +301,7 @@ def _note_leaks_and_new_classes(entries: list[_Entry], classes: list[float] | No
     for entry, target in zip(entries, targets, strict=True):
         label = entry.label
         if entry.split != "train" and entry.protein.sequence in trained:
-            finding = "held-out sequences are in the training rows too, which flatters the score."
-            label.findings.note(label.line, finding, entry.protein.id)
+            warning = "held-out sequences are in the training rows too, which inflates the score."
+            label.file.note(label.line, warning, entry.protein.id)
         if classes and target not in learned:
-            label.findings.note(label.line, "no training row has this class.", label.text)
+            label.file.note(label.line, "no training row has this class.", label.text)

@@ -1,4 +1,4 @@
-"""From the text of a label column to classes or numbers."""
+"""Parse a label column into classes or numbers."""
 
 import re
 import statistics
@@ -10,9 +10,10 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, PositiveFloat
 
 from stoker.errors import DataError
-from stoker.esm.data.findings import Findings, shortened
+from stoker.esm.data.sequences import InputFile
+from stoker.messages import shorten
 
-_MOST_NUMBERED_CLASSES = 10
+_MAX_NUMBERED_CLASSES = 10
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _NUMBERS = {
     mark: re.compile(
@@ -23,18 +24,18 @@ _NUMBERS = {
 }
 # A number that may have a bound or a unit: >100, 12.5 nM, 61 ± 2.
 _QUANTITY = re.compile(r"[<>≤≥~=\s]*([+\u2212-]?[\d.,]++(?:[eE][+-]?\d++)?)(?:\s*±.*|\D*)")
-_MOST_CLASSES_SHOWN = 12
+_MAX_CLASSES_SHOWN = 12
 
 
 class Label(NamedTuple):
     text: str
     line: int
-    findings: Findings
-    separator: str  # of its table
+    file: InputFile
+    separator: str  # of the label's table
 
 
 class Task(BaseModel):
-    """Classification if it has classes. Otherwise the model learns (label - mean) / deviation."""
+    """Classification if there are classes, or else regression of (label - mean) / deviation."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -49,25 +50,25 @@ class Task(BaseModel):
     def __str__(self) -> str:
         if not self.classes:
             return f"regression, with labels of {self.mean:.4g} on average"
-        names = [shortened(name, 24) for name in self.classes[:_MOST_CLASSES_SHOWN]]
-        more = ", ..." * (len(self.classes) > _MOST_CLASSES_SHOWN)
+        names = [shorten(name, 24) for name in self.classes[:_MAX_CLASSES_SHOWN]]
+        more = ", ..." * (len(self.classes) > _MAX_CLASSES_SHOWN)
         return f"{len(self.classes):,} classes: {', '.join(names)}{more}"
 
 
 def read_labels(labels: Sequence[Label], kind: str) -> tuple[tuple[str, ...], list[float]]:
     """The classes, if any, and for each label the index of its class, or else its value."""
     unit = "%" if all(label.text.endswith("%") for label in labels) else ""
-    readings = [_readings(label.text.removesuffix(unit).rstrip()) for label in labels]
+    readings = [_parse_number(label.text.removesuffix(unit).rstrip()) for label in labels]
     distinct = dict(zip((label.text for label in labels), readings, strict=True))
     if kind == "auto" and unit and all(distinct.values()):
         kind = "regression"
     elif kind == "auto" and not all(distinct.values()):
-        kind = "regression" if _look_measured(distinct) else "classification"
-    if kind == "classification" and (unit or not all(map(_is_whole, distinct.values()))):
+        kind = "regression" if _are_measurements(distinct) else "classification"
+    if kind == "classification" and (unit or not all(map(_is_integer, distinct.values()))):
         return _classes(labels)
     values = _numbers(labels, readings)
     levels = sorted(set(values))
-    if kind == "classification" or (kind == "auto" and _are_codes(levels)):
+    if kind == "classification" or (kind == "auto" and _are_class_numbers(levels)):
         indices = {level: index for index, level in enumerate(levels)}
         return tuple(f"{level:.0f}" for level in levels), [indices[value] for value in values]
     return (), values
@@ -88,15 +89,15 @@ def _classes(labels: Sequence[Label]) -> tuple[tuple[str, ...], list[float]]:
     names: dict[str, str] = {}
     for text, _ in Counter(texts).most_common():
         names.setdefault(text.casefold(), text)
-    for text, (_, line, findings, _) in zip(texts, labels, strict=True):
+    for text, (_, line, file, _) in zip(texts, labels, strict=True):
         if text != (name := names[text.casefold()]):
-            finding = "labels that differ only in case were taken for one class."
-            findings.note(line, finding, f"{text} as {name}")
+            warning = "labels that differ only in case were taken for one class."
+            file.note(line, warning, f"{text} as {name}")
     indices = {name: index for index, name in enumerate(sorted(names))}
     return tuple(names[name] for name in indices), [indices[text.casefold()] for text in texts]
 
 
-def _readings(text: str) -> dict[str, float]:
+def _parse_number(text: str) -> dict[str, float]:
     """The text's value under each decimal mark with which it is a number. 1,234 has two."""
     plain = _GROUPING.sub("", text.replace("\u2212", "-"))
     values = {
@@ -107,40 +108,40 @@ def _readings(text: str) -> dict[str, float]:
     return {mark: value for mark, value in values.items() if abs(value) < 1e100}
 
 
-def _look_measured(distinct: Mapping[str, dict[str, float]]) -> bool:
-    """Whether labels that aren't all plain numbers are measurements with a fault, or a unit."""
+def _are_measurements(distinct: Mapping[str, dict[str, float]]) -> bool:
+    """Whether labels that aren't all plain numbers are measurements with a typo or a unit."""
     numbers = []
     for text, values in distinct.items():
         quantity = _QUANTITY.fullmatch(text)
-        if found := values or (quantity and _readings(quantity[1])):
+        if found := values or (quantity and _parse_number(quantity[1])):
             numbers.append(min(found.values()))
-    return len(numbers) > len(distinct) / 2 and not _are_codes(sorted(set(numbers)))
+    return len(numbers) > len(distinct) / 2 and not _are_class_numbers(sorted(set(numbers)))
 
 
-def _are_codes(levels: Sequence[float]) -> bool:
-    return len(levels) <= _MOST_NUMBERED_CLASSES and all(map(float.is_integer, levels))
+def _are_class_numbers(levels: Sequence[float]) -> bool:
+    return len(levels) <= _MAX_NUMBERED_CLASSES and all(map(float.is_integer, levels))
 
 
-def _is_whole(readings: dict[str, float]) -> bool:
+def _is_integer(readings: dict[str, float]) -> bool:
     return bool(readings) and all(map(float.is_integer, readings.values()))
 
 
 def _numbers(labels: Sequence[Label], readings: Sequence[dict[str, float]]) -> list[float]:
-    marks: dict[Findings, set[str]] = {label.findings: set() for label in labels}
+    marks: dict[InputFile, set[str]] = {label.file: set() for label in labels}
     for label, values in zip(labels, readings, strict=True):
         if len(values) == 1:
-            marks[label.findings].update(values)
+            marks[label.file].update(values)
     return [
-        _number(label, values, marks[label.findings])
+        _number(label, values, marks[label.file])
         for label, values in zip(labels, readings, strict=True)
     ]
 
 
 def _number(label: Label, values: dict[str, float], marks: set[str]) -> float:
     """`marks` are the decimal marks that the file's other labels are sure to use."""
-    text = shortened(label.text)
+    text = shorten(label.text)
     if not values:
-        raise label.findings.error(
+        raise label.file.error(
             label.line,
             f"expected a number as the label, found {text!r}. Write it with no unit, or remove "
             "it, or set data.task to classification.",
@@ -151,10 +152,10 @@ def _number(label: Label, values: dict[str, float], marks: set[str]) -> float:
         return values[next(iter(marks))]
     if not marks and "." in text:
         return values["."]
-    if not marks and label.separator == ";":  # which is used because the comma is taken
+    if not marks and label.separator == ";":  # the separator of locales with a decimal comma
         return values[","]
     low, high = sorted(values.values(), key=abs)
-    raise label.findings.error(
+    raise label.file.error(
         label.line,
         f"the label {text!r} could be {low:g} or {high:g}. Write the labels with a decimal point "
         "and no thousands separator.",

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.errors import DataError
-from stoker.esm.data.findings import Findings, shortened
-from stoker.esm.data.sequences import Protein, make_protein
+from stoker.esm.data.sequences import InputFile, Protein, make_protein
+from stoker.messages import shorten
 from stoker.reading import read_lines
 
 # The headers under which each column is looked for, the likeliest first.
-USUAL_HEADERS = {
+DEFAULT_HEADERS = {
     "sequence": ("sequence", "seq", "protein_sequence", "aa_sequence", "aa_seq", "sequences"),
     "id": (
         *("id", "accession", "entry", "protein_id", "sequence_id", "seq_id", "identifier"),
@@ -23,14 +23,14 @@ USUAL_HEADERS = {
     "split": ("set", "split"),
 }
 # "Na", "none" and "-" are not here: each is a class in somebody's table.
-# What starts with # is a spreadsheet's formula that failed, such as #DIV/0! or the German #NV.
+# A cell that starts with # is a spreadsheet's formula error, such as #DIV/0! or the German #NV.
 _MISSING = re.compile(r"\?|NA|na|#?N/A|n/a|NaN|nan|NULL|null|#NV|#[A-Z/0]+[!?]")
 
 _SEPARATORS = "\t;,|"
-_MOST_LINES_ABOVE_HEADER = 100
+_MAX_LINES_ABOVE_HEADER = 100
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     id: str
     line: int
     sequence: str  # as it is written
@@ -38,8 +38,8 @@ class Row(NamedTuple):
     split: str | None  # None if the table has no such column
     separator: str
 
-    def protein(self, findings: Findings) -> Protein | None:
-        return make_protein(self.id, self.line, [(self.line, self.sequence)], findings)
+    def protein(self, file: InputFile) -> Protein | None:
+        return make_protein(self.id, self.line, [(self.line, self.sequence)], file)
 
 
 class _Header(NamedTuple):
@@ -49,44 +49,44 @@ class _Header(NamedTuple):
 
 
 def read_table(
-    findings: Findings, named: Mapping[str, str], *, labelled: bool, by_id: bool = False
-) -> Iterator[Row]:
-    """`named` gives the headers of those columns that go by none of the usual ones.
+    file: InputFile, named: Mapping[str, str], *, labelled: bool, by_id: bool = False
+) -> Iterator[TableRow]:
+    """`named` gives the headers of those columns that have none of the default ones.
 
     With `by_id`, the sequences are elsewhere, and the table needs ids instead.
     """
-    lines = read_lines(findings.path)
-    top = list(islice(lines, _MOST_LINES_ABOVE_HEADER))
+    lines = read_lines(file.path)
+    top = list(islice(lines, _MAX_LINES_ABOVE_HEADER))
     role = "id" if by_id else "sequence"
     wanted = _headers_for(role, named, labelled)
     header = _find_header(top, wanted)
     if header is None:
-        raise _no_header(findings.path, top, role, wanted[0])
-    columns = _find_columns(header, named, labelled, findings)
+        raise _no_header_error(file.path, top, role, wanted[0])
+    columns = _find_columns(header, named, labelled, file)
     below = (line for _, line in chain(top[header.line :], lines))
-    for number, cells in _rows(below, header, findings):
+    for number, cells in _rows(below, header, file):
         values = {role: cells[index] for role, index in columns.items()}
         name = values.pop("id", "") or f"line_{number}"
         values = {role: "" if _MISSING.fullmatch(cell) else cell for role, cell in values.items()}
         sequence, label = values.get("sequence", ""), values.get("label", "")
-        yield Row(name, number, sequence, label, values.get("split"), header.separator)
+        yield TableRow(name, number, sequence, label, values.get("split"), header.separator)
 
 
-def _no_header(path: Path, top: list[tuple[int, str]], role: str, wanted: str) -> DataError:
+def _no_header_error(path: Path, top: list[tuple[int, str]], role: str, wanted: str) -> DataError:
     first = next((line.strip() for _, line in top if line.strip()), "")
     advice = f"Add that header, or give the column's name as data.{role}_column."
     if first.startswith(">"):
         advice = "Give a FASTA file as data.sequences, and a table of ids and labels here."
     elif role == "sequence":
         advice += " If the sequences are in a FASTA file, give that as data.sequences."
-    found = repr(shortened(first, 80)) if first else "nothing"
+    found = repr(shorten(first, 80)) if first else "nothing"
     return DataError(
         f"{path}: expected a table with a column headed {wanted!r}, found {found}. {advice}"
     )
 
 
 def is_table(path: Path, named: Mapping[str, str]) -> bool:
-    top = list(islice(read_lines(path), _MOST_LINES_ABOVE_HEADER))
+    top = list(islice(read_lines(path), _MAX_LINES_ABOVE_HEADER))
     return _find_header(top, _headers_for("sequence", named, labelled=False)) is not None
 
 
@@ -95,14 +95,14 @@ def _key(header: str) -> str:
 
 
 def _headers_for(role: str, named: Mapping[str, str], labelled: bool) -> tuple[str, ...]:
-    """A table to predict for may have the training table's headers, or else the usual ones."""
+    """A table to predict for may have the training table's headers, or else the default ones."""
     if role not in named:
-        return USUAL_HEADERS[role]
-    return (named[role],) if labelled else (named[role], *USUAL_HEADERS[role])
+        return DEFAULT_HEADERS[role]
+    return (named[role],) if labelled else (named[role], *DEFAULT_HEADERS[role])
 
 
 def _find_header(top: list[tuple[int, str]], wanted: tuple[str, ...]) -> _Header | None:
-    """The first line with a sequence column, split by the separator that gives the most cells."""
+    """The first line with a wanted header, split by the separator that gives the most cells."""
     keys = set(map(_key, wanted))
     for number, line in top:
         readings = [
@@ -112,7 +112,7 @@ def _find_header(top: list[tuple[int, str]], wanted: tuple[str, ...]) -> _Header
             if keys.intersection(map(_key, cells))
         ]
         best = max(readings, key=lambda reading: len(reading.cells), default=None)
-        # A title may be that one word, too.
+        # A lone cell such as "Sequences" may be a title above the real header.
         if best and (sum(map(bool, best.cells)) > 1 or not _has_header(top[number:], keys)):
             return best
     return None
@@ -133,18 +133,18 @@ def _column_keys(cells: list[str], named: Mapping[str, str]) -> list[str]:
 
 
 def _find_columns(
-    header: _Header, named: Mapping[str, str], labelled: bool, findings: Findings
+    header: _Header, named: Mapping[str, str], labelled: bool, file: InputFile
 ) -> dict[str, int]:
     keys = _column_keys(header.cells, named)
     columns: dict[str, int] = {}
-    for role in USUAL_HEADERS if labelled else ("sequence", "id"):
+    for role in DEFAULT_HEADERS if labelled else ("sequence", "id"):
         taken = {_key(name) for other, name in named.items() if other != role}
         found = [
             name for name in _headers_for(role, named, labelled) if _key(name) in set(keys) - taken
         ]
         if found and keys.count(_key(found[0])) > 1:
             problem = f"expected one column headed {found[0]!r}, found several. Rename the others."
-            raise findings.error(header.line, problem)
+            raise file.error(header.line, problem)
         if found:
             columns[role] = keys.index(_key(found[0]))
     others = [index for index, key in enumerate(keys) if key and index not in columns.values()]
@@ -152,16 +152,16 @@ def _find_columns(
         columns.setdefault("label", others[0])
     if labelled and (missing := sorted({"label", *named} - columns.keys())):
         role = missing[0]
-        raise findings.error(
+        raise file.error(
             header.line,
             f"expected a column headed {_headers_for(role, named, labelled)[0]!r}, found "
-            f"{shortened(', '.join(header.cells), 200)}. Set data.{role}_column to one of those.",
+            f"{shorten(', '.join(header.cells), 200)}. Set data.{role}_column to one of those.",
         )
     return columns
 
 
 def _rows(
-    lines: Iterable[str], header: _Header, findings: Findings
+    lines: Iterable[str], header: _Header, file: InputFile
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row with the line on which it starts, and with at least the header's cells."""
     ended = (f"{line.rstrip(' ')}\n".lstrip("\x1a") for line in lines)
@@ -171,7 +171,7 @@ def _rows(
         for row in reader:
             cells = [cell.strip() for cell in row] + [""] * (width - len(row))
             if any(cells[width:]):
-                raise findings.error(
+                raise file.error(
                     number,
                     f"expected {width} cells, as in the header, found {len(cells)}. Put quotes "
                     f"around a cell that has {header.separator!r} in it.",
@@ -181,4 +181,4 @@ def _rows(
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         problem = f"could not read this row ({error}). Check that its quotes are in pairs."
-        raise findings.error(number, problem) from error
+        raise file.error(number, problem) from error

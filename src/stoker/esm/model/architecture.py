@@ -1,4 +1,4 @@
-"""The six sizes of ESM-2, their names, and the `config.json` that describes any other."""
+"""ESM-2's tokens, its six published sizes, and the `config.json` of any other. No torch."""
 
 import codecs
 import os
@@ -11,15 +11,24 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationErro
 
 from stoker import limits
 from stoker.errors import ConfigError, WeightsError
-from stoker.esm.model.alphabet import CONTEXT, MASK, TOKENS
+from stoker.messages import first_problem
 from stoker.reading import open_bytes
 from stoker.weights.files.hub import Repository
+
+RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO"
+TOKENS = ("<cls>", "<pad>", "<eos>", "<unk>", *RESIDUES, ".", "-", "<null_1>", "<mask>")
+CLS, EOS, MASK = map(TOKENS.index, ("<cls>", "<eos>", "<mask>"))
+
+CONTEXT = 1022  # the most residues that the models saw at once in training
 
 _Count = Annotated[int, Field(ge=1, le=1 << 16)]
 
 
 class Architecture(BaseModel):
-    """The aliases, and the defaults of the fields that have one, are those of transformers."""
+    """The sizes of a model. The aliases and defaults are those of transformers.
+
+    Its str(), with the fields' names and order, is hashed into the names of `infer`'s saved parts.
+    """
 
     model_config = ConfigDict(frozen=True, populate_by_name=True, protected_namespaces=())
 
@@ -47,7 +56,7 @@ class Architecture(BaseModel):
 
 
 class _Family(BaseModel):
-    """What tells ESM-2 from ESM-1b, ESMFold and the relatives that read DNA."""
+    """The settings that distinguish ESM-2 from ESM-1b, ESMFold and related DNA models."""
 
     model_config = ConfigDict(protected_namespaces=())
 
@@ -98,8 +107,8 @@ def published_name(name: str) -> str | None:
 
 def find_model(name: str | os.PathLike[str]) -> tuple[str | Path, Architecture]:
     """The folder or Hub id that has the weights, and their architecture. A folder comes first."""
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111, as Path's raises for an unknown user
-    if os.path.isfile(folder / CONFIG_NAME):  # noqa: PTH113, as Path's raises for a long name
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111, Path's raises for an unknown user
+    if os.path.isfile(folder / CONFIG_NAME):  # noqa: PTH113, Path's raises for a long name
         return folder, read_architecture(folder / CONFIG_NAME)
     if isinstance(name, str) and (published := published_name(name)):
         return f"facebook/{published}", MODELS[published]
@@ -119,7 +128,7 @@ def read_architecture(path: Path) -> Architecture:
 
 
 def config_of(architecture: Architecture) -> dict[str, object]:
-    """What transformers needs in a `config.json` to build the same model."""
+    """The `config.json` from which transformers builds the same model."""
     family = _Family(model_type="esm", position_embedding_type="rotary", vocab_size=33)
     tokens = {"pad_token_id": TOKENS.index("<pad>"), "mask_token_id": MASK}
     rest = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -138,10 +147,9 @@ def read_config(path: Path, fields: type[_Fields]) -> _Fields:
     try:
         return fields.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        found = f", found {problem['input']!r:.60}" if key and problem["type"] != "missing" else ""
+        key, message, value, kind = first_problem(error)
+        found = f", found {value!r:.60}" if key and kind != "missing" else ""
         raise WeightsError(
             f"{path} doesn't describe an ESM-2 model that stoker reads: "
-            f"{key}{': ' * bool(key)}{problem['msg']}{found}."
+            f"{key}{': ' * bool(key)}{message}{found}."
         ) from None

@@ -11,34 +11,36 @@ from torch.nn.functional import scaled_dot_product_attention
 from stoker import native
 
 
-class Positions(NamedTuple):
-    """Where the packed sequences end, and how each position in one is rotated."""
+class RotaryPositions(NamedTuple):
+    """The lengths of the packed sequences, and the rotation of each position in a sequence."""
 
     lengths: Sequence[int]
     cos: Tensor  # [longest, head_size / 2], float32
     sin: Tensor
 
 
-def rotary_positions(lengths: Sequence[int], inv_freq: Tensor) -> Positions:
+def rotary_positions(lengths: Sequence[int], inv_freq: Tensor) -> RotaryPositions:
     angles = torch.arange(max(lengths), device=inv_freq.device)[:, None] * inv_freq.float()
-    return Positions(lengths, angles.cos(), angles.sin())
+    return RotaryPositions(lengths, angles.cos(), angles.sin())
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, positions: Positions) -> Tensor:
-    """All three, and the result, are [tokens, heads, head_size]."""
+def attend(query: Tensor, key: Tensor, value: Tensor, positions: RotaryPositions) -> Tensor:
+    """Query, key, value and the result are [tokens, heads, head_size]."""
     if not query.is_cpu or query.dtype == torch.float64:
-        return attend_in_torch(query, key, value, positions)
+        return attend_reference(query, key, value, positions)
     # On a CPU, torch's attention takes three times as long to differentiate in bfloat16.
     inputs = query.float(), key.float(), value.float()
     has_kernel = query.shape[2] % native.load().c.STOKER_ATTENTION_HEAD_MULTIPLE == 0
     if has_kernel and not any(tensor.requires_grad for tensor in (query, key, value)):
-        return attend_in_c(*inputs, positions).to(query.dtype)
+        return attend_native(*inputs, positions).to(query.dtype)
     with torch.autocast("cpu", enabled=False):
-        return attend_in_torch(*inputs, positions).to(query.dtype)
+        return attend_reference(*inputs, positions).to(query.dtype)
 
 
-def attend_in_torch(query: Tensor, key: Tensor, value: Tensor, positions: Positions) -> Tensor:
-    """Neighbours of one length go through together, so nothing is padded or masked."""
+def attend_reference(
+    query: Tensor, key: Tensor, value: Tensor, positions: RotaryPositions
+) -> Tensor:
+    """In plain PyTorch. Adjacent sequences of equal length form a batch, so nothing is padded."""
     groups = [(len(list(equal)), length) for length, equal in groupby(positions.lengths)]
     sizes = [count * length for count, length in groups]
     outputs = []
@@ -51,15 +53,15 @@ def attend_in_torch(query: Tensor, key: Tensor, value: Tensor, positions: Positi
     return torch.cat(outputs)
 
 
-def _rotate(heads: Tensor, positions: Positions) -> Tensor:
+def _rotate(heads: Tensor, positions: RotaryPositions) -> Tensor:
     """`heads` is [sequences, heads, length, head_size]."""
     cos, sin = positions.cos[: heads.shape[2]], positions.sin[: heads.shape[2]]
     low, high = heads.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
 
 
-def attend_in_c(query: Tensor, key: Tensor, value: Tensor, positions: Positions) -> Tensor:
-    """For float32 on the CPU, with no gradient."""
+def attend_native(query: Tensor, key: Tensor, value: Tensor, positions: RotaryPositions) -> Tensor:
+    """The C kernel: float32 on the CPU, with no gradient."""
     library = native.load()
     _, heads, head_size = query.shape
     arrays = {
@@ -77,10 +79,10 @@ def attend_in_c(query: Tensor, key: Tensor, value: Tensor, positions: Positions)
         | {"lengths": lengths, "sequences": len(lengths), "longest": len(positions.cos)}
         | {"heads": heads, "head_size": head_size},
     )
-    waiting = iter(range(heads))  # shared, so that a thread that is held up takes fewer
+    remaining = iter(range(heads))  # shared, so that a slow thread takes fewer heads
 
     def attend_heads(_: int) -> None:
-        if any(library.c.stoker_attend(attention, head) for head in waiting):
+        if any(library.c.stoker_attend(attention, head) for head in remaining):
             raise MemoryError("no memory for an attention head's keys and values")
 
     native.run_in_threads(attend_heads, min(torch.get_num_threads(), heads))

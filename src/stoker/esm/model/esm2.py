@@ -9,16 +9,15 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from stoker.errors import WeightsError
-from stoker.esm.model.alphabet import MASK, TOKENS
-from stoker.esm.model.architecture import DEFAULT_MODEL, Architecture, find_model
-from stoker.esm.model.attention import Positions, attend, rotary_positions
+from stoker.esm.model.architecture import DEFAULT_MODEL, MASK, TOKENS, Architecture, find_model
+from stoker.esm.model.attention import RotaryPositions, attend, rotary_positions
 from stoker.esm.model.packing import Packed, map_in_batches, within_budget
 from stoker.weights import VarBuilder, embedding, layer_norm, linear
 
 _EMBEDDING = "embeddings.word_embeddings"
-_UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
-_MOST_TOKENS_AT_ONCE = 1 << 15  # so that the windows of one huge protein don't exhaust memory
-_NORMS_AS_TRANSFORMERS_5_SAVES_THEM = {
+_UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8  # the fraction of tokens that were not <mask>
+_MAX_TOKENS_AT_ONCE = 1 << 15  # so that the windows of one huge protein don't exhaust memory
+_TRANSFORMERS_5_NORM_NAMES = {
     "LayerNorm.weight": "LayerNorm.gamma",
     "LayerNorm.bias": "LayerNorm.beta",
 }
@@ -38,7 +37,7 @@ class Attention(nn.Module):
         )
         self.output = _dense(vb / "output", width, width)
 
-    def forward(self, hidden: Tensor, positions: Positions) -> Tensor:
+    def forward(self, hidden: Tensor, positions: RotaryPositions) -> Tensor:
         normed = self.LayerNorm(hidden)
         query, key, value = (
             project(normed).unflatten(1, (self.heads, -1)) for project in self.self.values()
@@ -56,7 +55,7 @@ class Layer(nn.Module):
         self.intermediate = _dense(vb / "intermediate", width, feed_forward)
         self.output = _dense(vb / "output", feed_forward, width)
 
-    def forward(self, hidden: Tensor, positions: Positions) -> Tensor:
+    def forward(self, hidden: Tensor, positions: RotaryPositions) -> Tensor:
         hidden = hidden + self.attention(hidden, positions)
         widened = gelu(self.intermediate["dense"](self.LayerNorm(hidden)))
         output: Tensor = hidden + self.output["dense"](widened)
@@ -72,7 +71,7 @@ class Encoder(nn.Module):
             vb / "emb_layer_norm_after", architecture.width, eps=architecture.eps
         )
 
-    def forward(self, hidden: Tensor, positions: Positions, depth: int) -> Tensor:
+    def forward(self, hidden: Tensor, positions: RotaryPositions, depth: int) -> Tensor:
         for layer in self.layer[:depth]:
             hidden = layer(hidden, positions)
         if depth == len(self.layer):
@@ -95,13 +94,13 @@ class Rotary(nn.Module):
 
 
 class Trunk(nn.Module):
-    """From tokens to hidden states: all of the model but its head."""
+    """From tokens to hidden states: the model without its head."""
 
     def __init__(self, vb: VarBuilder, architecture: Architecture) -> None:
         super().__init__()
         vb = vb if f"{_EMBEDDING}.weight" in vb else vb / "esm"
         if "encoder.layer.0.LayerNorm.gamma" in vb:
-            vb = vb.rename(_NORMS_AS_TRANSFORMERS_5_SAVES_THEM)
+            vb = vb.rename(_TRANSFORMERS_5_NORM_NAMES)
         self.architecture = architecture
         self.embeddings = nn.ModuleDict(
             {"word_embeddings": embedding(vb / _EMBEDDING, len(TOKENS), architecture.width)}
@@ -119,7 +118,7 @@ class Trunk(nn.Module):
         if self.architecture.token_dropout:
             scale = (batch.tokens != MASK) * _UNMASKED_IN_TRAINING / (1 - batch.masked_share)
             hidden = (hidden * scale[:, None]).to(hidden.dtype)
-        groups = list(within_budget(batch.lengths, int, _MOST_TOKENS_AT_ONCE))
+        groups = list(within_budget(batch.lengths, int, _MAX_TOKENS_AT_ONCE))
         outputs = [
             self.encoder(part, rotary_positions(lengths, self.rotary_emb.inv_freq), depth)
             for lengths, part in zip(groups, hidden.split(list(map(sum, groups))), strict=True)
@@ -142,7 +141,7 @@ class LanguageHead(nn.Module):
 class Esm2(nn.Module):
     """`Esm2.load("8M").embed(["MKTAYIAKQR"])` gives a row for each sequence.
 
-    For gradients, masks or logits, go by steps: `hidden = model(batch := model.pack(sequences))`.
+    For gradients, masks or logits: `hidden = model(batch := model.pack(sequences))`.
     """
 
     TOKENS = TOKENS  # the order of the logits

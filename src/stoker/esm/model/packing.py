@@ -1,6 +1,7 @@
-"""Sequences laid end to end, so that no work goes to padding. Long ones become windows."""
+"""Tokenise sequences and pack them end to end, without padding. Long ones become windows."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -10,10 +11,28 @@ import torch
 from torch import Tensor
 
 from stoker.errors import DataError
-from stoker.esm.model.alphabet import CLS, CONTEXT, EOS, MASK, encode
+from stoker.esm.model.architecture import CLS, CONTEXT, EOS, MASK, TOKENS
 from stoker.native.transfer import send
 
 T = TypeVar("T")
+
+_IDS = {token.upper(): index for index, token in enumerate(TOKENS)}
+_TOKEN = re.compile(r"<\w+>|\S")
+
+
+def encode(sequence: str) -> list[int]:
+    """Token ids, without cls or eos. Letter case is ignored, and `<mask>` is one token."""
+    tokens = _TOKEN.findall(sequence.upper())
+    if not tokens:
+        raise DataError("Expected a protein sequence, found an empty one.")
+    try:
+        return [_IDS[token] for token in tokens]
+    except KeyError as error:
+        [token] = error.args
+        raise DataError(
+            f"Residue {tokens.index(token) + 1} of {sequence[:20]!r}: expected an amino acid or "
+            f"<mask>, found {token!r}. Write X for a residue that is not known."
+        ) from None
 
 
 class Window(NamedTuple):
@@ -26,7 +45,7 @@ class Window(NamedTuple):
 def windows(length: int, size: int) -> list[Window]:
     """The fewest evenly spaced windows that overlap by a quarter or more.
 
-    Each residue is kept from the one in which it lies furthest from the edge.
+    Each residue is kept from the window in which it lies furthest from the edge.
     """
     if length <= size:
         return [Window(range(length), range(length))]
@@ -42,8 +61,8 @@ def windows(length: int, size: int) -> list[Window]:
 @dataclass(frozen=True)
 class Packed:
     tokens: Tensor  # [tokens]: cls, residues and eos of each window in turn
-    masked_share: Tensor  # [tokens]: how much of the token's window is <mask>
-    residue_rows: Tensor  # [residues]: the token that stands for each residue
+    masked_share: Tensor  # [tokens]: the fraction of the token's window that is <mask>
+    residue_rows: Tensor  # [residues]: the index of each residue's token
     lengths: tuple[int, ...]  # tokens in each window
     residues: tuple[int, ...]  # residues in each sequence
 
@@ -84,7 +103,7 @@ class Packed:
         return list(per_token[self.residue_rows].split(self.residues))
 
     def mean(self, per_token: Tensor) -> Tensor:
-        """From [tokens, n] to [sequences, n]: the mean over each one's residues."""
+        """From [tokens, n] to [sequences, n]: the mean over each sequence's residues."""
         return torch.stack([rows.mean(dim=0) for rows in self.per_residue(per_token)])
 
 
@@ -108,7 +127,7 @@ def default_batch_tokens(device: torch.device) -> int:
 
 
 def batches_by_length(sequences: Sequence[str], batch_tokens: int) -> Iterator[list[int]]:
-    """Indices of batches within the budget, longest first, so that equal lengths meet."""
+    """Indices of batches within the budget, longest first, so equal lengths are adjacent."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
     return within_budget(order, lambda index: len(sequences[index]) + 2, batch_tokens)
 
@@ -120,7 +139,7 @@ def map_in_batches(
     batch_tokens: int | None = None,
     window: int = CONTEXT,
 ) -> list[Tensor]:
-    """What `function` gives for each sequence of a batch, in the order of `sequences`."""
+    """Apply `function` batch by batch. Returns its result for each of `sequences`, in order."""
     _require_list(sequences)
     results: dict[int, Tensor] = {}
     for indices in batches_by_length(sequences, batch_tokens or default_batch_tokens(device)):

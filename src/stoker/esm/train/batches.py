@@ -1,4 +1,4 @@
-"""From samples to sharded batches: at random for training, and each once for scoring."""
+"""Sharded batches of samples: shuffled for training, and each sample once for evaluation."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -17,11 +17,11 @@ from stoker.esm.model.predictor import Predictor
 from stoker.run.run import Run
 from stoker.terminal import Progress
 
-Batch = tuple[Packed | Tensor, Tensor]  # what the predictor takes, and the targets
+Batch = tuple[Packed | Tensor, Tensor]  # the predictor's input, and the targets
 
 
 class LengthBuckets(Sampler[list[int]]):
-    """Draws each step's sequences at random, and cuts them into batches of like length and work.
+    """Draws each step's sequences at random, and cuts them by length into batches of equal work.
 
     Bucketing across steps would save nothing, since nothing is padded, and would bias each step.
     """
@@ -49,8 +49,8 @@ class LengthBuckets(Sampler[list[int]]):
         return [indices[start:end] for start, end in pairwise([*borders, len(indices)])]
 
 
-class Feed:
-    """One split. If the whole trunk is frozen, each sequence goes through it only once."""
+class SplitData:
+    """The samples of one split. If the whole trunk is frozen, each is embedded only once."""
 
     def __init__(
         self, run: Run, name: str, samples: Sequence[Sample], predictor: Predictor, bf16: bool
@@ -66,7 +66,7 @@ class Feed:
         def collate(indices: list[int]) -> Batch:
             return self._pack(indices) if means is None else means[indices], self.targets[indices]
 
-        # Anything with a length and items is a dataset, whatever torch's annotation says.
+        # Anything with a length and items is a dataset, despite torch's annotation.
         dataset = cast(Dataset[int], range(len(self.sequences)))
         return self._run.shard(DataLoader(dataset, batch_sampler=buckets, collate_fn=collate))
 
@@ -100,4 +100,4 @@ class Feed:
 
     def _pack(self, indices: list[int]) -> Packed:
         sequences = [self.sequences[index] for index in indices]
-        return Packed.of(sequences, self._predictor.usage.max_residues)
+        return Packed.of(sequences, self._predictor.config.max_residues)

@@ -16,9 +16,8 @@ from stoker.config.schema import (
     Section,
     TrainSettings,
 )
-from stoker.esm.data.sequences import Long
-from stoker.esm.model.alphabet import CONTEXT
-from stoker.esm.model.architecture import CONFIG_NAME, DEFAULT_MODEL, published_name
+from stoker.esm.data.sequences import LongPolicy
+from stoker.esm.model.architecture import CONFIG_NAME, CONTEXT, DEFAULT_MODEL, published_name
 
 
 def _as_list(value: object) -> object:
@@ -26,18 +25,18 @@ def _as_list(value: object) -> object:
 
 
 def _resolve_model(name: object) -> object:
-    """A folder is found from the config's own, and a published model gets its one full name."""
+    """Resolve a folder against the config's folder, and give a published model its full name."""
     if not isinstance(name, str):
         return name
     start = name.folder if isinstance(name, ConfigText) else Path()
     folder = os.path.normpath(start.absolute() / os.path.expanduser(name))  # noqa: PTH111
-    if os.path.isfile(f"{folder}/{CONFIG_NAME}"):  # noqa: PTH113, as Path's raises for a long name
+    if os.path.isfile(f"{folder}/{CONFIG_NAME}"):  # noqa: PTH113, Path's raises for a long name
         return folder
     return published_name(name) or name
 
 
 _Files = Annotated[tuple[InputPath, ...], BeforeValidator(_as_list), Field(min_length=1)]
-_Share = Annotated[float, Field(ge=0, lt=1)]
+_Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class IdFiles(Section):
@@ -58,12 +57,12 @@ class EsmData(Section):
         description="FASTA files in which each row's sequence is found by its id. The tables then "
         "need only ids and labels.",
     )
-    validation: _Share | _Files = Field(
+    validation: _Fraction | _Files = Field(
         default=0.1,
-        description="Tables, or the share of the training rows that is drawn at random when "
+        description="Tables, or the fraction of the training rows that is drawn at random when "
         "neither a `set` or `split` column nor `ids` names any. These rows choose the best model.",
     )
-    test: _Share | _Files = Field(
+    test: _Fraction | _Files = Field(
         default=0.0,
         description="The same for the rows on which the best model is scored at the end.",
     )
@@ -92,7 +91,7 @@ class EsmData(Section):
         le=CONTEXT,
         description="The most residues that the model sees at once.",
     )
-    long: Long = Field(
+    long: LongPolicy = Field(
         default="window", description="What to do with a sequence past `max_residues`."
     )
     batch_size: int = Field(
@@ -108,9 +107,9 @@ class EsmData(Section):
     )
 
     @model_validator(mode="after")
-    def _check_shares(self) -> Self:
-        if sum(share for share in (self.validation, self.test) if isinstance(share, float)) >= 1:
-            raise ValueError("the shares of validation and test leave nothing to train on")
+    def _check_fractions(self) -> Self:
+        if sum(part for part in (self.validation, self.test) if isinstance(part, float)) >= 1:
+            raise ValueError("the fractions of validation and test leave nothing to train on")
         return self
 
     def named_columns(self) -> dict[str, str]:
@@ -130,7 +129,7 @@ class EsmModel(Section):
         description="A size (8M, 35M, 150M, 650M, 3B or 15B), a Hub id or a folder.",
     )
     tune: Literal["head", "all"] | PositiveInt = Field(
-        default=2, description="What learns: the `head` alone, this many last layers too, or `all`."
+        default=2, description="Train the `head` alone, this many last layers too, or `all`."
     )
 
 
@@ -140,7 +139,7 @@ class EsmOptim(OptimSettings):
     )
     head_lr_scale: Annotated[PositiveFloat, Adjustable] = Field(
         default=30.0,
-        description="The head starts from nothing, so it learns at this many times `lr`.",
+        description="The head starts from zero, so its learning rate is this many times `lr`.",
     )
 
 

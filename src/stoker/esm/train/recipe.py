@@ -8,23 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, mse_loss
 
 from stoker.errors import ConfigError
 from stoker.esm.data.dataset import load_dataset
 from stoker.esm.data.labels import Task
 from stoker.esm.model.architecture import CONFIG_NAME, find_model
-from stoker.esm.model.predictor import Predictor
-from stoker.esm.model.usage import WEIGHTS_NAME, Usage
-from stoker.esm.train.batches import Feed, LengthBuckets
+from stoker.esm.model.predictor import Predictor, regression_values
+from stoker.esm.model.predictor_config import PredictorConfig
+from stoker.esm.train.batches import LengthBuckets, SplitData
 from stoker.esm.train.config import EsmConfig
-from stoker.esm.train.metrics import loss_of, scores_of
 from stoker.esm.writers import write_table
+from stoker.native.transfer import send
+from stoker.run.folder import RunFolder
 from stoker.run.optimizer import learning_rate, make_optimizer
 from stoker.run.run import Run
 from stoker.terminal import format_count, format_table
 from stoker.weights import VarBuilder
 
-_MOST_GRADIENT_NORM = 1.0
+_MAX_GRADIENT_NORM = 1.0
 _SPLITS_NAME = "splits_used.csv"
 
 
@@ -33,17 +35,17 @@ def train(run: Run, config: EsmConfig) -> None:
     dataset = load_dataset(config.data, config.seed)
     run.print(dataset.summary)
     predictor = _make_predictor(run, config, dataset.task)
-    model, trained = run.wrap(predictor), predictor.trained()
-    optimizer = make_optimizer(_groups(trained), config.optim)
+    model, trainable = run.wrap(predictor), predictor.trainable()
+    optimizer = make_optimizer(_param_groups(trainable), config.optim)
     best = _Best()
     # The frozen weights stay out of the checkpoints, as they may be a hundred times the rest.
     run.track(
-        data=dataset, model=nn.ParameterList(trained.values()), optimizer=optimizer, best=best
+        data=dataset, model=nn.ParameterList(trainable.values()), optimizer=optimizer, best=best
     )
     if run.rank == 0:
         write_table(run.dir / _SPLITS_NAME, ["id", "split", "label"], dataset.listing)
     training, validation, test = (
-        Feed(run, name, samples, predictor, config.run.bf16)
+        SplitData(run, name, samples, predictor, config.run.bf16)
         for name, samples in dataset.splits.items()
     )
     buckets = _make_buckets(run, config, training)
@@ -55,12 +57,12 @@ def train(run: Run, config: EsmConfig) -> None:
     for step in run.steps(
         batches, steps=total_steps, batches_per_step=buckets.batches_per_step, unit="sequences"
     ):
-        rate = learning_rate(config.optim, run.step, total_steps)
+        lr = learning_rate(config.optim, run.step, total_steps)
         for group in optimizer.param_groups:
-            group["lr"] = rate * (config.optim.head_lr_scale if group["is_head"] else 1)
+            group["lr"] = lr * (config.optim.head_lr_scale if group["is_head"] else 1)
         for inputs, targets in step:
-            run.backward(loss_of(model(inputs), targets, dataset.task), count=len(targets))
-        nn.utils.clip_grad_norm_(trained.values(), _MOST_GRADIENT_NORM)
+            run.backward(compute_loss(model(inputs), targets, dataset.task), count=len(targets))
+        nn.utils.clip_grad_norm_(trainable.values(), _MAX_GRADIENT_NORM)
         optimizer.step()
         optimizer.zero_grad()
         if validation.sequences and (
@@ -74,7 +76,7 @@ def train(run: Run, config: EsmConfig) -> None:
 
 @dataclass
 class _Best:
-    """It holds the weights too, because the saved model may be of a step after the checkpoint."""
+    """The best validation so far, with its weights: the saved model may postdate the checkpoint."""
 
     step: int = 0
     scores: dict[str, float] = field(default_factory=dict)
@@ -104,31 +106,32 @@ def _refuse_overwriting_inputs(run: Run, config: EsmConfig) -> None:
 
 def _make_predictor(run: Run, config: EsmConfig, task: Task) -> Predictor:
     data, (source, architecture) = config.data, find_model(config.model.name)
-    usage = Usage(
+    predictor_config = PredictorConfig(
         task=task, max_residues=data.max_residues, long=data.long, columns=data.named_columns()
     )
     pretrained = VarBuilder.open(source, device=run.device, dtype=torch.float32)
-    predictor = Predictor(pretrained, VarBuilder.zeros(device=run.device), architecture, usage)
+    head = VarBuilder.zeros(device=run.device)
+    predictor = Predictor(pretrained, head, architecture, predictor_config)
     predictor.freeze_all_but(config.model.tune)
-    learning, whole = (
+    trainable, total = (
         format_count(sum(map(torch.numel, weights)))
-        for weights in (predictor.trained().values(), predictor.parameters())
+        for weights in (predictor.trainable().values(), predictor.parameters())
     )
-    run.print(f"Training {learning} of the {whole} weights of {config.model.name}")
+    run.print(f"Training {trainable} of the {total} weights of {config.model.name}")
     return predictor
 
 
-def _groups(trained: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    """The head has a rate of its own, and biases and norms don't decay."""
+def _param_groups(trainable: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """The head has its own learning rate, and biases and norms don't decay."""
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
-    for name, weight in trained.items():
+    for name, weight in trainable.items():
         is_head, decays = name.startswith("head."), weight.ndim > 1
         group = {"params": [], "is_head": is_head} | ({} if decays else {"weight_decay": 0.0})
         groups.setdefault((is_head, decays), group)["params"].append(weight)
     return list(groups.values())
 
 
-def _make_buckets(run: Run, config: EsmConfig, training: Feed) -> LengthBuckets:
+def _make_buckets(run: Run, config: EsmConfig, training: SplitData) -> LengthBuckets:
     lengths = list(map(len, training.sequences))
     buckets = LengthBuckets(lengths, config.data.batch_size, config.data.batches_per_step)
     if run.world_size > buckets.batches_per_step:
@@ -139,8 +142,10 @@ def _make_buckets(run: Run, config: EsmConfig, training: Feed) -> LengthBuckets:
     return buckets
 
 
-def _validate(run: Run, step: int, predictor: Predictor, validation: Feed, best: _Best) -> None:
-    scores = scores_of(validation.outputs(), validation.targets, predictor.usage.task)
+def _validate(
+    run: Run, step: int, predictor: Predictor, validation: SplitData, best: _Best
+) -> None:
+    scores = compute_metrics(validation.outputs(), validation.targets, predictor.config.task)
     run.log(**{f"val_{name}": value for name, value in scores.items()})
     is_best = best.is_beaten_by(scores)
     run.print(f"Step {step:,}, validation: {_describe(scores)}{'  (best so far)' * is_best}")
@@ -148,19 +153,19 @@ def _validate(run: Run, step: int, predictor: Predictor, validation: Feed, best:
         best.step, best.scores = step, scores
         best.weights = {
             name: weight.detach().to("cpu", copy=True)
-            for name, weight in predictor.trained().items()
+            for name, weight in predictor.trainable().items()
         }
         if run.rank == 0:
             predictor.save(run.dir)
 
 
-def _finish(run: Run, predictor: Predictor, test: Feed, best: _Best) -> None:
+def _finish(run: Run, predictor: Predictor, test: SplitData, best: _Best) -> None:
     if run.rank == 0:
         predictor.save(run.dir)
-    run.print(f"Saved the model of step {best.step or run.step:,} as {run.dir / WEIGHTS_NAME}")
+    run.print(f"Saved the model of step {best.step or run.step:,} as {RunFolder(run.dir).weights}")
     results = {"validation": best.scores} if best.scores else {}
     if test.sequences:
-        results["test"] = scores_of(test.outputs(), test.targets, predictor.usage.task)
+        results["test"] = compute_metrics(test.outputs(), test.targets, predictor.config.task)
         run.log(**{f"test_{name}": value for name, value in results["test"].items()})
     if results and run.rank == 0:
         header = ["", *next(iter(results.values()))]
@@ -170,3 +175,44 @@ def _finish(run: Run, predictor: Predictor, test: Feed, best: _Best) -> None:
 
 def _describe(scores: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
+
+
+def compute_loss(outputs: Tensor, targets: Tensor, task: Task) -> Tensor:
+    """`targets` are float64 on the CPU, so that a large mean costs the labels no precision."""
+    if task.classes:
+        return cross_entropy(outputs, send(targets.long(), outputs.device))
+    scaled = ((targets - task.mean) / task.deviation).to(outputs.dtype)
+    return mse_loss(outputs[:, 0], send(scaled, outputs.device))
+
+
+def compute_metrics(outputs: Tensor, targets: Tensor, task: Task) -> dict[str, float]:
+    """A correlation with a constant counts as 0."""
+    loss = compute_loss(outputs, targets, task).item()
+    if task.classes:
+        predicted = outputs.argmax(dim=1)
+        accuracy = (predicted == targets).double().mean().item()
+        return {"loss": loss, "accuracy": accuracy, "mcc": _mcc(predicted, targets.long(), task)}
+    predicted = regression_values(outputs, task)
+    rmse = mse_loss(predicted, targets).sqrt().item()
+    return {"loss": loss, "spearman": _spearman(predicted, targets), "rmse": rmse}
+
+
+def _mcc(predicted: Tensor, true: Tensor, task: Task) -> float:
+    """Gorodkin's (2004) coefficient, which for two classes is Matthews's."""
+    count, correct = len(true), (predicted == true).sum()
+    guessed, actual = (x.bincount(minlength=len(task.classes)).double() for x in (predicted, true))
+    norm = ((count**2 - guessed @ guessed) * (count**2 - actual @ actual)).sqrt()
+    return float((correct * count - guessed @ actual) / norm) if norm else 0.0
+
+
+def _spearman(predicted: Tensor, true: Tensor) -> float:
+    first, second = _centred_ranks(predicted), _centred_ranks(true)
+    norm = first.norm() * second.norm()
+    return float(first @ second / norm) if norm else 0.0
+
+
+def _centred_ranks(values: Tensor) -> Tensor:
+    """Ties share the mean of their ranks."""
+    _, groups, sizes = torch.unique(values, return_inverse=True, return_counts=True)
+    ranks: Tensor = (sizes.cumsum(0) - sizes.double() / 2)[groups]
+    return ranks - len(values) / 2

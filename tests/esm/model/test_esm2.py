@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 
 from stoker import StokerError, VarBuilder, save_weights
 from stoker.esm import MODELS, Esm2
-from stoker.esm.data.source import ProteinFile
+from stoker.esm.data.protein_file import ProteinFile
 from stoker.esm.model.architecture import find_model
 from stoker.esm.model.packing import batches_by_length, windows
 from tests.esm.tiny import TINY, random_proteins
@@ -105,7 +105,7 @@ def test_case_makes_no_difference(tiny):
 
 @torch.no_grad()
 def test_a_long_sequence_is_its_windows_joined(tiny, monkeypatch):
-    monkeypatch.setattr("stoker.esm.model.esm2._MOST_TOKENS_AT_ONCE", 1500)
+    monkeypatch.setattr("stoker.esm.model.esm2._MAX_TOKENS_AT_ONCE", 1500)
     model, [sequence] = Esm2.load(tiny), random_proteins([1222])
     [joined] = (batch := model.pack([sequence])).per_residue(model(batch))
     left, right = (model(model.pack([part]))[1:-1] for part in (sequence[:1022], sequence[200:]))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from stoker.esm import Esm2
 from stoker.esm.data.labels import Task
 from stoker.esm.train.batches import LengthBuckets
-from stoker.esm.train.metrics import scores_of
+from stoker.esm.train.recipe import compute_metrics
 from tests.esm.commands import stoker
 from tests.esm.tiny import KINDS, labelled_rows, save_tiny_model, write_fasta, write_labelled_table
 from tests.run.processes import needs_fork, stoker_train, train_through_kills
@@ -192,13 +192,13 @@ def test_mcc_is_the_correlation_of_one_hot_labels():
     predicted[:25] = true[:25]
     said, were = torch.eye(4)[predicted], torch.eye(4)[true]
     centred = [(x - x.mean(dim=0)).flatten() for x in (said, were)]
-    scores = scores_of(said, true.double(), Task(classes=tuple("abcd")))
+    scores = compute_metrics(said, true.double(), Task(classes=tuple("abcd")))
     assert scores["mcc"] == pytest.approx(torch.cosine_similarity(*centred, dim=0).item())
-    assert scores_of(said * 0, true.double(), Task(classes=tuple("abcd")))["mcc"] == 0
+    assert compute_metrics(said * 0, true.double(), Task(classes=tuple("abcd")))["mcc"] == 0
 
 
 def test_spearman_gives_ties_their_mean_rank():
     outputs, labels = torch.tensor([[1.0], [5], [5], [9], [7]]), torch.tensor([2.0, 2, 3, 4, 8])
     expected = np.corrcoef([1, 2.5, 2.5, 5, 4], [1.5, 1.5, 3, 4, 5])[0, 1]
-    assert scores_of(outputs, labels.double(), Task())["spearman"] == pytest.approx(expected)
-    assert scores_of(outputs * 0, labels.double(), Task())["spearman"] == 0
+    assert compute_metrics(outputs, labels.double(), Task())["spearman"] == pytest.approx(expected)
+    assert compute_metrics(outputs * 0, labels.double(), Task())["spearman"] == 0

@@ -12,7 +12,7 @@ SEQUENCES = random_proteins([10] * 40)
 
 @pytest.fixture
 def load(tmp_path):
-    """Row n has the id pn and the n-th of SEQUENCES, and then `cells[n]`."""
+    """TableRow n has the id pn and the n-th of SEQUENCES, and then `cells[n]`."""
 
     def load(cells, header="label", separator=",", seed=0, **settings):
         rows = [f"p{n}{separator}{SEQUENCES[n]}{separator}{cell}" for n, cell in enumerate(cells)]
@@ -98,7 +98,7 @@ def test_odd_labels_get_a_warning(load, cells, warning, expected):
         (["a,test", "b,test"], {"header": "label,set"}, "no row is left to train on"),
     ],
 )
-def test_faults_get_an_error(load, cells, options, message):
+def test_bad_input_gets_an_error(load, cells, options, message):
     with pytest.raises(StokerError, match=message):
         load(cells, **options)
 

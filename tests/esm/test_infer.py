@@ -13,9 +13,9 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from stoker.esm import Esm2, parts
-from stoker.esm.data.source import ProteinFile
-from stoker.esm.writers import as_text
+from stoker.esm import Esm2, infer
+from stoker.esm.data.protein_file import ProteinFile
+from stoker.esm.writers import escape_formula
 from tests.esm.commands import stoker, stoker_main
 from tests.esm.tiny import random_proteins, save_tiny_model, write_fasta
 from tests.run.processes import needs_fork, run_ranks
@@ -84,9 +84,14 @@ def test_odd_ids_survive_and_are_no_formulas(tiny, tmp_path, suffix):
 
 def test_only_what_a_spreadsheet_would_run_is_marked():
     marked = ["@x", "+A1", "-2+3", " =x", "a;=x", "\t=x", "\uff1dx"]
-    assert [as_text(cell).replace("'", "") for cell in marked] == marked
-    assert all("'" in as_text(cell) for cell in marked)
-    assert [as_text(cell) for cell in ("-1", "P1-2", "a=b", "+")] == ["-1", "P1-2", "a=b", "+"]
+    assert [escape_formula(cell).replace("'", "") for cell in marked] == marked
+    assert all("'" in escape_formula(cell) for cell in marked)
+    assert [escape_formula(cell) for cell in ("-1", "P1-2", "a=b", "+")] == [
+        "-1",
+        "P1-2",
+        "a=b",
+        "+",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -120,14 +125,14 @@ def without_transformers(*arguments):
 
 
 def die_after_parts(count, *arguments):
-    save, saved = parts._save, []
+    save, saved = infer._save, []
 
     def save_then_die(*part):
         saved.append(save(*part))
         if len(saved) == count:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    parts._save = save_then_die
+    infer._save = save_then_die
     stoker_main(*arguments)
 
 
@@ -154,33 +159,35 @@ def test_a_killed_job_resumes_on_any_number_of_processes(tiny, tmp_path):
 
 
 def test_ctrl_c_says_that_the_work_is_kept(tiny, fasta, tmp_path, monkeypatch):
-    monkeypatch.setattr(parts.Parts, "results", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(infer.Parts, "results", Mock(side_effect=KeyboardInterrupt))
     result = stoker("esm", "embed", fasta, "--model", tiny, "-o", tmp_path / "a.npz", fails=True)
-    assert "a.npz.parts. Give the same command to carry on" in result.stderr
+    assert "a.npz.parts. Give the same command to resume" in result.stderr
 
 
-def test_work_in_another_precision_is_not_taken_over(tiny, fasta, tmp_path):
+def test_work_in_another_precision_is_not_reused(tiny, fasta, tmp_path):
     model, proteins = Esm2.load(tiny, dtype=torch.bfloat16), ProteinFile(fasta, 1022, "window")
-    with parts.open_job(tmp_path / "out.npz", "cpu") as run:
+    with infer.open_job(tmp_path / "out.npz", "cpu") as run:
         for dtype in (torch.bfloat16, torch.float32):  # the same values in both
-            job = parts.Parts(run, proteins, model.to(dtype), "")
+            job = infer.Parts(run, proteins, model.to(dtype), "")
             job.compute(lambda batch: torch.zeros(len(batch.residues), 1, 1), None, "")
         assert len(list(run.dir.glob("*.npz"))) == 2
 
 
 def die_while_writing(*arguments):
-    results = parts.Parts.results
+    results = infer.Parts.results
 
     def first_result_then_die(self):
         yield next(results(self))
         os.kill(os.getpid(), signal.SIGKILL)
 
-    parts.Parts.results = first_result_then_die
+    infer.Parts.results = first_result_then_die
     stoker_main(*arguments)
 
 
 @needs_fork
-def test_a_kill_while_writing_spares_the_old_output_and_leaves_no_litter(tiny, fasta, tmp_path):
+def test_a_kill_while_writing_spares_the_old_output_and_leaves_no_partial_file(
+    tiny, fasta, tmp_path
+):
     (output := tmp_path / "out.npz").write_text("old")
     command = ["esm", "embed", fasta, "--model", tiny, "-o", output]
     assert run_ranks(die_while_writing, *command).codes == [-signal.SIGKILL]
@@ -217,3 +224,33 @@ def test_predict_refuses_a_newer_format_and_a_folder_that_is_no_run(tiny, fasta,
     for folder, message in [(newer, "format version 2"), (tiny, "no fine-tuned model")]:
         result = stoker("esm", "predict", folder, fasta, "-o", tmp_path / "out.csv", fails=True)
         assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (["embed", "--model", FIXTURE], "34b5c6dd0b989283b46b206aeb6df3dd.npz"),
+        (["predict", FIXTURE], "dc20c729afc3a34714dd3e98634303ab.npz"),
+    ],
+)
+def test_parts_have_the_names_that_the_first_release_gave(tmp_path, monkeypatch, command, name):
+    monkeypatch.setattr(infer, "__version__", "0.1.0")
+    monkeypatch.setattr(infer.Parts, "results", Mock(side_effect=KeyboardInterrupt))
+    fasta = write_fasta(tmp_path / "a.fasta", ["MKTAYIAKQR", "GSHMLE"])
+    stoker("esm", *command, fasta, "-o", tmp_path / "a.csv", fails=True)
+    assert [path.name for path in (tmp_path / "a.csv.parts").glob("*.npz")] == [name]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["esm", "embed", "a.fasta", "-o", "a.npz", "--model", FIXTURE], "amino-acid letters"),
+        (["esm", "predict", FIXTURE, "a.fasta", "-o", "a.csv"], "amino-acid letters"),
+        (["config", "esm-finetune", "data.train=a.csv", "model.tune=0"], "model.tune: expected"),
+    ],
+)
+def test_bad_input_is_reported_without_importing_torch(tmp_path, command, message):
+    write_fasta(tmp_path / "a.fasta", ["MK1"])
+    script = "import sys; sys.modules['torch'] = None; from stoker.cli import main; main()"
+    arguments = [sys.executable, "-c", script, *map(str, command)]
+    assert message in subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True).stderr

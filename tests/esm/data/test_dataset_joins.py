@@ -76,7 +76,7 @@ def test_a_sequence_is_reported_at_its_own_line(load):
         (["P1", "Q2"], {"fasta": "id,sequence\nP1,MK\n"}, "a.fasta, line 1: expected a FASTA"),
     ],
 )
-def test_faults_get_an_error(load, ids, options, message):
+def test_bad_input_gets_an_error(load, ids, options, message):
     with pytest.raises(StokerError, match=message):
         load(ids, **options)
 

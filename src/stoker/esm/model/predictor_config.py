@@ -1,4 +1,4 @@
-"""What a fine-tuned model predicts and what it expects, as its `config.json` records them."""
+"""A fine-tuned model's task and input settings, in its `config.json`. No torch."""
 
 from pathlib import Path
 
@@ -6,44 +6,40 @@ from pydantic import AliasPath, BaseModel, Field
 
 from stoker.errors import WeightsError
 from stoker.esm.data.labels import Task
-from stoker.esm.data.sequences import Long
-from stoker.esm.model.alphabet import CONTEXT
-from stoker.esm.model.architecture import CONFIG_NAME, read_config
+from stoker.esm.data.sequences import LongPolicy
+from stoker.esm.model.architecture import CONFIG_NAME, CONTEXT, read_config
+from stoker.messages import check_version
+from stoker.run.folder import RunFolder
 
 VERSION = 1
-WEIGHTS_NAME = "model.safetensors"
 
 
-class Usage(BaseModel):
+class PredictorConfig(BaseModel):
     """Stored under the key `stoker`, beside the architecture."""
 
     version: int = VERSION
     task: Task
     max_residues: int = Field(ge=4, le=CONTEXT)
-    long: Long
+    long: LongPolicy
     columns: dict[str, str]
 
 
 class _Stored(BaseModel):
-    stoker: Usage
+    stoker: PredictorConfig
 
 
 class _Version(BaseModel):
     version: int = Field(0, validation_alias=AliasPath("stoker", "version"))
 
 
-def read_usage(folder: Path) -> Usage:
+def read_predictor_config(folder: Path) -> PredictorConfig:
     config = folder / CONFIG_NAME
-    is_saved = config.is_file() and (folder / WEIGHTS_NAME).is_file()
+    is_saved = config.is_file() and RunFolder(folder).weights.is_file()
     version = read_config(config, _Version).version if is_saved else 0
     if not version:
         raise WeightsError(
             f"{folder} holds no fine-tuned model. Name the folder of a `recipe: esm` run that has "
             "reached its first validation or its end."
         )
-    if version > VERSION:
-        raise WeightsError(
-            f"{config} has format version {version}, but this stoker reads up to {VERSION}. "
-            "Upgrade stoker."
-        )
+    check_version(config, version, VERSION, WeightsError)
     return read_config(config, _Stored).stoker

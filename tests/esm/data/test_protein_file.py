@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from stoker import StokerError, StokerWarning, limits
-from stoker.esm.data.source import ProteinFile
+from stoker.esm.data.protein_file import ProteinFile
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.errors.StokerWarning")
 
@@ -16,11 +16,11 @@ EXPECTED = [("a", "MKTAYIAKQR"), ("b", "GSHMLE")]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, most=1022, long="window"):
+    def read(content, max_residues=1022, long="window"):
         path = tmp_path / "input"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        proteins = ProteinFile(path, most, long)
-        proteins.findings.warn()
+        proteins = ProteinFile(path, max_residues, long)
+        proteins.file.warn()
         return [(protein.id, protein.sequence) for protein in proteins]
 
     return read
@@ -86,7 +86,7 @@ def test_rows_with_no_id_are_named_by_their_line(read):
         (">a\nM\n" * 9, r"lines 3 .* and 3 more: duplicate", ["M"] * 9),
     ],
 )
-def test_oddities_get_a_warning_with_the_line(read, text, warning, sequences):
+def test_suspect_input_gets_a_warning_with_the_line(read, text, warning, sequences):
     with pytest.warns(StokerWarning, match=warning):
         assert [sequence for _, sequence in read(text)] == sequences
 
@@ -110,7 +110,7 @@ def test_oddities_get_a_warning_with_the_line(read, text, warning, sequences):
     ],
     ids=lambda value: repr(value)[:20],
 )
-def test_faults_get_an_error_with_the_line(read, text, message):
+def test_bad_input_gets_an_error_with_the_line(read, text, message):
     with pytest.raises(StokerError, match=message):
         read(text)
 
