@@ -12,7 +12,7 @@ from tests.nnue.data.games import Turn, binpack_keeps, play_game, turns_of
 
 Phase = Literal["endgame", "middlegame"]
 
-PIECES: dict[Phase, int] = {"endgame": 16, "middlegame": 27}  # the mean, after the usual filter
+PIECES: dict[Phase, int] = {"endgame": 16, "middlegame": 27}  # the mean, after the default filter
 
 _DIFFERENT_POSITIONS = 8000  # that pass the filter: too many for a branch predictor to learn
 _CHUNK_BYTES = 1 << 20  # as Stockfish writes them
@@ -21,8 +21,8 @@ _CHUNK_BYTES = 1 << 20  # as Stockfish writes them
 def write_file(path: Path, format: str, positions: int, phase: Phase = "endgame") -> Path:
     """A file from which a loader gets at least this many positions.
 
-    Formats of whole games also hold what their usual filter drops, and the others only what it
-    keeps, so that all give like positions.
+    Formats of whole games also hold the positions that their default filter drops, and the others
+    only the kept ones, so that all formats give the same positions.
     """
     piece, kept = _piece(format, phase)
     with path.open("wb") as file:

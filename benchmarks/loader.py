@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.chess_data import write_file
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.blocks import BlockReader
-from stoker.nnue.data.decode import SAMPLE, Decoder, empty_samples
+from stoker.nnue.data.decode import Decoder, empty_samples
 from stoker.nnue.data.files import open_files
 from stoker.nnue.data.settings import SHUFFLE_BUFFER, ReadingSettings
 from stoker.terminal import format_bytes, format_table
@@ -50,13 +50,13 @@ GOALS = {
 }
 
 _CODES = np.arange(16, dtype=np.int16)
-_STM_INPUT = 384 * (_CODES >> 3) + 64 * (_CODES & 7)
-_NSTM_INPUT = _STM_INPUT[_CODES ^ 8]
+_STM_FEATURE = 384 * (_CODES >> 3) + 64 * (_CODES & 7)
+_NSTM_FEATURE = _STM_FEATURE[_CODES ^ 8]
 _USED = np.arange(32) < np.arange(33)[:, None]  # by the number of pieces
 
 
 def numpy_batches(path: Path) -> Iterator[tuple[np.ndarray, ...]]:
-    """Rows, inputs and targets in file order. It neither checks, shuffles nor pads."""
+    """Rows, features and targets in file order. It neither checks, shuffles nor pads."""
     with path.open("rb") as file:
         while len(records := np.fromfile(file, RECORD, BATCH_SIZE)):
             occupied = np.ascontiguousarray(records["occupied"])
@@ -67,7 +67,10 @@ def numpy_batches(path: Path) -> Iterator[tuple[np.ndarray, ...]]:
             codes = codes[_USED.take(np.bitwise_count(occupied.view("<u8")[:, 0]), axis=0)]
             expected = 1 / (1 + np.exp(records["score"] * np.float32(-1 / 400)))
             target = records["result"] * np.float32(0.25) + 0.5 * expected
-            stm, nstm = _STM_INPUT.take(codes) + squares, _NSTM_INPUT.take(codes) + (squares ^ 56)
+            stm, nstm = (
+                _STM_FEATURE.take(codes) + squares,
+                _NSTM_FEATURE.take(codes) + (squares ^ 56),
+            )
             yield cells >> 6, stm, nstm, target
 
 
@@ -89,7 +92,7 @@ def loader_epoch(loader: BatchLoader) -> int:
 
 
 def loader_for(path: Path) -> BatchLoader:
-    """Data that fits one window is decoded only once, so a small file gets a smaller window."""
+    """Data that fits one shuffle buffer is decoded only once, so a small file gets a small one."""
     with BatchLoader(path, BATCH_SIZE) as whole:
         positions = whole.count_batches() * BATCH_SIZE
     return BatchLoader(
@@ -99,7 +102,8 @@ def loader_for(path: Path) -> BatchLoader:
 
 def decoding_of(path: Path) -> Callable[[], int]:
     """Decoding, checking and filtering alone. This counts the positions that are dropped, too."""
-    [file], decoder = open_files([path], ReadingSettings()), Decoder(ReadingSettings(), SAMPLE)
+    [file] = open_files([path], ReadingSettings())
+    decoder = Decoder(ReadingSettings(), "ChessSample")
     samples = empty_samples(SHUFFLE_BUFFER)
 
     def decode() -> int:
@@ -123,7 +127,7 @@ def nanoseconds(epochs: dict[str, Callable[[], int]], rounds: int) -> dict[str, 
 
 
 def wait_for_loader_threads() -> None:
-    """They go on to the next epoch's first window, which must not be charged to a rival."""
+    """They go on to the next epoch's first buffer, which must not be charged to a rival."""
     while True:
         before = time.process_time()
         time.sleep(0.02)

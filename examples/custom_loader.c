@@ -57,7 +57,7 @@ Reader *file_reader_new(const char *path) { return (Reader *)fopen(path, "rb"); 
 void close_file(Reader *reader) { fclose((FILE *)reader); }
 
 // Bytes 0 to 7 mark the occupied squares, and the next 16 hold a 4-bit code for each of those.
-// The board, the score and the result are all from the view of the side to move.
+// The board, the score and the result are all from the perspective of the side to move.
 static void add_record(Batch *batch, const uint8_t record[RECORD_BYTES]) {
     for (int square = 0, piece = 0; square < 64 && piece < MAX_PIECES; square++) {
         if (!(record[square / 8] >> square % 8 & 1))

@@ -13,7 +13,7 @@ from stoker import limits
 from stoker.cli import main, train
 from stoker.esm.model.architecture import CONTEXT
 from stoker.nnue import BatchLoader
-from stoker.nnue.data.plugin import _MOST_POSITIONS
+from stoker.nnue.data.plugin import MAX_LIBRARY_BATCH_SIZE
 from stoker.nnue.model import architecture, features
 from stoker.nnue.train.config import NnueData, NnueModel
 from stoker.run.logs import MetricsLog
@@ -61,7 +61,7 @@ def elsewhere():
 
     [nproc] = [option for option in train.command.params if option.name == "nproc"]
     return {
-        "`data.batch_size` with `data.library`": _MOST_POSITIONS,
+        "`data.batch_size` with `data.library`": MAX_LIBRARY_BATCH_SIZE,
         "`data.shuffle_buffer`": most(NnueData, "shuffle_buffer"),
         "`model.layers`": architecture.MAX_LAYERS,
         "`model.king_buckets`": features.MAX_KING_BUCKETS,

@@ -5,7 +5,8 @@
 
 #include "simd.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "records are read as they lie in memory");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "records are read in the host's byte order");
 
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
@@ -25,7 +26,7 @@ INLINE int lowest_bit(uint64_t bits) { return __builtin_ctzll(bits); }
 INLINE int highest_bit(uint64_t bits) { return 63 ^ __builtin_clzll(bits); }
 INLINE bool is_one_bit(uint64_t bits) { return (bits ^ (bits - 1)) > bits - 1; }
 
-// All ones or all zeros, to choose without a branch that the processor would often guess wrong.
+// All ones or all zeros, to choose without a branch that would often be mispredicted.
 INLINE uint64_t all_if(bool condition) { return -(uint64_t)condition; }
 
 // The index of set bit number `n`, from 0. There must be one.

@@ -7,11 +7,11 @@
 static const Fault NOT_A_MOVE = "a word that is not a move";
 static const Fault ILLEGAL_MOVE = "a move that can't be played";
 
-// What a word says of its move.
+// The parts of a move that its notation states.
 typedef struct {
     Bitboard origins;
     int type, to, promotion; // PAWN is no promotion
-} Clues;
+} MovePattern;
 
 static bool is_legal(Position position, Move move) {
     if (!can_play(&position, move))
@@ -48,45 +48,45 @@ static int type_of_letter(int letter) {
 static bool is_file(int c) { return c >= 'a' && c <= 'h'; }
 static bool is_rank(int c) { return c >= '1' && c <= '8'; }
 
-// From both ends, because only the middle of a word like Nbxd7 or e7e8q is optional.
-static bool read_clues(Scanner word, Clues *clues) {
-    *clues = (Clues){~(Bitboard)0, type_of_letter(peek(&word)), 0, PAWN};
-    word.at += clues->type != ANY_TYPE;
+// Parses from both ends, because only the middle of a word like Nbxd7 or e7e8q is optional.
+static bool read_pattern(Scanner word, MovePattern *pattern) {
+    *pattern = (MovePattern){~(Bitboard)0, type_of_letter(peek(&word)), 0, PAWN};
+    word.at += pattern->type != ANY_TYPE;
     if (word.end - word.at > 2 && is_letter(word.end[-1])) {
-        clues->promotion = type_of_letter(*--word.end & ~32);
+        pattern->promotion = type_of_letter(*--word.end & ~32);
         word.end -= word.end[-1] == '=';
-        if (clues->promotion < KNIGHT || clues->promotion > QUEEN)
+        if (pattern->promotion < KNIGHT || pattern->promotion > QUEEN)
             return false;
     }
     if (word.end - word.at < 2 || !is_file(word.end[-2]) || !is_rank(word.end[-1]))
         return false;
     word.end -= 2;
-    clues->to = word.end[0] - 'a' + 8 * (word.end[1] - '1');
+    pattern->to = word.end[0] - 'a' + 8 * (word.end[1] - '1');
     bool has_file = is_file(peek(&word));
     if (has_file)
-        clues->origins &= file_of(*word.at++ - 'a');
+        pattern->origins &= file_of(*word.at++ - 'a');
     bool has_rank = is_rank(peek(&word));
     if (has_rank)
-        clues->origins &= rank_of(8 * (*word.at++ - '1'));
-    if (clues->type == ANY_TYPE && !(has_file && has_rank)) {
-        clues->type = PAWN;
-        clues->origins &= has_file ? ~(Bitboard)0 : file_of(clues->to);
+        pattern->origins &= rank_of(8 * (*word.at++ - '1'));
+    if (pattern->type == ANY_TYPE && !(has_file && has_rank)) {
+        pattern->type = PAWN;
+        pattern->origins &= has_file ? ~(Bitboard)0 : file_of(pattern->to);
     }
     skip_any_of(&word, "x-:");
     return at_end(&word);
 }
 
-static Fault find_move(const Position *p, Clues clues, Move *move) {
-    Bitboard origins = clues.origins & p->ours;
-    for (int i = 0; i < 3 && clues.type != ANY_TYPE; i++)
-        origins &= clues.type >> i & 1 ? p->type[i] : ~p->type[i];
+static Fault find_move(const Position *p, MovePattern pattern, Move *move) {
+    Bitboard origins = pattern.origins & p->ours;
+    for (int i = 0; i < 3 && pattern.type != ANY_TYPE; i++)
+        origins &= pattern.type >> i & 1 ? p->type[i] : ~p->type[i];
     int found = 0;
     for (; origins; origins &= origins - 1) {
         int from = lowest_bit(origins);
-        bool takes_en_passant = (pawns(p) & bit(from)) && (p->en_passant & bit(clues.to));
-        int kind = clues.promotion ? PROMOTION : takes_en_passant ? EN_PASSANT : ORDINARY;
+        bool takes_en_passant = (pawns(p) & bit(from)) && (p->en_passant & bit(pattern.to));
+        int kind = pattern.promotion ? PROMOTION : takes_en_passant ? EN_PASSANT : ORDINARY;
         Move candidate =
-            make_move(from, clues.to, kind, clues.promotion ? clues.promotion : KNIGHT);
+            make_move(from, pattern.to, kind, pattern.promotion ? pattern.promotion : KNIGHT);
         if (is_legal(*p, candidate)) {
             *move = candidate;
             found++;
@@ -104,18 +104,18 @@ Fault read_move(Scanner word, const Position *p, Move *move) {
         bool is_castling = at_end(&word) && (length == 3 || length == 5);
         return is_castling ? castle_with(p, wing(p, length == 3), move) : NOT_A_MOVE;
     }
-    Clues clues;
-    if (!read_clues(word, &clues))
+    MovePattern pattern;
+    if (!read_pattern(word, &pattern))
         return NOT_A_MOVE;
     // Given as two squares, castling is the king's move to its rook, or by two files.
-    if (clues.origins == (kings(p) & p->ours) && (bit(clues.to) & back_rank(p->side))) {
-        int files = clues.to - lowest_bit(clues.origins);
-        if (bit(clues.to) & p->ours)
-            return castle_with(p, bit(clues.to), move);
+    if (pattern.origins == (kings(p) & p->ours) && (bit(pattern.to) & back_rank(p->side))) {
+        int files = pattern.to - lowest_bit(pattern.origins);
+        if (bit(pattern.to) & p->ours)
+            return castle_with(p, bit(pattern.to), move);
         if (abs(files) == 2)
             return castle_with(p, wing(p, files > 0), move);
     }
-    return find_move(p, clues, move);
+    return find_move(p, pattern, move);
 }
 
 static int take_square(Scanner *s) {
@@ -125,7 +125,7 @@ static int take_square(Scanner *s) {
     return 8 * (s->at[-1] - '1') + s->at[-2] - 'a';
 }
 
-// UCI notation names no kind of move, so that is read off the board.
+// UCI doesn't mark castling or en passant, so the kind of move is inferred from the board.
 bool read_uci_move(Scanner word, const Position *p, Move *move) {
     *move = NO_MOVE;
     if (at_end(&word) || take_word(&word, "0000") || take_word(&word, "a1a1") ||

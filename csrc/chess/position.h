@@ -7,7 +7,7 @@
 #define NO_PLY -1
 #define NO_MOVE 0
 
-// What is wrong with a record, in words that follow "found", or NULL.
+// A description of what is wrong with a record, in words that follow "found", or NULL.
 typedef const char *Fault;
 
 typedef struct {

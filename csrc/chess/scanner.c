@@ -1,11 +1,11 @@
 #include "chess/scanner.h"
 
-#define LARGEST_EXPONENT 30
+#define MAX_EXPONENT 30
 
 // A lone carriage return ends a line, too.
 static const uint8_t *line_ending(const uint8_t *at, const uint8_t *end) {
     const uint64_t ones = 0x0101010101010101;
-    for (; end - at >= 8; at += 8) { // pass eight characters at a time while none is below 14
+    for (; end - at >= 8; at += 8) { // skip eight characters at a time while none is below 14
         uint64_t word = read_u64(at);
         if ((word - 14 * ones) & ~word & 128 * ones)
             break;
@@ -58,11 +58,11 @@ bool take_number(Scanner *s, bool decimal_comma, double *number) {
         return false; // 1,234 could be either of two numbers
     if (take_char(&rest, 'e') || take_char(&rest, 'E')) {
         int exponent_sign = take_sign(&rest);
-        if (!take_count(&rest, &exponent) || exponent > LARGEST_EXPONENT)
+        if (!take_count(&rest, &exponent) || exponent > MAX_EXPONENT)
             return false;
         exponent *= exponent_sign;
     }
-    if (!(whole + decimals) || whole + decimals > LARGEST_EXPONENT)
+    if (!(whole + decimals) || whole + decimals > MAX_EXPONENT)
         return false;
     double scale = 1;
     for (ptrdiff_t power = exponent - decimals; power; power += power < 0 ? 1 : -1)

@@ -3,7 +3,7 @@
 
 #define CHUNK_HEADER_BYTES 8
 #define STEM_BYTES 34
-#define LEAST_SAMPLE_BITS 5
+#define MIN_SAMPLE_BITS 5
 
 static const Fault UNPLAYABLE_MOVE = "a move that can't be played";
 
@@ -13,7 +13,7 @@ typedef struct {
     Move move;
     int16_t score;
     int result;
-} Link;
+} ChainEntry;
 
 INLINE unsigned read_big_u16(const uint8_t *bytes) { return (unsigned)bytes[0] << 8 | bytes[1]; }
 INLINE int unzigzag(unsigned code) { return (int)(code >> 1) ^ -(int)(code & 1); }
@@ -34,7 +34,7 @@ typedef struct {
     int taken;
 } Fields;
 
-// Take an index into `choices` things: as many bits as the largest needs, so none for one thing.
+// Take an index below `choices`, in as many bits as the largest needs: none for one choice.
 INLINE int take_index(Fields *fields, int choices) {
     int width = highest_bit(2 * (unsigned)choices - 1);
     int index = (int)(fields->bits >> 1 >> (63 - width));
@@ -86,7 +86,7 @@ INLINE Move take_move(Fields *fields, const Position *p) {
     return make_move(from, to, bit(to) & p->en_passant & if_pawn ? EN_PASSANT : ORDINARY, KNIGHT);
 }
 
-// Codes below 12 are 2*type + colour. The rest carry the position's other facts.
+// Codes below 12 are 2*type + colour. The rest also encode en passant, castling or Black to move.
 static Fault read_board(const uint8_t *stem, Position *p) {
     Bitboard squares = __builtin_bswap64(read_u64(stem));
     if (count_bits(squares) > MAX_PIECES)
@@ -114,19 +114,19 @@ static Fault read_board(const uint8_t *stem, Position *p) {
     return board_fault(p);
 }
 
-static Fault read_stem(const uint8_t *stem, Link *link) {
+static Fault read_stem(const uint8_t *stem, ChainEntry *entry) {
     static const int kinds[] = {ORDINARY, PROMOTION, CASTLING, EN_PASSANT};
     unsigned move = read_big_u16(stem + 24), result = stem[28] >> 6;
-    link->move = make_move(move >> 8 & 63, move >> 2 & 63, kinds[move >> 14], KNIGHT + (move & 3));
-    link->score = (int16_t)unzigzag(read_big_u16(stem + 26));
-    link->result = (unzigzag(result) + 1) * RESULT_DRAW;
-    return result > 2 ? "an unknown result" : read_board(stem, &link->position);
+    entry->move = make_move(move >> 8 & 63, move >> 2 & 63, kinds[move >> 14], KNIGHT + (move & 3));
+    entry->score = (int16_t)unzigzag(read_big_u16(stem + 26));
+    entry->result = (unzigzag(result) + 1) * RESULT_DRAW;
+    return result > 2 ? "an unknown result" : read_board(stem, &entry->position);
 }
 
-// Chains can't be measured without decoding them, so this hashes only what is surely this one's.
+// A chain's length is unknown until it is decoded, so this hashes its least possible length.
 static bool chain_wanted(const Decoder *d, const uint8_t *stem, size_t available,
                          unsigned further) {
-    size_t size = STEM_BYTES + further * LEAST_SAMPLE_BITS / 8;
+    size_t size = STEM_BYTES + further * MIN_SAMPLE_BITS / 8;
     return !d->options.holdout ||
            in_wanted_part(d, hash_bytes(stem, size < available ? size : available));
 }
@@ -136,41 +136,41 @@ static Fault take_chain(Decoder *d, const uint8_t **place, const uint8_t *end) {
     const uint8_t *stem = *place;
     if (end - stem < STEM_BYTES)
         return "a chain that is cut short";
-    Link first;
+    ChainEntry first;
     Fault fault = read_stem(stem, &first);
     if (fault)
         return fault;
-    Link link = first; // a copy whose address stays here, so that it can live in registers
+    ChainEntry entry = first; // a copy whose address stays here, so that it can live in registers
     unsigned further = read_big_u16(stem + 32);
-    if (further && !can_play(&link.position, link.move))
+    if (further && !can_play(&entry.position, entry.move))
         return UNPLAYABLE_MOVE;
     size_t size = (size_t)(end - stem), offset = 8 * STEM_BYTES;
     for (bool wanted = chain_wanted(d, stem, size, further);; further--) {
-        Label label = {stockfish_score(link.score), link.result};
+        Label label = {stockfish_score(entry.score), entry.result};
         if (wanted)
-            offer(d, &link.position, link.move,
-                  label_for_stm(d, label, link.position.side, VIEW_STM));
+            emit(d, &entry.position, entry.move,
+                 label_for_stm(d, label, entry.position.side, PERSPECTIVE_STM));
         if (!further)
             break;
-        if (UNLIKELY(kings(&link.position) & link.position.theirs & bit(destination(link.move))))
+        if (UNLIKELY(kings(&entry.position) & entry.position.theirs & bit(destination(entry.move))))
             return "a move that takes a king";
-        play(&link.position, link.move);
+        play(&entry.position, entry.move);
         Fields fields = {peek_bits(stem, size, offset), 0};
-        link.move = take_move(&fields, &link.position);
+        entry.move = take_move(&fields, &entry.position);
         int score_code = take_score_code(&fields);
-        if (UNLIKELY(!link.move || score_code < 0 || offset + fields.taken > 8 * size)) {
+        if (UNLIKELY(!entry.move || score_code < 0 || offset + fields.taken > 8 * size)) {
             *place = stem + offset / 8;
-            return !link.move ? UNPLAYABLE_MOVE : "a score that is too long or cut short";
+            return !entry.move ? UNPLAYABLE_MOVE : "a score that is too long or cut short";
         }
         offset += fields.taken;
-        link.score = (int16_t)(unzigzag(score_code) - link.score);
-        link.result = RESULT_WIN - link.result;
+        entry.score = (int16_t)(unzigzag(score_code) - entry.score);
+        entry.result = RESULT_WIN - entry.result;
     }
     *place = stem + (offset + 7) / 8;
     return NULL;
 }
 
-// Stockfish's reader ignores a tail that is too short for a chain. Only zeros surely hold nothing.
+// Stockfish's reader ignores a tail that is too short for a chain. Here it must be all zeros.
 static bool is_padding(const uint8_t *at, const uint8_t *end) {
     static const uint8_t zeros[STEM_BYTES];
     return end - at < STEM_BYTES && !memcmp(at, zeros, (size_t)(end - at));
@@ -184,7 +184,7 @@ static Fault take_chains(Decoder *d, const uint8_t **chain, const uint8_t **plac
         DecodeReport before = d->report;
         Fault fault = take_chain(d, place, end);
         if (fault) {
-            retract(d, before);
+            roll_back(d, before);
             return fault;
         }
     }
@@ -201,7 +201,7 @@ static const uint8_t *find_chunk(const uint8_t *at, const uint8_t *end) {
     return at;
 }
 
-// Sets `next` to what follows the chunk, and says whether decoding goes on.
+// Sets `next` to the byte after the chunk. Returns whether to go on decoding.
 static bool take_chunk(Decoder *d, const uint8_t *chunk, const uint8_t **next) {
     const uint8_t *chain = chunk + CHUNK_HEADER_BYTES, *place;
     bool is_whole = read_u32(chunk + 4) <= (size_t)(d->end - chain);

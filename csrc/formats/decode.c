@@ -1,4 +1,4 @@
-// Choosing the decoder for a format.
+// Dispatch to each format's decoder.
 #include <math.h>
 
 #include "formats/decoder.h"

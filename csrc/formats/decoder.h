@@ -1,4 +1,4 @@
-// What all formats share: the filter, the holdout, writing what is kept, and noting what is bad.
+// Shared by all formats: labels, the filter, the holdout, the output records and fault reports.
 #pragma once
 
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 
 #define RECORD_BYTES 32 // of bulletformat, its forge variant and marlinformat
 #define RESULT_DRAW (RESULT_WIN / 2)
-#define MATE_SCORE 32000 // what a mate in text or PGN becomes
+#define MATE_SCORE 32000 // the score of a mate in text or PGN
 #define STOCKFISH_NO_SCORE 32002
 
 typedef struct {
@@ -37,10 +37,10 @@ size_t find_viri_boundary(const uint8_t *bytes, size_t size);
 size_t find_plain_boundary(const uint8_t *bytes, size_t size);
 size_t find_text_boundary(const uint8_t *bytes, size_t size);
 
-// A viriformat game starts with one of these.
+// Each viriformat game also starts with a marlinformat record.
 Fault read_marlin_record(const uint8_t *record, Position *position, Label *label);
 
-// Note that `size` bytes were lost to a fault at `place`, and say whether decoding goes on.
+// Record that `size` bytes were lost to a fault at `place`. Returns whether to go on decoding.
 INLINE bool skip_bad(Decoder *d, Fault fault, const uint8_t *place, size_t size) {
     if (!d->report.fault) {
         d->report.fault = fault;
@@ -63,20 +63,21 @@ INLINE int stockfish_score(int16_t score) {
 // so that `max_score` drops it as other trainers' filters do, and converting again keeps it.
 INLINE bool is_unscored(int score) { return score == NO_SCORE || abs(score) == STOCKFISH_NO_SCORE; }
 
-// NO_SCORE is its own negative in 16 bits.
-INLINE Label turn_label(Label label, bool score, bool result) {
+// Give the score, the result or both for the other side. NO_SCORE is its own negative in 16 bits.
+INLINE Label flip_label(Label label, bool score, bool result) {
     return (Label){(int16_t)(score ? -label.score : label.score),
                    result && label.result != NO_RESULT ? RESULT_WIN - label.result : label.result};
 }
 
-// Turn a label as the file has it into one for the side to move.
-INLINE Label label_for_stm(const Decoder *d, Label label, int side, PointOfView usual) {
-    PointOfView score = d->options.score_view ? d->options.score_view : usual;
-    PointOfView result = d->options.result_view ? d->options.result_view : usual;
-    return turn_label(label, side & (score == VIEW_WHITE), side & (result == VIEW_WHITE));
+// Convert a label from the file's perspective to that of the side to move.
+INLINE Label label_for_stm(const Decoder *d, Label label, int side, Perspective format_default) {
+    Perspective score = d->options.score_view ? d->options.score_view : format_default;
+    Perspective result = d->options.result_view ? d->options.result_view : format_default;
+    return flip_label(label, side & (score == PERSPECTIVE_WHITE),
+                      side & (result == PERSPECTIVE_WHITE));
 }
 
-// The split hashes content, so it is the same whatever the seed, the file's name or its place.
+// The holdout split hashes content, so it doesn't depend on the seed or on a file's name or order.
 INLINE bool in_wanted_part(const Decoder *d, uint64_t hash) {
     return (hash >> 32 < d->options.holdout) == d->options.keep_holdout;
 }
@@ -86,7 +87,8 @@ INLINE bool lone_position_wanted(const Decoder *d, Bitboard squares, Label label
                                                         ((uint64_t)label.result << 16)));
 }
 
-// The rules that need no more than a bulletformat record holds. Call it once for each position.
+// The rules that apply even to bulletformat. Call this once for each position, since it counts
+// them.
 INLINE bool passes_basic_rules(Decoder *d, int pieces, int score) {
     const ChessFilter *filter = &d->options.filter;
     d->report.seen++;
@@ -108,14 +110,14 @@ INLINE bool passes_move_rules(const ChessFilter *filter, const Position *p, Move
     return !(captures & filter->skip_captures);
 }
 
-INLINE Bitboard turned_if(bool turn, Bitboard squares) {
+INLINE Bitboard flipped_if(bool turn, Bitboard squares) {
     return squares ^ ((squares ^ __builtin_bswap64(squares)) & all_if(turn));
 }
 
 INLINE void write_sample(ChessSample *sample, const Position *p, Label label) {
-    Planes planes = {{turned_if(p->side, p->type[0]), turned_if(p->side, p->type[1]),
-                      turned_if(p->side, p->type[2]), turned_if(p->side, p->theirs)}};
-    sample->occupied = turned_if(p->side, occupied(p));
+    Planes planes = {{flipped_if(p->side, p->type[0]), flipped_if(p->side, p->type[1]),
+                      flipped_if(p->side, p->type[2]), flipped_if(p->side, p->theirs)}};
+    sample->occupied = flipped_if(p->side, occupied(p));
     pack_pieces(sample->occupied, planes, sample->pieces);
     sample->score = (int16_t)label.score;
     sample->result = (uint16_t)label.result;
@@ -123,7 +125,7 @@ INLINE void write_sample(ChessSample *sample, const Position *p, Label label) {
 }
 
 INLINE void write_position(ChessPosition *full, const Position *p, Move move, Label label) {
-    Label for_white = turn_label(label, p->side, p->side);
+    Label for_white = flip_label(label, p->side, p->side);
     *full = (ChessPosition){
         .occupied = occupied(p),
         .ply = p->ply,
@@ -131,7 +133,7 @@ INLINE void write_position(ChessPosition *full, const Position *p, Move move, La
         .result = (uint16_t)for_white.result,
         .move = (uint16_t)move,
         .clock = (uint16_t)p->clock,
-        .black_to_move = (uint8_t)p->side,
+        .black_to_move = p->side,
         .en_passant = (uint8_t)(p->en_passant ? lowest_bit(p->en_passant) : NO_EN_PASSANT),
     };
     Planes planes = {{p->type[0] ^ p->castling, p->type[1], p->type[2] ^ p->castling,
@@ -149,16 +151,16 @@ INLINE Position board_of(const ChessPosition *full) {
 }
 
 INLINE Label stm_label_of(const ChessPosition *full) {
-    return turn_label((Label){full->score, full->result}, full->black_to_move, full->black_to_move);
+    return flip_label((Label){full->score, full->result}, full->black_to_move, full->black_to_move);
 }
 
-// 0, 1 or 2, for the nearest of a loss, a draw and a win. Either side's view gives the same.
+// 0, 1 or 2, for the nearest of a loss, a draw and a win. It rounds alike from either perspective.
 INLINE int outcome_of(int result) {
     return (result >= RESULT_WIN / 4) + (result > 3 * RESULT_WIN / 4);
 }
 
-// Keep a sound position if it passes the filter. `label` is for the side to move.
-INLINE void offer(Decoder *d, const Position *p, Move move, Label label) {
+// Write a valid position to the output if it passes the filter. `label` is for the side to move.
+INLINE void emit(Decoder *d, const Position *p, Move move, Label label) {
     const ChessFilter *filter = &d->options.filter;
     bool in_plies = p->ply == NO_PLY || (p->ply >= filter->min_ply && p->ply <= filter->max_ply);
     bool passes = passes_basic_rules(d, count_bits(occupied(p)), label.score);
@@ -174,14 +176,14 @@ INLINE void offer(Decoder *d, const Position *p, Move move, Label label) {
         write_sample((ChessSample *)d->output + index, p, label);
 }
 
-// As `offer`, for a format without games, in which each position is held out or not by itself.
-INLINE void offer_lone(Decoder *d, const Position *p, Label label) {
-    if (lone_position_wanted(d, turned_if(p->side, occupied(p)), label))
-        offer(d, p, NO_MOVE, label);
+// As `emit`, for a format without games, in which each position is held out or not by itself.
+INLINE void emit_lone(Decoder *d, const Position *p, Label label) {
+    if (lone_position_wanted(d, flipped_if(p->side, occupied(p)), label))
+        emit(d, p, NO_MOVE, label);
 }
 
-// Take back the positions of a game that turned out to be bad. `before` is the report at its start.
-INLINE void retract(Decoder *d, DecodeReport before) {
+// Discard the positions of a game that turned out to be bad. `before` is the report at its start.
+INLINE void roll_back(Decoder *d, DecodeReport before) {
     d->report.kept = before.kept;
     d->report.seen = before.seen;
 }

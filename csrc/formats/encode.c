@@ -15,7 +15,7 @@ static uint8_t *write_bullet(uint8_t *at, const ChessPosition *full, EncodeRepor
     Label label = stm_label_of(full);
     ChessSample sample;
     write_sample(&sample, &p, label);
-    memcpy(at, &sample, RECORD_BYTES); // they agree as far as the score
+    memcpy(at, &sample, RECORD_BYTES); // the two layouts agree up to the score
     at[26] = (uint8_t)outcome_of(label.result);
     at[27] = (uint8_t)(lowest_bit(kings(&p) & p.ours) ^ 56 * p.side);
     at[28] = (uint8_t)(lowest_bit(kings(&p) & p.theirs) ^ 56 * !p.side);
@@ -100,32 +100,33 @@ static uint8_t *write_line(uint8_t *at, const ChessPosition *full) {
 }
 
 // Give the position both a score and a result, or return false to drop it.
-INLINE bool complete(ChessPosition *full, Gaps gaps, EncodeReport *report) {
+INLINE bool complete(ChessPosition *full, MissingLabels missing, EncodeReport *report) {
     bool no_score = full->score == NO_SCORE, no_result = full->result == NO_RESULT;
-    if (gaps == GAPS_DROP ? no_score || no_result : no_score && no_result) {
+    if (missing == MISSING_DROP ? no_score || no_result : no_score && no_result) {
         report->dropped_without_score += no_score;
         report->dropped_without_result += !no_score;
         return false;
     }
-    report->mate_scores += !is_unscored(full->score) && abs(full->score) > LARGEST_PLAIN_SCORE;
-    report->marked_scores += no_score ? gaps == GAPS_MARK : is_unscored(full->score);
-    report->invented_zeros += no_score && gaps == GAPS_FILL;
+    report->mate_scores += !is_unscored(full->score) && abs(full->score) > MAX_NON_MATE_SCORE;
+    report->marked_scores += no_score ? missing == MISSING_MARK : is_unscored(full->score);
+    report->invented_zeros += no_score && missing == MISSING_FILL;
     report->invented_draws += no_result;
     if (no_score)
-        full->score = gaps == GAPS_MARK ? STOCKFISH_NO_SCORE * (1 - 2 * full->black_to_move) : 0;
+        full->score =
+            missing == MISSING_MARK ? STOCKFISH_NO_SCORE * (1 - 2 * full->black_to_move) : 0;
     if (no_result)
         full->result = RESULT_DRAW;
     report->rounded_results += full->result % RESULT_DRAW != 0;
     return true;
 }
 
-size_t stoker_encode(ChessFormat format, const ChessPosition *positions, size_t count, Gaps gaps,
-                     uint8_t *output, EncodeReport *report) {
-    EncodeReport counts = *report; // which no write to `output` can then change
+size_t stoker_encode(ChessFormat format, const ChessPosition *positions, size_t count,
+                     MissingLabels missing, uint8_t *output, EncodeReport *report) {
+    EncodeReport counts = *report; // a local copy, which `output` can't alias
     uint8_t *at = output;
     for (size_t i = 0; i < count; i++) {
         ChessPosition full = positions[i];
-        if (!complete(&full, gaps, &counts))
+        if (!complete(&full, missing, &counts))
             continue;
         at = format == FORMAT_BULLET   ? write_bullet(at, &full, &counts)
              : format == FORMAT_MARLIN ? write_marlin(at, &full, &counts)

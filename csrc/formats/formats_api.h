@@ -1,4 +1,4 @@
-// Chess training data: decoding blocks of a file, and turning samples into a network's inputs.
+// Chess training data: decoding, shuffling, counting and encoding positions.
 #pragma once
 
 #include <stdbool.h>
@@ -11,10 +11,10 @@
 #define RESULT_WIN 60000 // a loss is 0 and a draw is half of this; text may give anything between
 #define NO_RESULT 65535
 #define NO_EN_PASSANT 64
-#define LARGEST_PLAIN_SCORE 10000 // beyond it, a score stands for a mate or a tablebase win
-#define LONGEST_ENCODING 128      // bytes, of one position in any format
+#define MAX_NON_MATE_SCORE 10000 // beyond it, a score stands for a mate or a tablebase win
+#define MAX_ENCODED_BYTES 128    // bytes, of one position in any format
 
-// What training needs of a position, all from the view of the side to move.
+// The part of a position that training needs, from the perspective of the side to move.
 typedef struct {
     uint64_t occupied;
     uint8_t pieces[16]; // a nibble for each occupied square: its type, plus 8 for the other side
@@ -23,16 +23,16 @@ typedef struct {
     uint32_t unused;
 } ChessSample;
 
-// All that a file says of a position. The score and the result are White's.
+// A position with every field that a file can store. The score and the result are White's.
 typedef struct {
     uint64_t occupied;
     uint8_t pieces[16]; // as in marlinformat: 8 is added for Black, and type 6 may still castle
-    int32_t ply;        // the full-move number is ply/2 + 1
+    int32_t ply;        // -1 if unknown; the full-move number is ply/2 + 1
     int16_t score;
     uint16_t result;
-    uint16_t move; // as in viriformat
+    uint16_t move; // as in viriformat; 0 if unknown
     uint16_t clock;
-    uint8_t black_to_move;
+    bool black_to_move;
     uint8_t en_passant;
     uint16_t unused;
 } ChessPosition;
@@ -47,7 +47,7 @@ typedef enum {
     FORMAT_TEXT
 } ChessFormat;
 
-// What the numbers after a FEN are, where no bracket or EPD operation says.
+// The meaning of the numbers after a FEN, unless a bracket or an EPD operation labels them.
 typedef enum {
     COLUMNS_SCORE_RESULT,
     COLUMNS_RESULT_SCORE,
@@ -56,9 +56,9 @@ typedef enum {
 } TextColumns;
 
 // Whom a positive score, or a win, favours.
-typedef enum { VIEW_USUAL, VIEW_WHITE, VIEW_STM } PointOfView;
+typedef enum { PERSPECTIVE_DEFAULT, PERSPECTIVE_WHITE, PERSPECTIVE_STM } Perspective;
 
-// A rule passes every position of a format that lacks what it tests.
+// A rule keeps every position of a format that doesn't store the field that it tests.
 typedef struct {
     int32_t min_ply, max_ply, max_score, min_pieces, max_pieces;
     bool skip_checks, skip_captures, skip_promotions, skip_castling, skip_unscored;
@@ -69,7 +69,7 @@ typedef struct {
     ChessFormat format;
     TextColumns columns;
     bool signed_results; // text has -1, 0 and 1 rather than 0, 0.5 and 1
-    PointOfView score_view, result_view;
+    Perspective score_view, result_view;
     ChessFilter filter;
     uint32_t holdout;    // the share, of 2^32, of games (or lone positions) that is held out
     bool keep_holdout;   // keep that share rather than the rest
@@ -79,9 +79,9 @@ typedef struct {
 
 typedef struct {
     size_t kept; // may exceed the capacity, in which case only that many were written
-    size_t seen; // sound positions, before the filter
+    size_t seen; // valid positions, before the filter
     size_t bad_records, bad_bytes;
-    const char *fault; // what was found in the first bad record, or NULL
+    const char *fault; // a description of the first bad record, or NULL
     size_t fault_offset;
 } DecodeReport;
 
@@ -97,7 +97,7 @@ STOKER_API size_t stoker_find_boundary(ChessFormat format, const uint8_t *bytes,
 STOKER_API void stoker_permutation(uint32_t size, uint64_t seed, uint32_t first, uint32_t count,
                                    uint32_t *indices);
 
-// Copy the samples that those same entries name.
+// Copy the samples at the indices that stoker_permutation would write.
 STOKER_API void stoker_draw_samples(const ChessSample *samples, uint32_t size, uint64_t seed,
                                     uint32_t first, uint32_t count, ChessSample *drawn);
 
@@ -115,19 +115,19 @@ typedef struct {
     size_t games, other_variants;
 } PgnReport;
 
-// Decode the games that `bytes` surely holds whole: unless `is_last`, all but the final one.
+// Decode the games in `bytes`. Unless `is_last`, the final one is left, as it may be incomplete.
 STOKER_API PgnReport stoker_decode_pgn(const DecodeOptions *options, const uint8_t *bytes,
                                        size_t size, bool is_last, uint64_t seed,
                                        ChessPosition *positions, size_t capacity);
 
-// What becomes of a position that lacks a score or a result.
+// How to encode a position that lacks a score or a result.
 typedef enum {
-    GAPS_DROP,
-    GAPS_FILL, // with a score of 0, or a draw
-    GAPS_MARK  // a score with Stockfish's 32002
-} Gaps;
+    MISSING_DROP,
+    MISSING_FILL, // with a score of 0, or a draw
+    MISSING_MARK  // a score with Stockfish's 32002
+} MissingLabels;
 
-// What was written, and counts of the positions of which something could not be.
+// Counts of positions: those written, and those affected by each kind of loss.
 typedef struct {
     size_t written;
     size_t dropped_without_score, dropped_without_result;
@@ -137,19 +137,20 @@ typedef struct {
 
 // Write bulletformat, marlinformat or text, add to `report`, and return the number of bytes.
 STOKER_API size_t stoker_encode(ChessFormat format, const ChessPosition *positions, size_t count,
-                                Gaps gaps, uint8_t *output, EncodeReport *report);
+                                MissingLabels missing, uint8_t *output, EncodeReport *report);
 
 // Scores and results are for the side to move here.
 typedef struct {
-    uint64_t outcomes[2][4];  // by side to move: lost, drawn, won, unknown
-    uint64_t pieces[33];      // by their number
-    uint64_t scores[4][2048]; // by outcome, and by (score + 10240)/10
-    uint64_t mates[2];        // against and for
-    uint64_t without_score;
-} Tally;
+    int64_t outcomes[2][4];  // by side to move: lost, drawn, won, unknown
+    int64_t pieces[33];      // by the number of pieces
+    int64_t scores[4][2048]; // by outcome, and by (score + 10240)/10
+    int64_t mates[2];        // against and for
+    int64_t without_score;
+} Histograms;
 
-STOKER_API void stoker_tally(const ChessPosition *positions, size_t count, Tally *tally);
+STOKER_API void stoker_add_to_histograms(const ChessPosition *positions, size_t count,
+                                         Histograms *histograms);
 
-// Hash each board as the side to move sees it. Keep the hashes up to `limit`, and count them.
+// Hash each board from the side to move's perspective. Write and count the hashes up to `limit`.
 STOKER_API size_t stoker_sample_hashes(const ChessPosition *positions, size_t count, uint64_t limit,
                                        uint64_t *hashes);

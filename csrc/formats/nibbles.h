@@ -5,7 +5,7 @@
 
 #define NIBBLE_ONES UINT64_C(0x1111111111111111)
 
-// Entry i holds bit i of every code: at the piece's place in the list, or on its square.
+// Entry i holds bit i of every code: at the piece's index in the list, or on its square.
 typedef struct {
     uint64_t bit[4];
 } Planes;

@@ -3,7 +3,7 @@
 #include "formats/formats_api.h"
 
 #define ROUNDS 4
-#define GROUP 16 // samples on their way from memory at a time
+#define GROUP 16 // samples prefetched at a time
 
 // A Feistel network on the cells of a grid that is nearly square, and just large enough.
 typedef struct {
@@ -11,7 +11,7 @@ typedef struct {
 } Permutation;
 
 static Permutation make_permutation(uint32_t size, uint64_t seed) {
-    // A grid of fewer cells than this has too few shuffles within reach of four rounds.
+    // A grid of fewer cells than this has too few permutations that four rounds can give.
     uint32_t cells = size < 256 ? 256 : size;
     Permutation p = {.size = size, .column_bits = (uint32_t)highest_bit(cells) / 2 + 1};
     p.rows = ((cells - 1) >> p.column_bits) + 1;

@@ -3,7 +3,7 @@
 #include "chess/notation.h"
 #include "formats/decoder.h"
 
-#define FARTHEST_MATE 500
+#define MAX_MATE_DISTANCE 500
 #define LENGTH(array) (sizeof array / sizeof *array)
 
 static const char START_FEN[] = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w KQkq - 0 1";
@@ -18,7 +18,7 @@ typedef struct {
 } Tags;
 
 // An engine's comment scores the position before its move, and %eval the one after. So a position
-// waits until the next move, when all that can be said of it has been.
+// is emitted only at the next move, when both kinds of comment have been read.
 typedef struct {
     Decoder *decoder;
     Position before, now;
@@ -27,7 +27,7 @@ typedef struct {
     int result;
 } Game;
 
-// Text in brackets, or to the end of the line. Unless it is closed, it takes all that is left.
+// A comment in braces, or to the end of the line. An unclosed brace takes the rest of the text.
 static Scanner take_comment(Scanner *s) {
     if (!take_char(s, '{'))
         return take_line(s);
@@ -41,8 +41,9 @@ static bool starts_comment(const Scanner *s) { return is_any_of(peek(s), "{;%");
 
 static bool take_half(Scanner *s) { return take_word(s, "\xc2\xbd-\xc2\xbd"); }
 
-// Beyond ASCII, all is byte-order marks, odd spaces and annotators' glyphs, but for a drawn result
-// and for figurines, without which a piece's move would pass for a pawn's.
+// Non-ASCII bytes count as blank: they are byte-order marks, odd spaces and annotation glyphs. The
+// exceptions are a drawn result, and figurines, without which a piece's move would read as a
+// pawn's.
 static bool is_blank(Scanner s) {
     if (peek(&s) < 128)
         return is_any_of(peek(&s), BLANKS "\f\x1a"); // DOS ends a file with 0x1a
@@ -144,13 +145,13 @@ static Fault take_tags(Scanner *s, Tags *tags) {
     return fault;
 }
 
-static void offer_position(const Game *game, const Position *p, Move move, int score) {
-    offer(game->decoder, p, move, turn_label((Label){score, game->result}, false, p->side));
+static void emit_position(const Game *game, const Position *p, Move move, int score) {
+    emit(game->decoder, p, move, flip_label((Label){score, game->result}, false, p->side));
 }
 
 static void advance(Game *game, Move move) {
     if (game->move != NO_MOVE)
-        offer_position(game, &game->before, game->move, game->score_before);
+        emit_position(game, &game->before, game->move, game->score_before);
     game->before = game->now;
     game->move = move;
     game->score_before = game->score_now;
@@ -160,7 +161,7 @@ static void advance(Game *game, Move move) {
 }
 
 static int mate_score(int sign, int distance) {
-    return sign * (MATE_SCORE - (distance < FARTHEST_MATE ? distance : FARTHEST_MATE));
+    return sign * (MATE_SCORE - (distance < MAX_MATE_DISTANCE ? distance : MAX_MATE_DISTANCE));
 }
 
 // `+0.31/14 0.9s` or `-M5/20`, at the start of a comment. Returns NO_SCORE if there is none.
@@ -200,7 +201,7 @@ static int read_eval_command(Scanner comment, int side) {
 
 static void note_comment(Game *game, Scanner comment) {
     int score = read_engine_score(comment);
-    bool is_whites = game->decoder->options.score_view == VIEW_WHITE;
+    bool is_whites = game->decoder->options.score_view == PERSPECTIVE_WHITE;
     if (score != NO_SCORE)
         game->score_before = is_whites && game->before.side ? -score : score;
     score = read_eval_command(comment, game->now.side);
@@ -241,7 +242,7 @@ static Fault take_move(Game *game, Scanner *s) {
     return NULL;
 }
 
-// As far as the result that ends them, which is left in `ending`.
+// Take the moves up to the closing result, which is stored in `ending`.
 static Fault take_moves(Decoder *d, Scanner *s, const Tags *tags, int *ending) {
     Game game = {d, tags->start, tags->start, NO_MOVE, NO_SCORE, NO_SCORE, tags->result};
     Scanner last_word = *s;
@@ -261,11 +262,11 @@ static Fault take_moves(Decoder *d, Scanner *s, const Tags *tags, int *ending) {
     }
     advance(&game, NO_MOVE);
     if (game.score_before != NO_SCORE)
-        offer_position(&game, &game.now, NO_MOVE, game.score_before);
+        emit_position(&game, &game.now, NO_MOVE, game.score_before);
     return NULL;
 }
 
-// On a fault, the scanner is left where it is.
+// On a fault, the scanner is left at the fault.
 static Fault take_game(Decoder *d, Scanner *s, Tags *tags) {
     Fault fault = take_tags(s, tags);
     if (fault || !tags->is_chess)
@@ -280,12 +281,12 @@ static Fault take_game(Decoder *d, Scanner *s, Tags *tags) {
         *s = moves;
         return "a game that ends with another result than its Result tag";
     }
-    tags->result = ending; // which no tag told in time
-    retract(d, before);
+    tags->result = ending; // no Result tag gave it, so replay the game with this result
+    roll_back(d, before);
     return take_moves(d, &moves, tags, &ending);
 }
 
-// For a game that can't be followed: the first line with a tag that comes after a line of moves.
+// Skip a game that can't be replayed, up to the first tag line that follows a line of moves.
 static void skip_game(Scanner *s) {
     bool in_moves = false;
     for (Scanner rest = *s, name, value; !at_end(s); *s = rest) {
@@ -314,7 +315,7 @@ PgnReport stoker_decode_pgn(const DecodeOptions *options, const uint8_t *bytes, 
         skip_comments(&text);
         bool may_be_cut = !is_last && at_end(&text);
         if (fault || may_be_cut)
-            retract(&d, before);
+            roll_back(&d, before);
         if (may_be_cut || (fault && !skip_bad(&d, fault, game.at, 0)))
             break;
         report.games += !fault && tags.is_chess;

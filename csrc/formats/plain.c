@@ -3,7 +3,7 @@
 #include "chess/notation.h"
 #include "formats/decoder.h"
 
-#define LONGEST_GAME_BYTES (1 << 17) // over a thousand plies
+#define MAX_GAME_BYTES (1 << 17) // over a thousand plies
 
 typedef struct {
     Position position;
@@ -18,7 +18,7 @@ static bool take_key(Scanner *line, const char *key) {
     return found;
 }
 
-// Unknown keys are passed over, as Stockfish's own reader does.
+// Unknown keys are ignored, as in Stockfish's own reader.
 static Fault read_field(Scanner line, Entry *entry) {
     double number;
     if (take_key(&line, "fen")) {
@@ -120,12 +120,12 @@ void decode_plain(Decoder *d) {
             wanted = in_wanted_part(d, hash_game((Scanner){start, d->end}));
         last_ply = entry.ply;
         if (wanted)
-            offer(d, &entry.position, move,
-                  label_for_stm(d, entry.label, entry.position.side, VIEW_STM));
+            emit(d, &entry.position, move,
+                 label_for_stm(d, entry.label, entry.position.side, PERSPECTIVE_STM));
     }
 }
 
-// The start of a game, so that the holdout never splits one. In a longer run, any entry.
+// The start of a game, so that the holdout never splits one. Beyond MAX_GAME_BYTES, any entry.
 size_t find_plain_boundary(const uint8_t *bytes, size_t size) {
     Scanner text = {bytes, bytes + size};
     Entry entry;
@@ -139,5 +139,5 @@ size_t find_plain_boundary(const uint8_t *bytes, size_t size) {
         if (start > first_entry && !at_end(&text) && !continues_game(last_ply, entry.ply))
             return (size_t)(start - bytes);
     }
-    return size > LONGEST_GAME_BYTES && first_entry < text.end ? (size_t)(first_entry - bytes) : 0;
+    return size > MAX_GAME_BYTES && first_entry < text.end ? (size_t)(first_entry - bytes) : 0;
 }

@@ -5,7 +5,7 @@ static const Fault TOO_MANY_PIECES = "more than 32 pieces";
 static const Fault UNKNOWN_PIECE = "an unknown piece code";
 static const Fault UNKNOWN_RESULT = "a result other than 0, 1 or 2";
 
-// The bit, at its place in the piece list, of the piece on `square`. Zero if the square is empty.
+// The bit, at its index in the piece list, of the piece on `square`. Zero if the square is empty.
 INLINE uint64_t place_of(Bitboard squares, int square) {
     return (squares >> square & 1) << count_bits(squares & bits_below(square));
 }
@@ -38,11 +38,11 @@ INLINE Fault bullet_fault(const uint8_t *record, bool has_king_squares) {
 }
 
 // bulletformat has no colours, so the side to move is taken to be White.
-static void offer_bullet_board(Decoder *d, const uint8_t *record, Label label) {
+static void emit_bullet_board(Decoder *d, const uint8_t *record, Label label) {
     Planes code = unpack_pieces(read_u64(record), record + 8);
     Position position = {.type = {code.bit[0], code.bit[1], code.bit[2]}, .ply = NO_PLY};
     set_sides(&position, read_u64(record), code.bit[3], WHITE);
-    offer_lone(d, &position, label);
+    emit_lone(d, &position, label);
 }
 
 INLINE Fault take_bullet(Decoder *d, const uint8_t *record, bool has_king_squares) {
@@ -52,7 +52,7 @@ INLINE Fault take_bullet(Decoder *d, const uint8_t *record, bool has_king_square
     Bitboard squares = read_u64(record);
     Label label = {stored_score((int16_t)read_u16(record + 24)), record[26] * RESULT_DRAW};
     if (UNLIKELY(d->options.full_positions | d->options.filter.skip_checks)) {
-        offer_bullet_board(d, record, label);
+        emit_bullet_board(d, record, label);
     } else if (lone_position_wanted(d, squares, label) &&
                passes_basic_rules(d, count_bits(squares), label.score) &&
                d->report.kept++ < d->capacity) {
@@ -71,16 +71,16 @@ INLINE Fault take_bullet_record(Decoder *d, const uint8_t *record) {
 
 // The other side's pieces are 6 to 11 here, where bulletformat has 8 to 13.
 INLINE Fault take_forge_record(Decoder *d, const uint8_t *record) {
-    uint8_t mended[RECORD_BYTES];
-    memcpy(mended, record, sizeof mended);
+    uint8_t converted[RECORD_BYTES];
+    memcpy(converted, record, sizeof converted);
     for (int at = 8; at < 24; at += 8) {
         uint64_t codes = read_u64(record + at);
         uint64_t from_6 = (codes >> 3 | (codes >> 2 & codes >> 1)) & NIBBLE_ONES;
         uint64_t from_12 = codes >> 3 & codes >> 2 & NIBBLE_ONES;
         codes = (codes + 2 * (from_6 ^ from_12)) | 15 * from_12; // 15 is unknown to both formats
-        memcpy(mended + at, &codes, sizeof codes);
+        memcpy(converted + at, &codes, sizeof codes);
     }
-    return take_bullet(d, mended, false);
+    return take_bullet(d, converted, false);
 }
 
 Fault read_marlin_record(const uint8_t *record, Position *position, Label *label) {
@@ -114,7 +114,7 @@ INLINE Fault take_marlin_record(Decoder *d, const uint8_t *record) {
     Label label;
     Fault fault = read_marlin_record(record, &position, &label);
     if (!fault)
-        offer_lone(d, &position, label_for_stm(d, label, position.side, VIEW_WHITE));
+        emit_lone(d, &position, label_for_stm(d, label, position.side, PERSPECTIVE_WHITE));
     return fault;
 }
 

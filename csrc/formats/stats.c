@@ -1,22 +1,23 @@
-// Counting what positions hold.
+// Histograms of positions, and hashes for counting duplicates.
 #include "formats/decoder.h"
 
 #define UNKNOWN_OUTCOME 3
 #define SCORE_STEP 10
 #define SCORE_OFFSET 10240
 
-void stoker_tally(const ChessPosition *positions, size_t count, Tally *tally) {
+void stoker_add_to_histograms(const ChessPosition *positions, size_t count,
+                              Histograms *histograms) {
     for (const ChessPosition *full = positions; full < positions + count; full++) {
         Label label = stm_label_of(full);
         int outcome = label.result == NO_RESULT ? UNKNOWN_OUTCOME : outcome_of(label.result);
-        tally->outcomes[full->black_to_move][outcome]++;
-        tally->pieces[count_bits(full->occupied)]++;
+        histograms->outcomes[full->black_to_move][outcome]++;
+        histograms->pieces[count_bits(full->occupied)]++;
         if (is_unscored(label.score))
-            tally->without_score++;
-        else if (abs(label.score) > LARGEST_PLAIN_SCORE)
-            tally->mates[label.score > 0]++;
+            histograms->without_score++;
+        else if (abs(label.score) > MAX_NON_MATE_SCORE)
+            histograms->mates[label.score > 0]++;
         else
-            tally->scores[outcome][(label.score + SCORE_OFFSET) / SCORE_STEP]++;
+            histograms->scores[outcome][(label.score + SCORE_OFFSET) / SCORE_STEP]++;
     }
 }
 

@@ -12,7 +12,7 @@ static const Fault BAD_SCORE = "a score that is not a number";
 
 typedef enum { SCORE, RESULT, NOTHING } Field;
 
-// What has been read of a line. A field can be read and yet be empty.
+// The state of parsing a line. A field counts as read even if its value is missing.
 typedef struct {
     Scanner rest;
     const DecodeOptions *options;
@@ -95,7 +95,7 @@ static Fault take_bracketed_result(Line *line) {
     return fault || take_char(&line->rest, ']') ? fault : "a bracket that is not closed";
 }
 
-// EPD: c9 is the result, and ce the score for the side to move. Other operations are passed over.
+// EPD: c9 is the result, and ce the score for the side to move. Other operations are ignored.
 static Fault take_operation(Line *line) {
     Scanner *s = &line->rest;
     if (take_word(s, "c9")) {
@@ -105,7 +105,7 @@ static Fault take_operation(Line *line) {
     if (take_word(s, "ce")) {
         skip_any_of(s, PADDING);
         Fault fault = take_score(line);
-        line->label = turn_label(line->label, line->side && !line->options->score_view, false);
+        line->label = flip_label(line->label, line->side && !line->options->score_view, false);
         return fault;
     }
     for (bool quoted = false; !at_end(s) && (quoted || *s->at != ';'); s->at++) {
@@ -116,7 +116,7 @@ static Fault take_operation(Line *line) {
     return NULL;
 }
 
-// What a value is that has no bracket or operation to say so.
+// The field of the next value that no bracket or operation labels.
 static Field next_column(const Line *line) {
     TextColumns columns = line->options->columns;
     Field first = columns == COLUMNS_SCORE_RESULT || columns == COLUMNS_SCORE ? SCORE : RESULT;
@@ -179,12 +179,12 @@ static Fault take_position(Decoder *d, Scanner text) {
     Line line = {text, &d->options, position.side, 0, true, {false, false}, {NO_SCORE, NO_RESULT}};
     fault = take_label(&line);
     if (!fault)
-        offer_lone(d, &position, label_for_stm(d, line.label, position.side, VIEW_WHITE));
+        emit_lone(d, &position, label_for_stm(d, line.label, position.side, PERSPECTIVE_WHITE));
     return fault;
 }
 
 // Blank, a comment, or the bare separators that a spreadsheet saves for an empty row.
-static bool holds_nothing(Scanner line) {
+static bool is_empty_line(Scanner line) {
     skip_any_of(&line, PADDING SEPARATORS);
     return at_end(&line) || peek(&line) == '#';
 }
@@ -193,7 +193,7 @@ void decode_text(Decoder *d) {
     for (Scanner text = {d->start, d->end}; !at_end(&text);) {
         const uint8_t *start = text.at;
         Scanner line = take_line(&text);
-        Fault fault = holds_nothing(line) ? NULL : take_position(d, line);
+        Fault fault = is_empty_line(line) ? NULL : take_position(d, line);
         if (fault && !skip_bad(d, fault, start, (size_t)(text.at - start)))
             return;
     }

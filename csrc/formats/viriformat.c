@@ -1,11 +1,10 @@
-// viriformat: whole games, each a marlinformat record, then (move, score) entries, then a zero
-// entry.
+// viriformat: games, each a marlinformat record, then (move, score) entries, then a zero entry.
 #include "formats/decoder.h"
 
 #define ENTRY_BYTES 4
 
 // Start records hold zero words too, and about one in 10,000 of those is followed by bytes that
-// pass for a record. This many sound games in a row leave no real doubt.
+// look like a record. This many valid games in a row leave no real doubt.
 #define GAMES_TO_CONFIRM 4
 
 // Just past the next zero entry, or NULL.
@@ -42,7 +41,7 @@ static const uint8_t *replay(Decoder *d, Position position, int result, const ui
         if (UNLIKELY(!can_play(&position, move)))
             return entry;
         Label label = {stored_score((int16_t)read_u16(entry + 2)), result};
-        offer(d, &position, move, label_for_stm(d, label, position.side, VIEW_WHITE));
+        emit(d, &position, move, label_for_stm(d, label, position.side, PERSPECTIVE_WHITE));
         play(&position, move);
     }
     return NULL;
@@ -76,7 +75,7 @@ void decode_viri(Decoder *d) {
         Fault fault = take_game(d, &place, next);
         if (!fault)
             continue;
-        retract(d, before);
+        roll_back(d, before);
         while (next && next < d->end && !starts_game(next, d->end))
             next = past_end_mark(next, d->end);
         next = next ? next : d->end;

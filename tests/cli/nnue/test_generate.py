@@ -14,7 +14,14 @@ import torch
 from stoker.errors import SetupError
 from stoker.nnue import BatchLoader
 from stoker.nnue.tools import datagen
-from stoker.nnue.tools.datagen import BLACK_WON, DRAWN, WHITE_WON, Match, judge, play_games
+from stoker.nnue.tools.datagen import (
+    BLACK_WON,
+    DRAWN,
+    WHITE_WON,
+    SelfPlaySettings,
+    adjudicate,
+    play_games,
+)
 from tests.nnue.data.games import inputs
 from tests.nnue.train.runs import demo_games, split_games, stoker_command
 
@@ -103,8 +110,10 @@ def test_games_end_by_the_rules_or_by_their_scores(fen, moves, scores, result):
     board = chess.Board(fen)
     for move in moves.split():
         board.push_san(move)
-    match = Match("", {}, 1, None, random_plies=0, max_plies=80, resign=500, timeout=1, seed=0)
-    assert judge(board, scores, match) == result
+    settings = SelfPlaySettings(
+        "", {}, 1, None, random_plies=0, max_plies=80, resign=500, timeout=1, seed=0
+    )
+    assert adjudicate(board, scores, settings) == result
 
 
 @pytest.mark.parametrize(
@@ -140,10 +149,10 @@ def test_the_engine_is_not_written_over(play, engine):
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, SetupError])
 def test_games_from_before_a_failure_are_kept(play, tmp_path, monkeypatch, stop):
-    def play_until_stopped(match, numbers):
+    def play_until_stopped(settings, numbers):
         if numbers.start:
             raise stop
-        return play_games(match, numbers)
+        return play_games(settings, numbers)
 
     monkeypatch.setattr(datagen, "play_games", play_until_stopped)
     (tmp_path / "games-unfinished-1.vf").write_text("earlier")

@@ -101,7 +101,7 @@ def test_a_state_of_other_data_is_refused(first, changes, message, tmp_path):
         ({"place": "start"}, "damaged"),
         ({"place": []}, "damaged"),
         ({"place": [[0, 0]]}, "damaged"),
-        ({"place": [[0, 9, 0, 0]]}, "there is no window 9"),
+        ({"place": [[0, 9, 0, 0]]}, "there is no shuffle buffer 9"),
     ],
 )
 def test_a_damaged_state_is_refused_and_changes_nothing(damage, message, tmp_path):

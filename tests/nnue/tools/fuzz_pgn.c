@@ -6,9 +6,9 @@
 #define CHECK(condition) ((condition) ? (void)0 : abort())
 
 static void check_round_trip(DecodeOptions options, const ChessPosition *position) {
-    uint8_t encoded[LONGEST_ENCODING];
+    uint8_t encoded[MAX_ENCODED_BYTES];
     EncodeReport report = {0};
-    size_t size = stoker_encode(options.format, position, 1, GAPS_FILL, encoded, &report);
+    size_t size = stoker_encode(options.format, position, 1, MISSING_FILL, encoded, &report);
     DecodeReport decoded = stoker_decode(&options, encoded, size, 0, NULL, 0);
     CHECK(!decoded.fault && decoded.kept == report.written);
 }
@@ -25,8 +25,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     CHECK(report.decoded.kept <= room && report.consumed <= size);
     CHECK(report.decoded.fault_offset <= size);
 
-    static Tally tally;
-    stoker_tally(positions, report.decoded.kept, &tally);
+    static Histograms histograms;
+    stoker_add_to_histograms(positions, report.decoded.kept, &histograms);
     const ChessFormat formats[] = {FORMAT_BULLET, FORMAT_MARLIN, FORMAT_TEXT};
     for (size_t i = 0; i < report.decoded.kept; i++) {
         options.format = formats[(i + size) % 3];

@@ -56,7 +56,7 @@ def test_rules_apply_to_any_format(convert):
     kept = [line_of(turn) for turn in turns if abs(turn.score) <= 50 and not turn.board.is_check()]
     assert convert.lines(encoded("text"), "--rule=max_score=50", "--rule=skip_checks=true") == kept
     assert len(convert.lines(encoded("text"), "--filter")) == len(turns)
-    assert "no usual filter" in convert.said
+    assert "no default filter" in convert.said
 
 
 @pytest.mark.parametrize(
@@ -82,13 +82,13 @@ def test_incomplete_positions_are_counted_or_kept(convert):
     fen = f"{KINGS} b - - 300 9"
     lines = "".join(f"{fen} | {label}\n" for label in ("7 | 0.8", "- | 1.0", "- | 0.0", "5 | -"))
     assert convert.lines(lines) == [f"{fen} | 7 | 1.0"]
-    assert "2 left out for want of a score" in convert.said
-    assert "1 left out for want of a result" in convert.said
+    assert "2 without a score left out" in convert.said
+    assert "1 without a result left out" in convert.said
     assert "1 had a result that was rounded" in convert.said
 
     labels = [line.split(" | ", 1)[1] for line in convert.lines(lines, "--keep-incomplete")]
     assert labels == ["7 | 1.0", "0 | 1.0", "0 | 0.0", "5 | 0.5"]
-    assert "2 without a score" in convert.said
+    assert "2 without a score got 0" in convert.said
     assert "1 without a result became draws" in convert.said
 
     assert convert(lines, "--to", "marlin")[25] == 255

@@ -38,7 +38,7 @@ def test_the_counts_are_those_of_python_chess(tmp_path, name):
 
 
 def test_duplicates_are_estimated_in_bounded_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.nnue.tools.info._MOST_HASHES", 8192)
+    monkeypatch.setattr("stoker.nnue.tools.info._MAX_HASHES", 8192)
     once = numbered_records(0, 100_000)
     repeats = once[: 32 * 30_000] + once[:32] * 20_000
     distinct, repeated = info(
@@ -62,7 +62,7 @@ def test_the_scale_is_the_one_that_made_the_results(tmp_path, scale):
     assert facts["scale"] == (scale and pytest.approx(scale, rel=0.04))
 
 
-def test_damage_is_counted_and_placed(tmp_path):
+def test_damage_is_counted_and_located(tmp_path):
     content = numbered_records(0, 100)
     path = written(tmp_path / "data", content + b"\xff" * 64 + content + b"cut")
     [facts] = info(path)
@@ -71,16 +71,16 @@ def test_damage_is_counted_and_placed(tmp_path):
     assert facts["first_fault"] in run("info", path).stdout
 
 
-def test_the_screen_sums_several_files_and_shows_names_as_they_are(tmp_path):
+def test_the_display_sums_several_files_and_shows_names_as_they_are(tmp_path):
     count = len(turns_of(random_games()))
     written(tmp_path / "[red]a", encoded("viri"))
     written(tmp_path / "b", encoded("marlin"))
-    screen = run("info", tmp_path).stdout
-    words = " ".join(screen.split())
-    assert [line.split()[0] for line in screen.splitlines() if line.endswith("[red]a")] == ["viri"]
+    shown = run("info", tmp_path).stdout
+    words = " ".join(shown.split())
+    assert [line.split()[0] for line in shown.splitlines() if line.endswith("[red]a")] == ["viri"]
     assert f"Positions {2 * count:,}" in words
     assert all(title in words for title in ("White won", "Score for", "Pieces on"))
-    assert max(map(len, screen[screen.index("All 2 files") :].splitlines())) <= 80
+    assert max(map(len, shown[shown.index("All 2 files") :].splitlines())) <= 80
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_the_screen_sums_several_files_and_shows_names_as_they_are(tmp_path):
         ("8/8/8/8/8/8/8/8 w", "Corrupt 1"),
     ],
 )
-def test_the_screen_bears_data_with_little_in_it(tmp_path, line, shown):
+def test_the_display_handles_data_with_little_in_it(tmp_path, line, shown):
     assert shown in " ".join(run("info", written(tmp_path / "data", line)).stdout.split())
 
 

@@ -34,14 +34,12 @@ def test_the_seed_decides_the_order(shuffle):
     assert orders[0] == orders[1] != orders[2]
 
 
-def test_every_order_is_as_likely_through_piles(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.nnue.tools.shuffle._PILES", 2)
-    monkeypatch.setattr(
-        "stoker.nnue.tools.shuffle._PIECE_BYTES", 1
-    )  # so that buckets are split
+def test_every_order_is_as_likely_through_partitions(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.nnue.tools.shuffle._PARTITIONS", 2)
+    monkeypatch.setattr("stoker.nnue.tools.shuffle._PIECE_BYTES", 1)  # to split partitions again
     shuffler = Shuffler(Lines(), memory=1, seed=0)
     orders = Counter(
-        b"".join(shuffler.shuffle(iter([b"a\n", b"b\n", b"c\n"]), tmp_path / "pile"))
+        b"".join(shuffler.shuffle(iter([b"a\n", b"b\n", b"c\n"]), tmp_path / "partition"))
         for _ in range(300)
     )
     assert len(orders) == 6
@@ -51,12 +49,14 @@ def test_every_order_is_as_likely_through_piles(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("items", "name"), [(FixedRecords(), "bullet"), (Lines(), "text")])
 def test_memory_is_bounded(tmp_path, monkeypatch, items, name):
-    monkeypatch.setattr("stoker.nnue.tools.shuffle._PILES", 32)
+    monkeypatch.setattr("stoker.nnue.tools.shuffle._PARTITIONS", 32)
     piece, memory = encoded(name), 4 << 20
     copies = 3 * memory // len(piece)
     tracemalloc.start()
     try:
-        shuffled = Shuffler(items, memory, 0).shuffle(iter([piece] * copies), tmp_path / "pile")
+        shuffled = Shuffler(items, memory, 0).shuffle(
+            iter([piece] * copies), tmp_path / "partition"
+        )
         assert sum(map(len, shuffled)) == copies * len(piece)
         assert tracemalloc.get_traced_memory()[1] < 1.1 * memory
     finally:
@@ -97,7 +97,7 @@ def test_a_rule_applies_in_the_same_format(shuffle):
     assert shuffle.lines(content, "--rule=max_score=9") == content.splitlines()[:1]
 
 
-def test_damage_leaves_neither_output_nor_piles(shuffle):
+def test_damage_leaves_neither_output_nor_partitions(shuffle):
     content = numbered_records(0, 60_000) + b"\xff" * 32
     assert "byte 1920000" in shuffle.error(content, "--to=bullet", "--memory=1")
     numbers = numbers_in(shuffle(content + b"cut", "--skip-bad"))

@@ -42,7 +42,7 @@ _DEFAULT_NODES = 5000
     "--max-plies",
     default=400,
     type=_POSITIVE,
-    help="Stop a game here, and judge it by its last score.",
+    help="Stop a game here, and adjudicate it by its last score.",
 )
 @click.option("--option", "options", multiple=True, metavar="NAME=VALUE", help="Set a UCI option.")
 @click.option(
@@ -57,19 +57,19 @@ def command(
     require_extra("chess", "stoker nnue generate")
     import joblib
 
-    from stoker.nnue.tools.datagen import BLACK_WON, DRAWN, WHITE_WON, Match, generate
+    from stoker.nnue.tools.datagen import BLACK_WON, DRAWN, WHITE_WON, SelfPlaySettings, generate
 
     if not rules["depth"] and not rules["nodes"]:
         rules["nodes"] = _DEFAULT_NODES
     if Path(engine).is_file():  # rather than a name to find on the PATH
         engine = str(Path(engine).absolute())
     refuse_overwriting(output, [Path(engine)])
-    match = Match(engine, dict(map(_split_option, options)), **rules)
-    tally = generate(match, output, games, jobs or joblib.cpu_count())
+    settings = SelfPlaySettings(engine, dict(map(_split_option, options)), **rules)
+    counts = generate(settings, output, games, jobs or joblib.cpu_count())
     say(
-        f"Wrote {games:,} games with {tally.positions:,} positions to {output}. "
-        f"White won {tally.results[WHITE_WON]:,}, Black won {tally.results[BLACK_WON]:,}, "
-        f"and {tally.results[DRAWN]:,} were drawn."
+        f"Wrote {games:,} games with {counts.positions:,} positions to {output}. "
+        f"White won {counts.results[WHITE_WON]:,}, Black won {counts.results[BLACK_WON]:,}, "
+        f"and {counts.results[DRAWN]:,} were drawn."
     )
 
 

@@ -3,33 +3,33 @@ from typing import Any
 
 import click
 
-from stoker.cli.nnue.options import view_options
+from stoker.cli.nnue.options import perspective_options
 from stoker.nnue.data.files import find_files, shown_path
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
-from stoker.nnue.tools.info import Census, file_row, show, take_census
-from stoker.nnue.tools.inputs import Intake, open_inputs
+from stoker.nnue.tools.info import DataStats, collect_stats, file_row, show
+from stoker.nnue.tools.inputs import ReadProgress, open_inputs
 
 
 @click.command("info")
 @click.argument("entries", nargs=-1, required=True, metavar="FILE...")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object a line, one a file.")
-@view_options
-def command(entries: tuple[str, ...], as_json: bool, **views: Any) -> None:
+@perspective_options
+def command(entries: tuple[str, ...], as_json: bool, **perspectives: Any) -> None:
     """Describe training data or PGN: its format, counts, results, scores and faults.
 
     Each FILE may also be a folder or a glob. Every record is read and checked.
     """
-    settings = ReadingSettings(filter=FilterSettings(usual=False), skip_bad=True, **views)
+    settings = ReadingSettings(filter=FilterSettings(usual=False), skip_bad=True, **perspectives)
     files = open_inputs(find_files(entries), settings)
-    total, rows, lines = Census(), [], []
-    with Intake("Reading", files) as intake:
+    total, rows, lines = DataStats(), [], []
+    with ReadProgress("Reading", files) as progress:
         for file in files:
-            census, path = take_census(file, settings, intake), shown_path(file.path)
+            stats, path = collect_stats(file, settings, progress), shown_path(file.path)
             if as_json:
-                lines.append(json.dumps({"file": str(path), **census.as_json()}))
+                lines.append(json.dumps({"file": str(path), **stats.as_json()}))
             else:
-                rows.append(file_row(path, census))
-                total.merge(census)
+                rows.append(file_row(path, stats))
+                total.merge(stats)
     if as_json:
         click.echo("\n".join(lines))
     else:

@@ -8,17 +8,18 @@ import click
 from pydantic import ValidationError
 
 from stoker.errors import ConfigError
+from stoker.messages import first_problem
 from stoker.nnue.data.files import find_files
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
 from stoker.nnue.tools.convert import TARGETS
-from stoker.nnue.tools.inputs import Input, open_inputs
+from stoker.nnue.tools.inputs import InputFile, open_inputs
 from stoker.writing import refuse_overwriting
 
 F = TypeVar("F", bound=Callable[..., None])
 
 TARGET = click.Choice(list(TARGETS), case_sensitive=False)
 
-_VIEW = click.Choice(["white", "stm"], case_sensitive=False)
+_PERSPECTIVE = click.Choice(["white", "stm"], case_sensitive=False)
 _RULES = [name for name in FilterSettings.model_fields if name != "usual"]
 
 
@@ -31,9 +32,13 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-view_options = _together(
-    click.option("--score-view", type=_VIEW, help="Whose scores the input has, if not the usual."),
-    click.option("--result-view", type=_VIEW, help="Whose results it has, if not the usual."),
+perspective_options = _together(
+    click.option(
+        "--score-view", type=_PERSPECTIVE, help="Whose scores the input has, if not the default."
+    ),
+    click.option(
+        "--result-view", type=_PERSPECTIVE, help="Whose results it has, if not the default."
+    ),
 )
 
 rewriting_options = _together(
@@ -45,7 +50,7 @@ rewriting_options = _together(
         type=click.Path(dir_okay=False, path_type=Path),
         help="The file to write. A name that ends in .zst or .gz compresses it.",
     ),
-    click.option("--filter", is_flag=True, help="Keep only what training would, by default."),
+    click.option("--filter", is_flag=True, help="Apply each format's default filter."),
     click.option(
         "--rule",
         "rules",
@@ -58,22 +63,22 @@ rewriting_options = _together(
         is_flag=True,
         help="Write a missing score as 0, and a missing result as a draw.",
     ),
-    click.option("--skip-bad", is_flag=True, help="Pass over damaged records, and count them."),
-    view_options,
+    click.option("--skip-bad", is_flag=True, help="Skip and count damaged records."),
+    perspective_options,
 )
 
 
 def open_for_rewriting(
     inputs: Sequence[str], output: Path, filter: bool, rules: Sequence[str], **reading: Any
-) -> tuple[list[Input], ReadingSettings]:
+) -> tuple[list[InputFile], ReadingSettings]:
     settings = ReadingSettings(filter=_read_filter(filter, rules), **reading)
     paths = find_files(inputs)
     refuse_overwriting(output, paths)
     return open_inputs(paths, settings), settings
 
 
-def _read_filter(usual: bool, rules: Sequence[str]) -> FilterSettings:
-    chosen: dict[str, object] = {"usual": usual}
+def _read_filter(use_default: bool, rules: Sequence[str]) -> FilterSettings:
+    chosen: dict[str, object] = {"usual": use_default}
     for rule in rules:
         name, equals, value = map(str.strip, rule.partition("="))
         if not equals or name not in _RULES:
@@ -84,8 +89,6 @@ def _read_filter(usual: bool, rules: Sequence[str]) -> FilterSettings:
     try:
         return FilterSettings.model_validate(chosen)
     except ValidationError as error:
-        problem = error.errors()[0]
-        given = "".join(f" {name}={problem['input']}" for name in problem["loc"][:1])
-        raise ConfigError(
-            f"--rule{given}: {problem['msg'].removeprefix('Value error, ')}."
-        ) from None
+        problem = first_problem(error)
+        given = f" {problem.key}={problem.found}" if problem.key else ""
+        raise ConfigError(f"--rule{given}: {problem.message}.") from None

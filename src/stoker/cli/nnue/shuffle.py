@@ -27,8 +27,8 @@ def command(
 ) -> None:
     """Shuffle the positions of files of any size into one file.
 
-    Each INPUT is a file, a folder or a glob. What doesn't fit in memory waits on disk, beside the
-    output. stoker's own training shuffles as it reads, and doesn't need this.
+    Each INPUT is a file, a folder or a glob. Data that doesn't fit in memory goes to temporary
+    files beside the output. stoker's own training doesn't need this: it shuffles as it reads.
     """
     files, settings = open_for_rewriting(output=output, **reading)
     conversion = plan_shuffle(files, TARGETS[to] if to else None, settings, keep_incomplete)

@@ -1,7 +1,12 @@
-"""Chess training data, from files to shuffled samples. Nothing here imports torch.
+"""Chess training data, from files to batches.
 
-`paths` finds the inputs, `files` measures them, `blocks` cuts them into pieces that decode by
-themselves, and `decoding` hands those to C. `positions` streams the result in file order, for the
-data tools. For training, `plan` deals blocks into windows, `windows` decodes them ahead, `source`
-shuffles each, and `stream` makes the batches.
+1. `files` finds the files and divides each into blocks, once `formats` has recognised it and
+   `score_check` has looked at its labels.
+2. `blocks` reads a block, and `decode` has C turn it into filtered samples.
+3. `shuffle_buffer` fills buffers with the samples of random blocks, and draws from them.
+4. `mixing` combines the draws from several sets of files by their weights.
+5. `batch` holds the samples' features and targets, and `loader` sends batches to the device.
+
+`plugin` replaces steps 2 to 4 with a user's library. `settings` configures every step, and all
+random order comes from `permutation`. Steps 1 to 3 don't import torch.
 """

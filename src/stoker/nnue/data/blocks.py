@@ -1,4 +1,4 @@
-"""Reading a file's blocks: runs of whole records, games, chunks or lines."""
+"""Read a file's blocks: runs of whole records, games, chunks or lines."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -7,19 +7,19 @@ from typing import Self
 
 from stoker import limits
 from stoker.errors import DataError
-from stoker.nnue.data.decode import POSITION, Decoder, Records, Report, find_boundary
+from stoker.nnue.data.decode import Decoder, DecodeReport, Records, find_boundary
 from stoker.nnue.data.files import (
     BLOCK_BYTES,
     SKIP_ADVICE,
     Content,
     DataFile,
-    StoredContent,
+    SeekableContent,
     StreamedContent,
 )
-from stoker.nnue.data.permutation import derive_seed
+from stoker.nnue.data.permutation import order_seed
 from stoker.nnue.data.settings import ReadingSettings
 
-_USUAL_REACH = 1 << 14  # how far past its edge a block's real start is looked for at first
+_LOOKAHEAD_BYTES = 1 << 14  # how far past a block's edge the first search for a boundary goes
 _QUOTED_BYTES = 120
 
 
@@ -31,7 +31,7 @@ class Block:
 
 
 class BlockReader:
-    """Keeps open the file that it read last, and each streamed file until its last block."""
+    """Keeps the last file that it read open, and each streamed file until its last block."""
 
     def __init__(self) -> None:
         self._open: dict[DataFile, Content] = {}
@@ -46,14 +46,14 @@ class BlockReader:
         while self._open:
             self._open.popitem()[1].close()
 
-    def close_stored(self) -> None:
-        """Only a streamed file has a place to lose."""
-        for stored in [file for file in self._open if not file.is_streamed]:
-            self._open.pop(stored).close()
+    def close_seekable(self) -> None:
+        """Close the files that are cheap to reopen. A streamed file would have to start again."""
+        for seekable in [file for file in self._open if not file.is_streamed]:
+            self._open.pop(seekable).close()
 
     def read(self, file: DataFile, index: int) -> Block:
         if file not in self._open:
-            self.close_stored()
+            self.close_seekable()
             self._open[file] = _open(file)
         block = _read_block(file, self._open[file], index)
         if index == file.blocks - 1:
@@ -62,7 +62,7 @@ class BlockReader:
 
 
 def _open(file: DataFile) -> Content:
-    return StreamedContent(file.path) if file.is_streamed else StoredContent(file.path)
+    return StreamedContent(file.path) if file.is_streamed else SeekableContent(file.path)
 
 
 def _read_block(file: DataFile, content: Content, index: int) -> Block:
@@ -70,21 +70,21 @@ def _read_block(file: DataFile, content: Content, index: int) -> Block:
     if file.format.layout in ("records", "chunks"):
         return Block(file, first, _read(file, content, first, last))
 
-    # Both neighbours of an edge look at the same bytes after it, so they agree on the boundary.
-    data = _read(file, content, first, last + _USUAL_REACH)
+    # The blocks on both sides of an edge search the same bytes, so they agree on the boundary.
+    data = _read(file, content, first, last + _LOOKAHEAD_BYTES)
 
     def boundary(edge: int) -> int:
         nonlocal data
         if edge in (file.edges[0], file.size):
             return edge
-        for reach in (_USUAL_REACH, limits.LINE_BYTES):
-            if first + len(data) < min(edge + reach, file.size):
-                data = _read(file, content, first, edge + reach)
-            if found := find_boundary(file.format, data[edge - first : edge - first + reach]):
+        for lookahead in (_LOOKAHEAD_BYTES, limits.LINE_BYTES):
+            if first + len(data) < min(edge + lookahead, file.size):
+                data = _read(file, content, first, edge + lookahead)
+            if found := find_boundary(file.format, data[edge - first : edge - first + lookahead]):
                 return edge + found
-        if edge + reach >= file.size:
+        if edge + lookahead >= file.size:
             return file.size
-        return edge  # in damage so long that both sides will report it
+        return edge  # the damage is so long that both blocks will report it
 
     start, stop = boundary(first), boundary(last)
     if first + len(data) < stop:
@@ -98,24 +98,24 @@ def _read(file: DataFile, content: Content, start: int, stop: int) -> memoryview
     if len(data) < size:
         raise DataError(
             f"{file.path}, byte {start + len(data)}: the file had {file.size} bytes when it was "
-            "opened, and has since been cut. Leave data alone while it is being read."
+            "opened, and has since been cut. Don't change data while it is being read."
         )
     return memoryview(data)
 
 
-def describe_fault(block: Block, report: Report) -> str:
+def describe_fault(block: Block, report: DecodeReport) -> str:
     """Where the block's first bad record is, what was expected, and what was found."""
     file, offset = block.file, block.offset + report.fault_offset
-    place = f"byte {offset}" + (" after decoding" if file.is_streamed else "")
+    location = f"byte {offset}" + (" after decoding" if file.is_streamed else "")
     found = report.fault
     if file.format.layout == "lines":
-        place = f"line {_line_number(file, offset)} ({place})"
+        location = f"line {_line_number(file, offset)} ({location})"
         line = bytes(block.data[report.fault_offset :][:_QUOTED_BYTES]).splitlines()[0]
         found = f"{found}: {line.decode(errors='replace')!r}"
-    return f"{file.path}, {place}: expected {file.format.title}, found {found}."
+    return f"{file.path}, {location}: expected {file.format.title}, found {found}."
 
 
-def fault_error(block: Block, report: Report) -> DataError:
+def fault_error(block: Block, report: DecodeReport) -> DataError:
     return DataError(f"{describe_fault(block, report)} {SKIP_ADVICE}")
 
 
@@ -131,21 +131,21 @@ def _line_number(file: DataFile, offset: int) -> int:
 
 @dataclass(frozen=True)
 class PositionBlock:
-    positions: Records  # of dtype POSITION: those that the filter keeps
-    size: int  # bytes read, of the file's `size`
-    seen: int  # sound positions, before the filter
+    positions: Records  # a ChessPosition for each position that the filter keeps
+    size: int  # bytes read, after decompression
+    seen: int  # valid positions, before the filter
     bad_records: int
-    first_fault: str | None  # the place and cause, in the first block that has a bad record
+    first_fault: str | None  # location and cause; set only in the first block with a bad record
 
 
 def read_positions(file: DataFile, settings: ReadingSettings) -> Iterator[PositionBlock]:
-    """Decode a file from `open_files`, a few megabytes at a time."""
-    decoder = Decoder(settings, POSITION)
+    """Decode a file in order, block by block, for the tools that describe or convert data."""
+    decoder = Decoder(settings, "ChessPosition")
     any_bad = False
     with BlockReader() as reader:
         for index in range(file.blocks):
             block = reader.read(file, index)
-            seed = derive_seed(file.checksum, index)
+            seed = order_seed(file.checksum, index)
             positions, report = decoder.decode(file.dialect, block.data, seed)
             if report.fault and not settings.skip_bad:
                 raise fault_error(block, report)

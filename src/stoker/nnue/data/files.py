@@ -1,4 +1,4 @@
-"""Identifying and measuring data files, so that each can be read in any order."""
+"""Find, open and measure data files, and divide each into blocks that decode independently."""
 
 import codecs
 import glob
@@ -19,13 +19,18 @@ from stoker import limits
 from stoker.errors import ConfigError, DataError
 from stoker.nnue.data.decode import Decoder, lenient_decoder
 from stoker.nnue.data.formats import HEAD_BYTES, RECORD_BYTES, Dialect, Format, detect
-from stoker.nnue.data.score_check import ViewCheck
+from stoker.nnue.data.score_check import ScoreCheck
 from stoker.nnue.data.settings import ReadingSettings
 from stoker.reading import open_bytes
 from stoker.terminal import Progress
 
 Entry = str | os.PathLike[str]  # a file, a folder or a glob
 
+BLOCK_BYTES = 1 << 18  # large enough to hide the cost of a call, and small enough to stay in cache
+SKIP_ADVICE = "Fix or replace the file, or set skip_bad (--skip-bad) to skip the damage."
+
+_CHUNK_HEADER_BYTES = 8
+_PIECE_BYTES = 1 << 18
 _NOTE_SUFFIXES = {".md", ".json", ".yaml", ".yml", ".toml", ".log", ".py", ".sh", ".sha256", ".md5"}
 _NOTE_NAMES = {"readme", "license", "licence", "sha256sums", "md5sums", "thumbs", "desktop"}
 
@@ -38,9 +43,9 @@ def as_entries(files: Entry | Iterable[Entry]) -> list[Entry]:
 
 
 def find_files(files: Entry | Iterable[Entry]) -> list[Path]:
-    """Files in the order given. Folders and globs add, sorted by name, those not yet listed.
+    """The files in the order given. A folder or glob adds its unlisted files, sorted by name.
 
-    The paths are absolute, because files are opened again long after the working folder may change.
+    The paths are absolute, because files are reopened later, when the working folder may differ.
     """
     found: list[Path] = []
     listed: set[Path] = set()
@@ -82,14 +87,14 @@ def _expand(path: Path) -> set[Path]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """At any depth, less hidden files and the notes that are often kept beside data."""
+    """The files at any depth, except hidden files and the notes that are often kept beside data."""
 
     def refuse(error: OSError) -> None:
         raise error
 
     files, visited = [], set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:  # through a link
+        if (real := Path(parent).resolve()) in visited:  # reached again through a link
             folders.clear()
             continue
         visited.add(real)
@@ -102,14 +107,13 @@ def _files_in(folder: Path) -> list[Path]:
     ]
 
 
-_PIECE_BYTES = 1 << 18
-
-
 class Content(Protocol):
-    is_streamed: bool  # if so, going forward takes reading, and going back starts again
+    """A file's bytes at any offset, after decompression, and with UTF-16 converted to UTF-8."""
+
+    is_streamed: bool  # if so, seeking forward reads everything between, and seeking back restarts
 
     def read(self, offset: int, size: int) -> bytes:
-        """Fewer than `size` bytes only at the end."""
+        """Returns fewer than `size` bytes only at the end of the file."""
 
     def size(self) -> int: ...
 
@@ -118,11 +122,11 @@ class Content(Protocol):
 
 def open_content(path: Path) -> Content:
     with open_bytes(path) as file:
-        is_stored = isinstance(file, io.BufferedReader) and not _is_utf16(file)
-    return StoredContent(path) if is_stored else StreamedContent(path)
+        is_seekable = isinstance(file, io.BufferedReader) and not _is_utf16(file)
+    return SeekableContent(path) if is_seekable else StreamedContent(path)
 
 
-class StoredContent:
+class SeekableContent:
     is_streamed = False
 
     def __init__(self, path: Path) -> None:
@@ -155,32 +159,32 @@ class StreamedContent:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._pieces = _pieces(path)
-        self._held = bytearray()
-        self._held_from = 0  # the offset of what is held
+        self._buffer = bytearray()
+        self._buffer_start = 0  # the file offset of the buffer's first byte
 
     def read(self, offset: int, size: int) -> bytes:
-        if offset < self._held_from:
+        if offset < self._buffer_start:
             self.close()
-            self._pieces, self._held, self._held_from = _pieces(self._path), bytearray(), 0
+            self._pieces, self._buffer, self._buffer_start = _pieces(self._path), bytearray(), 0
         self._drop_before(offset)
-        while self._held_from + len(self._held) < offset + size and (
+        while self._buffer_start + len(self._buffer) < offset + size and (
             piece := next(self._pieces, b"")
         ):
-            self._held += piece
+            self._buffer += piece
             self._drop_before(offset)
-        return bytes(memoryview(self._held)[:size])
+        return bytes(memoryview(self._buffer)[:size])
 
     def size(self) -> int:
         self.read(1 << 63, 1)
-        return self._held_from
+        return self._buffer_start
 
     def close(self) -> None:
         self._pieces.close()
 
     def _drop_before(self, offset: int) -> None:
-        passed = min(offset - self._held_from, len(self._held))
-        del self._held[:passed]
-        self._held_from += passed
+        passed = min(offset - self._buffer_start, len(self._buffer))
+        del self._buffer[:passed]
+        self._buffer_start += passed
 
 
 def _pieces(path: Path) -> Generator[bytes, None, None]:
@@ -198,12 +202,6 @@ def _is_utf16(file: io.BufferedReader) -> bool:
     start = file.peek(32)[:32]
     marked = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return marked and (start.count(0) >= 14 and "\0" not in start.decode("utf-16", "replace"))
-
-
-BLOCK_BYTES = 1 << 18  # large enough to hide the cost of a call, and small enough to stay in cache
-SKIP_ADVICE = "Mend or replace the file, or set skip_bad (--skip-bad) to pass over the damage."
-
-_CHUNK_HEADER_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,21 +228,21 @@ class DataFile:
 
 
 def open_files(paths: Sequence[Path], settings: ReadingSettings) -> list[DataFile]:
-    """Identify and measure the result of `find_files`. That takes a pass over a compressed file.
+    """Identify and measure the paths from `find_files`. A compressed file is read to its end.
 
-    A file that is plainly cut short is refused now, rather than late in the first epoch.
+    A file that is visibly truncated is refused now, rather than late in the first epoch.
     """
-    decoder, views = lenient_decoder(settings), ViewCheck(settings)
+    decoder, score_check = lenient_decoder(settings), ScoreCheck(settings)
     files = []
     sizes = [path.stat().st_size for path in paths]
     is_slow = len(paths) > 100 or sum(sizes) > 1 << 30
     with Progress("Opening data", sum(sizes), "files", show=is_slow) as progress:
         for path, size in zip(paths, sizes, strict=True):
             file, head = _open_file(path, decoder, settings.skip_bad)
-            views.examine(path, file.dialect, head)
+            score_check.examine(path, file.dialect, head)
             files.append(file)
             progress.advance(size, units=1)
-    views.warn()
+    score_check.warn()
     return files
 
 
@@ -265,11 +263,11 @@ def _open_file(path: Path, decoder: Decoder, skip_bad: bool) -> tuple[DataFile, 
             edges = np.append(np.arange(start, size, BLOCK_BYTES, dtype=np.int64), size)
         file = DataFile(path, dialect, content.is_streamed, zlib.crc32(head), edges)
         if not skip_bad:
-            _refuse_cut_file(file, content)
+            _refuse_truncated(file, content)
         return file, head[start:]
 
 
-def _refuse_cut_file(file: DataFile, content: Content) -> None:
+def _refuse_truncated(file: DataFile, content: Content) -> None:
     if file.format.layout == "records" and (excess := file.size % RECORD_BYTES):
         offset, found = file.size - excess, f"a last record of {excess} bytes rather than 32"
     elif file.format.layout == "games" and (
@@ -285,7 +283,7 @@ def _refuse_cut_file(file: DataFile, content: Content) -> None:
 
 
 def _chunk_edges(path: Path, content: Content, skip_bad: bool) -> NDArray[np.int64]:
-    """Hop from header to header. Small chunks share a block."""
+    """The block edges of a binpack, from its chunk headers. Small chunks share a block."""
     edges, offset = [0], 0
     while header := content.read(offset, _CHUNK_HEADER_BYTES):
         if offset - edges[-1] >= BLOCK_BYTES:
@@ -298,7 +296,7 @@ def _chunk_edges(path: Path, content: Content, skip_bad: bool) -> NDArray[np.int
         elif content.read(offset + _CHUNK_HEADER_BYTES + length - 1, 1):
             offset += _CHUNK_HEADER_BYTES + length
             continue
-        elif skip_bad:  # one block takes all that is left, for the games before the cut
+        elif skip_bad:  # the last block takes the rest, to save the games before the truncation
             return np.array([*edges, content.size()], np.int64)
         else:
             found = "a chunk that is cut short"
@@ -311,7 +309,7 @@ def _chunk_edges(path: Path, content: Content, skip_bad: bool) -> NDArray[np.int
 
 
 def _next_chunk(content: Content, offset: int) -> int:
-    """Or the end, or a block further on, whichever comes first."""
+    """The offset of the next chunk header. The search stops after one block, or at the end."""
     data = content.read(offset, BLOCK_BYTES + 3)
     found = data.find(b"BINP")
     return offset + (found if found >= 0 else min(len(data), BLOCK_BYTES))

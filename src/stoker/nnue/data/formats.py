@@ -1,4 +1,4 @@
-"""The formats of training data, and what is usual for each."""
+"""The formats of training data, and how each is recognised: by its first bytes, not its name."""
 
 import re
 from collections.abc import Mapping
@@ -18,24 +18,24 @@ Columns = Literal["score_result", "result_score", "result", "score"]
 
 @dataclass(frozen=True)
 class Format:
-    name: str  # as commands and JSON spell it
-    title: str  # as messages do
+    name: str  # in commands and JSON
+    title: str  # in messages
     layout: Literal["records", "games", "chunks", "lines"]
-    position_bytes: int  # about how much of a file gives one position after the usual filter
-    usual_view: Literal["white", "stm"] | None  # None where the format has no colours
-    usual_filter: Mapping[str, int] = field(default_factory=dict, compare=False)
+    position_bytes: int  # approximate file bytes for each position that the default filter keeps
+    default_perspective: Literal["white", "stm"] | None  # of labels; None without colours
+    default_filter: Mapping[str, int] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """A format, with what its first lines showed about the numbers in a text file."""
+    """A format and, for text, the meaning of the columns as detected from the first lines."""
 
     format: Format
     columns: Columns = "score_result"
     signed_results: bool = False  # -1, 0 and 1, rather than 0, 0.5 and 1
 
 
-# Formats that hold whole games need a filter. Writers of the others have applied theirs.
+# Formats that hold whole games need a filter. The others were filtered when written.
 _QUIET = {"min_ply": 16, "skip_checks": True, "skip_captures": True, "skip_promotions": True}
 _VIRI_FILTER = {**_QUIET, "max_score": 31338, "min_pieces": 4}  # the viriformat library's
 _STOCKFISH_FILTER = {**_QUIET, "max_score": 10000, "skip_castling": True, "skip_unscored": True}
@@ -56,7 +56,7 @@ _BOARD = re.compile(rb"(?:[^/\s]{1,8}/){6}")
 _PART_OF_A_RECORD = re.compile(rb"\|\s*[-+]?\d|\s[wb]\s+[-KQkq]+\s")
 _PLAIN_FEN = re.compile(rb"(?:^|[\r\n]|\xef\xbb\xbf)[ \t]*fen[ \t]+[^/\s]{1,8}/", re.IGNORECASE)
 _PGN_TAG = re.compile(rb'^(?:\xef\xbb\xbf)?\[\w+ ".*"\]\s*$', re.MULTILINE)
-_MOST_HEADING_LINES = 8
+_MAX_HEADING_LINES = 8
 _QUOTED_BYTES = 60
 _FORMATS = "bulletformat, viriformat, marlinformat, binpack, Stockfish plain or lines of FENs"
 _ARCHIVES = {
@@ -76,7 +76,7 @@ def detect(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, int]:
         if re.match(start, head):
             raise DataError(
                 f"{path}, byte 0: expected training data, found {archive} data. Unpack it first. "
-                "Only zstd and gzip are read as they are."
+                "Only zstd and gzip are read directly."
             )
     # At least one byte in 32 of each binary format is a result of 0, 1 or 2.
     if len(head) - len(head.translate(None, _CONTROL_BYTES)) <= len(head) / 40:
@@ -106,7 +106,7 @@ def _detect_text(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, 
         return Dialect(PLAIN), 0
     if _PGN_TAG.search(head):
         raise DataError(
-            f"{path}: expected training data, found PGN. Turn it into some with: "
+            f"{path}: expected training data, found PGN. Convert it with: "
             "stoker nnue convert FILE -o OUTPUT --to bullet"
         )
     if not _BOARD.search(head):
@@ -125,9 +125,9 @@ def _detect_text(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, 
 
 
 def _heading(head: bytes) -> bytes:
-    """A title, or the names of the columns: any first few lines with nothing like a record."""
+    """The title or column names: up to a few leading lines that look nothing like a record."""
     length = 0
-    for line in head.splitlines(keepends=True)[: _MOST_HEADING_LINES + 1]:
+    for line in head.splitlines(keepends=True)[: _MAX_HEADING_LINES + 1]:
         if _BOARD.search(line) or _PART_OF_A_RECORD.search(line):
             return head[:length]
         length += len(line)
@@ -135,7 +135,7 @@ def _heading(head: bytes) -> bytes:
 
 
 def _best_fit(candidates: list[Dialect], data: bytes, decoder: "Decoder") -> tuple[Dialect, int]:
-    """The first of those that leave the fewest bytes unread, and how many that is."""
+    """The first candidate with the fewest undecodable bytes, and the number of those bytes."""
     bad_bytes = {}
     for dialect in candidates:
         bad_bytes[dialect] = decoder.count(dialect, memoryview(data)).bad_bytes

@@ -14,12 +14,24 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from stoker.errors import CheckpointError, ConfigError
+from stoker.messages import check_version, first_problem
 from stoker.native.transfer import Transfer
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.files import Entry, as_entries
 from stoker.nnue.data.mixing import SampleStream
 from stoker.nnue.data.plugin import LibraryStream
-from stoker.nnue.data.settings import SHUFFLE_BUFFER, FilterSettings, LoaderOptions, Part, View
+from stoker.nnue.data.settings import (
+    SHUFFLE_BUFFER,
+    FilterSettings,
+    LoaderOptions,
+    Part,
+    Perspective,
+)
+
+# The state's version covers the data order too: block sizes, seeds and the permutation.
+VERSION = 1
+
+_FREE_TO_CHANGE = {"scale", "rank", "world_size", "threads", "skip_bad", "library", "filter"}
 
 
 class BatchLoader:
@@ -35,16 +47,17 @@ class BatchLoader:
         library: A shared library that reads the files instead (see loader_interface.h).
         holdout, part: Set this share of the games aside, and give the "train" or "holdout" part.
         weights: For each entry of `files`, its share of every training batch.
-        filter: True for each format's usual filter, False for none, or a mapping of rules.
-        score_view, result_view: "white" or "stm", for files that depart from their format.
+        filter: True for each format's default filter, False for none, or a mapping of rules.
+        score_view, result_view: "white" or "stm", for files whose labels are not from their
+            format's default perspective.
         skip_bad: Skip damaged records and count them in `bad_records`, rather than raise.
         shuffle_buffer: About how many positions are shuffled together.
-        threads: How many decode ahead. By default, one for every four cores.
+        threads: How many threads decode ahead. By default, one for every four cores.
         device: Where batches go. For a GPU, each is copied while the one before it is in use.
     """
 
-    splits_batches = True  # tells Run.steps that every rank takes part in every batch
-    is_filler = False
+    splits_batches = True  # each rank gets a slice of every batch; stoker itself never reads this
+    is_filler = False  # no rank is ever given a filler batch
 
     def __init__(
         self,
@@ -62,8 +75,8 @@ class BatchLoader:
         part: Part = "train",
         weights: Sequence[float] | None = None,
         filter: bool | Mapping[str, float | None] | FilterSettings = True,
-        score_view: View | None = None,
-        result_view: View | None = None,
+        score_view: Perspective | None = None,
+        result_view: Perspective | None = None,
         skip_bad: bool = False,
         shuffle_buffer: int = SHUFFLE_BUFFER,
         threads: int | None = None,
@@ -77,12 +90,12 @@ class BatchLoader:
             if options.library
             else SampleStream(as_entries(files), options)
         )
-        self._feeder = Feeder(self._stream, wdl_at)
+        self._prefetcher = _Prefetcher(self._stream, wdl_at)
         self._close = weakref.finalize(self, self._stream.close)
-        self._description = describe_stream(options, self._stream.sizes_and_checksums())
+        self._description = _describe_stream(options, self._stream.sizes_and_checksums())
         self._epoch = self._batches = 0
         self._starts_epoch = False
-        self._process: int | None = None  # the one that has read from it
+        self._process: int | None = None  # the id of the first process to read
 
     @property
     def epoch(self) -> int:
@@ -99,7 +112,7 @@ class BatchLoader:
             yield batch
 
     def next_batch(self, device: torch.device | str | None = None) -> tuple[bool, SparseBatch]:
-        """The next batch, for ever, and whether the data started again to give it."""
+        """Whether the next batch starts a new epoch, and that batch. The data repeats for ever."""
         device = self._device if device is None else torch.device(device)
         while True:
             new_epoch = self._starts_epoch
@@ -116,20 +129,20 @@ class BatchLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """A few plain values, which are the same on every rank."""
-        return LoaderState(
+        return BatchLoaderState(
             epoch=self._epoch,
             batches=self._batches,
             starts_epoch=self._starts_epoch,
-            place=self._feeder.place(),
+            place=self._prefetcher.get_state(),
             stream=self._description,
         ).model_dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        state = read_state(state_dict, self._description)
+        state = _read_state(state_dict, self._description)
         try:
-            self._feeder.go_to(state.place)
+            self._prefetcher.set_state(state.place)
         except ValueError as error:
-            raise damaged_state(f"place: {error}") from None
+            raise _damaged_state(f"place: {error}") from None
         self._epoch, self._batches = state.epoch, state.batches
         self._starts_epoch = state.starts_epoch
 
@@ -144,9 +157,9 @@ class BatchLoader:
         self.close()
 
     def _next_in_epoch(self, device: torch.device) -> SparseBatch | None:
-        """None marks the end of an epoch, and starts the next."""
+        """The next batch. At the end of an epoch, start the next epoch and return None."""
         self._refuse_if_unusable()
-        batch = self._feeder.take(self._batches, device)
+        batch = self._prefetcher.take(self._batches, device)
         self._starts_epoch = batch is None
         if batch is None:
             self._stream.start_epoch()
@@ -159,7 +172,7 @@ class BatchLoader:
         if not self._close.alive:
             raise ConfigError("This BatchLoader is closed. Make a new one.")
         self._process = self._process or os.getpid()
-        if self._process != os.getpid():  # it would wait for ever for threads that it doesn't have
+        if self._process != os.getpid():  # threads don't survive a fork, so reading would hang
             raise ConfigError(
                 "This BatchLoader was in use before the process forked. Make one in each process, "
                 "and not inside a DataLoader with workers: it has threads of its own."
@@ -172,12 +185,11 @@ def _check_options(arguments: Mapping[str, object]) -> LoaderOptions:
             {name: arguments[name] for name in LoaderOptions.model_fields}
         )
     except ValidationError as error:
-        problem = error.errors()[0]
-        expected = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
+        problem = first_problem(error)
+        expected = problem.message
+        if problem.kind == "extra_forbidden":
             expected = f"The rules are {', '.join(FilterSettings.model_fields)}"
-        name = ".".join(map(str, problem["loc"]))
-        found = f"{name} is {problem['input']!r}. " if name else ""
+        found = f"{problem.key} is {problem.found!r}. " if problem.key else ""
         raise ConfigError(f"BatchLoader: {found}{expected}.") from None
 
 
@@ -195,26 +207,29 @@ def _check_wdl(wdl: float) -> float:
 
 
 @dataclass
-class _Read:
-    """What reading a batch gave: tensors and their transfer, an error, or the epoch's end."""
+class _PendingBatch:
+    """A batch in transfer, or the error from reading it. With neither, the epoch has ended."""
 
     tensors: list[Tensor]
     transfer: Transfer | None = None
     error: Exception | None = None
 
 
-class Feeder:
-    """Reading ahead can't be seen from outside: not in the place, nor in when an error comes."""
+class _Prefetcher:
+    """Sends a stream's batches to a device, one batch ahead unless the device is the CPU.
+
+    Prefetching changes neither the saved state nor the batch at which an error is raised.
+    """
 
     def __init__(
         self, stream: SampleStream | LibraryStream, wdl_at: Callable[[int], float]
     ) -> None:
         self._stream, self._wdl_at = stream, wdl_at
-        self._ahead: _Read | None = None
-        self._place_before_ahead: list[list[int]] = []
+        self._ahead: _PendingBatch | None = None
+        self._state_before_ahead: list[list[int]] = []
 
     def take(self, number: int, device: torch.device) -> SparseBatch | None:
-        """The stream's next batch, which has this number, or None at the end of an epoch."""
+        """The stream's next batch, or None at the end of an epoch. `number` counts all batches."""
         read, self._ahead = self._ahead or self._read(number, device), None
         if read.error:
             raise read.error
@@ -224,45 +239,42 @@ class Feeder:
             read.transfer if read.transfer.device == device else Transfer(read.tensors, device)
         )
         if device.type != "cpu":
-            self._place_before_ahead = self._stream.place()
+            self._state_before_ahead = self._stream.get_state()
             self._ahead = self._read(number + 1, device)
         return SparseBatch(*transfer.arrive())
 
-    def place(self) -> list[list[int]]:
-        return self._place_before_ahead if self._ahead else self._stream.place()
+    def get_state(self) -> list[list[int]]:
+        return self._state_before_ahead if self._ahead else self._stream.get_state()
 
-    def go_to(self, place: list[list[int]]) -> None:
-        self._stream.go_to(place)
+    def set_state(self, saved: list[list[int]]) -> None:
+        self._stream.set_state(saved)
         self._ahead = None
 
-    def _read(self, number: int, device: torch.device) -> _Read:
+    def _read(self, number: int, device: torch.device) -> _PendingBatch:
         try:
             arrays = self._stream.next_batch(number, self._wdl_at(number))
         except Exception as error:
-            return _Read([], error=error)
+            return _PendingBatch([], error=error)
         if arrays is None:
-            return _Read([])
+            return _PendingBatch([])
         tensors = [torch.from_numpy(array) for array in arrays]
-        return _Read(tensors, Transfer(tensors, device))
+        return _PendingBatch(tensors, Transfer(tensors, device))
 
 
-# The version covers the order of the stream too: block sizes, seeds and the permutation.
-VERSION = 1
-
-_FREE_TO_CHANGE = {"scale", "rank", "world_size", "threads", "skip_bad", "library", "filter"}
-
-
-class LoaderState(BaseModel, strict=True):
+class BatchLoaderState(BaseModel, strict=True):
     version: int = VERSION
     epoch: NonNegativeInt
-    batches: NonNegativeInt  # given in all
+    batches: NonNegativeInt  # given so far, over all epochs
     starts_epoch: bool  # whether the next batch is the first of an epoch after the first
-    place: list[list[NonNegativeInt]]
-    stream: dict[str, Any]  # from `describe_stream`
+    place: list[list[NonNegativeInt]]  # from the stream's `get_state`
+    stream: dict[str, Any]  # from `_describe_stream`
 
 
-def describe_stream(options: LoaderOptions, files: Sequence[tuple[int, int]]) -> dict[str, Any]:
-    """`files` are sizes and checksums. Their names are left out, so that data may be moved."""
+def _describe_stream(options: LoaderOptions, files: Sequence[tuple[int, int]]) -> dict[str, Any]:
+    """The settings and files that must be the same on resuming.
+
+    `files` holds sizes and checksums. Names are left out, so that data may be moved.
+    """
     rules = options.filter.model_dump(exclude_defaults=True)
     return {
         "number of files": len(files),
@@ -274,18 +286,16 @@ def describe_stream(options: LoaderOptions, files: Sequence[tuple[int, int]]) ->
     }
 
 
-def read_state(saved: Mapping[str, Any], stream: Mapping[str, Any]) -> LoaderState:
+def _read_state(saved: Mapping[str, Any], stream: Mapping[str, Any]) -> BatchLoaderState:
     version = saved.get("version") if isinstance(saved, Mapping) else None
-    if isinstance(version, int) and version > VERSION:
-        raise CheckpointError(
-            f"The loader's state has version {version}, but this stoker reads up to {VERSION}. "
-            "Upgrade stoker."
-        )
+    check_version("The loader's state", version, VERSION, CheckpointError)
     try:
-        state = LoaderState.model_validate(dict(saved) if isinstance(saved, Mapping) else saved)
+        state = BatchLoaderState.model_validate(
+            dict(saved) if isinstance(saved, Mapping) else saved
+        )
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise damaged_state(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        problem = first_problem(error)
+        raise _damaged_state(f"{problem.key}: {problem.message}") from None
     differences = [
         f"{name} was {state.stream.get(name)} and is now {stream.get(name)}"
         for name in {**state.stream, **stream}
@@ -293,11 +303,11 @@ def read_state(saved: Mapping[str, Any], stream: Mapping[str, Any]) -> LoaderSta
     ]
     if differences:
         raise CheckpointError(
-            f"The loader's state is of other data: {'; '.join(differences)}. "
-            "Use the same data and settings, or start afresh."
+            f"The loader's state is for other data: {'; '.join(differences)}. "
+            "Use the same data and settings, or start a new run."
         )
     return state
 
 
-def damaged_state(cause: str) -> CheckpointError:
+def _damaged_state(cause: str) -> CheckpointError:
     return CheckpointError(f"This is not a BatchLoader's state, or it is damaged ({cause}).")

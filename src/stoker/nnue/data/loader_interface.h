@@ -31,8 +31,8 @@ LOADER_API void batch_drop(Batch *batch);
 LOADER_API uint32_t batch_get_len(Batch *batch);
 LOADER_API uint32_t batch_get_total_features(Batch *batch);
 
-// For each piece, in the order of their positions: the number of its position, and its input from
-// each side's view, which is 384*theirs + 64*type + square with the viewer playing up the board.
+// For each piece, in the order of their positions: the number of its position, and its feature
+// in each perspective, which is 384*theirs + 64*type + square with the ranks flipped for Black.
 LOADER_API int16_t *get_row_features(Batch *batch);
 LOADER_API int16_t *get_stm_features(Batch *batch);
 LOADER_API int16_t *get_nstm_features(Batch *batch);

@@ -1,58 +1,51 @@
-"""Batches of samples, mixed from one or more sources, an epoch at a time."""
+"""Mix the samples of one or more sets of files into batches, an epoch at a time."""
 
 import os
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import ceil, fsum
-from typing import NamedTuple
-
-import numpy as np
 
 from stoker.errors import ConfigError
 from stoker.nnue.data.batch import BatchArrays, BatchBuilder
-from stoker.nnue.data.decode import SAMPLE, Decoder, Records
+from stoker.nnue.data.decode import Decoder, Records, empty_samples
 from stoker.nnue.data.files import Entry, find_files, open_files
-from stoker.nnue.data.permutation import derive_seed, draw_samples
+from stoker.nnue.data.permutation import draw_samples, order_seed
 from stoker.nnue.data.settings import LoaderOptions
-from stoker.nnue.data.shuffle_buffer import Cursor, Planner, Source, Workers
+from stoker.nnue.data.shuffle_buffer import BufferPlan, DecodeThreads, ShuffledFiles, ShuffleState
 from stoker.nnue.model.features import BATCH_FEATURES
 from stoker.terminal import Progress
 
-_GOLDEN_RATIO = 0x9E3779B9  # of 2^32: its multiples spread evenly
-
-
-class Place(NamedTuple):
-    cursors: tuple[Cursor, ...]
-    finished: tuple[bool, ...]  # whether each source has come to the end of a lap in this epoch
+_GOLDEN_RATIO = 0x9E3779B9  # as a fraction of 2^32: its multiples spread evenly
 
 
 class SampleStream:
-    """Without weights, all files are one source and an epoch is one lap of it.
+    """Without weights, all files are one source, and an epoch is one pass over it.
 
-    With weights, each entry is a source that fills its share of every batch. One that runs out
-    starts another lap, and the epoch ends once each has finished a lap.
+    With weights, each entry is a source that fills its share of every batch. A source that runs
+    out starts another pass, and the epoch ends once every source has finished a pass.
     """
 
     def __init__(self, entries: Sequence[Entry], options: LoaderOptions) -> None:
         weights = None if options.part == "holdout" else options.weights
-        groups, self._shares = _groups(entries, weights)
+        groups, self._shares = _group_entries(entries, weights)
         self._batch_size, self._seed = options.batch_size, options.seed
         self._shuffle = options.shuffle
-        self._workers = Workers(options.threads or _usual_threads())
-        decoder = Decoder(options, SAMPLE, options.holdout, options.part)
+        self._threads = DecodeThreads(options.threads or _default_threads())
+        decoder = Decoder(options, "ChessSample", options.holdout, options.part)
         self._sources = []
         for number, (group, share) in enumerate(zip(groups, self._shares, strict=True)):
             files = open_files(find_files(group), options)
-            planner = Planner(files, ceil(share * options.shuffle_buffer), options.shuffle)
-            seed = derive_seed(options.seed, number)
-            self._sources.append(Source(planner, decoder, self._workers, seed))
-        self._drawn, self._mixed = np.empty((2, options.batch_size), SAMPLE)
+            plan = BufferPlan(files, ceil(share * options.shuffle_buffer), options.shuffle)
+            seed = order_seed(options.seed, number)
+            self._sources.append(ShuffledFiles(plan, decoder, self._threads, seed))
+        self._states = [ShuffleState()] * len(groups)
+        self._finished = [False] * len(groups)  # whether each source has ended a pass this epoch
+        self._drawn, self._mixed = empty_samples(2 * options.batch_size).reshape(2, -1)
         self._builder = BatchBuilder(BATCH_FEATURES, options.scale)
         self._slice = options.slice_of
-        self._place = Place((Cursor(),) * len(groups), (False,) * len(groups))
 
     def close(self) -> None:
-        self._workers.close()
+        self._threads.close()
         for source in self._sources:
             source.close()
 
@@ -61,55 +54,56 @@ class SampleStream:
         return sum(sum(source.bad_records.values()) for source in self._sources)
 
     def start_epoch(self) -> None:
-        cursors = [
-            Cursor(cursor.lap + 1) if source.has_ended(cursor) else cursor
-            for source, cursor in zip(self._sources, self._place.cursors, strict=True)
+        self._states = [
+            ShuffleState(state.pass_number + 1) if source.is_end_of_pass(state) else state
+            for source, state in zip(self._sources, self._states, strict=True)
         ]
-        self._place = Place(tuple(cursors), (False,) * len(cursors))
+        self._finished = [False] * len(self._sources)
 
     def next_batch(self, batch_number: int, wdl: float) -> BatchArrays | None:
         """This rank's slice of the next batch, or None at the end of the epoch."""
-        if all(self._place.finished):
+        if all(self._finished):
             return None
         samples = self._next_samples(batch_number)
         return self._builder.build(samples[self._slice(len(samples))], wdl)
 
     def _next_samples(self, batch_number: int) -> Records:
-        """The whole batch, in memory that the next call reuses. If this raises, nothing moves."""
-        cursors, finished = list(self._place.cursors), list(self._place.finished)
+        """The whole batch, in memory that the next call reuses. An error leaves the state as is."""
+        states, finished = list(self._states), list(self._finished)
         wanted, size = self._quotas(batch_number), 0
 
-        def draw(number: int, cursor: Cursor) -> None:
+        def draw(number: int, state: ShuffleState) -> None:
             nonlocal size
             room = self._drawn[size : size + wanted[number]]
-            cursors[number], count = self._sources[number].draw(cursor, room)
-            finished[number] |= self._sources[number].has_ended(cursors[number])
+            states[number], count = self._sources[number].draw(state, room)
+            finished[number] |= self._sources[number].is_end_of_pass(states[number])
             wanted[number] -= count
             size += count
 
-        for number, cursor in enumerate(self._place.cursors):
-            draw(number, cursor)
-        for number in range(len(cursors)):
+        for number, state in enumerate(self._states):
+            draw(number, state)
+        for number in range(len(states)):
             while wanted[number] and not all(finished):
-                draw(number, Cursor(cursors[number].lap + 1))
-        self._place = Place(tuple(cursors), tuple(finished))
-        if len(cursors) == 1 or not self._shuffle:
+                draw(number, ShuffleState(states[number].pass_number + 1))
+        self._states, self._finished = states, finished
+        if len(states) == 1 or not self._shuffle:
             return self._drawn[:size]
-        seed = derive_seed(self._seed, "mix", batch_number)  # so that each rank gets every source
+        # Shuffle the batch, so that each rank's slice has samples of every source.
+        seed = order_seed(self._seed, "mix", batch_number)
         draw_samples(self._drawn[:size], seed, 0, self._mixed[:size])
         return self._mixed[:size]
 
     def _quotas(self, batch_number: int) -> list[int]:
-        """Each source's part of this batch. The rounding moves, so that it evens out."""
-        nudge = batch_number * _GOLDEN_RATIO % (1 << 32) / (1 << 32)
+        """The samples that each source gives to this batch. Dithering evens out the rounding."""
+        dither = batch_number * _GOLDEN_RATIO % (1 << 32) / (1 << 32)
         ends = [
-            min(int(end * self._batch_size + nudge), self._batch_size)
+            min(int(end * self._batch_size + dither), self._batch_size)
             for end in accumulate(self._shares[:-1])
         ]
         return [stop - start for start, stop in pairwise([0, *ends, self._batch_size])]
 
     def count_batches(self) -> int:
-        blocks = sum(source.planner.blocks for source in self._sources)
+        blocks = sum(source.plan.blocks for source in self._sources)
         with Progress("Counting positions", blocks, "blocks") as progress:
             counts = [source.count(progress.advance) for source in self._sources]
         return max(
@@ -118,27 +112,29 @@ class SampleStream:
         )
 
     def sizes_and_checksums(self) -> list[tuple[int, int]]:
-        files = [file for source in self._sources for file in source.planner.files]
+        files = [file for source in self._sources for file in source.plan.files]
         return [(file.size, file.checksum) for file in files]
 
-    def place(self) -> list[list[int]]:
-        return [[*cursor, int(done)] for cursor, done in zip(*self._place, strict=True)]
+    def get_state(self) -> list[list[int]]:
+        """For each source: its pass, buffer and offset, and whether it has finished a pass."""
+        pairs = zip(self._states, self._finished, strict=True)
+        return [[*state, int(finished)] for state, finished in pairs]
 
-    def go_to(self, place: list[list[int]]) -> None:
-        """Raises ValueError unless this is what `place` could have returned."""
-        cursors, finished = [], []
-        for source, (lap, window, offset, done) in zip(self._sources, place, strict=True):
-            if window > source.planner.windows:
-                raise ValueError(f"there is no window {window}")
-            cursors.append(Cursor(lap, window, offset))
+    def set_state(self, saved: list[list[int]]) -> None:
+        """Raises ValueError, and changes nothing, unless `get_state` could have returned this."""
+        states, finished = [], []
+        for source, (pass_number, buffer, offset, done) in zip(self._sources, saved, strict=True):
+            if buffer > source.plan.buffers:
+                raise ValueError(f"there is no shuffle buffer {buffer}")
+            states.append(ShuffleState(pass_number, buffer, offset))
             finished.append(bool(done))
-        self._place = Place(tuple(cursors), tuple(finished))
+        self._states, self._finished = states, finished
 
 
-def _groups(
+def _group_entries(
     entries: Sequence[Entry], weights: Sequence[float] | None
 ) -> tuple[list[Sequence[Entry]], list[float]]:
-    """The entries of each source, and its share of a batch."""
+    """The entries of each source, and each source's share of a batch."""
     if weights is None:
         return [entries], [1.0]
     if len(weights) != len(entries) or not any(weights):
@@ -150,7 +146,7 @@ def _groups(
     return [[entry] for entry, _ in used], [weight / fsum(weights) for _, weight in used]
 
 
-def _usual_threads() -> int:
-    """One thread decodes a binpack for about four that train on it."""
+def _default_threads() -> int:
+    """One thread decodes a binpack about as fast as four threads train on it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(ceil((cores or 1) / 4), 8)

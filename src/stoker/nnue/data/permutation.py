@@ -1,4 +1,7 @@
-"""Random orders that depend on a seed alone: not on the machine, nor on any library's version."""
+"""Random orders that depend on a seed alone: not on the machine, nor on any library's version.
+
+Saved runs resume in the order that these functions give, so their results must never change.
+"""
 
 import hashlib
 
@@ -9,7 +12,8 @@ from stoker import native
 from stoker.nnue.data.decode import Records
 
 
-def derive_seed(*parts: int | str) -> int:
+def order_seed(*parts: int | str) -> int:
+    """A 64-bit hash of the parts. `stoker.data.rng.derive_seed` gives other numbers."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 

@@ -1,4 +1,4 @@
-"""A user's shared library with the interface of loader_interface.h, and checks of what it gives."""
+"""Batches from a user's shared library, which implements loader_interface.h."""
 
 import os
 import re
@@ -15,31 +15,34 @@ from numpy.typing import NDArray
 
 from stoker.errors import ConfigError, DataError, SetupError
 from stoker.nnue.data.batch import BatchArrays
-from stoker.nnue.data.files import Entry, StoredContent, find_files, read_head
+from stoker.nnue.data.files import Entry, SeekableContent, find_files, read_head
 from stoker.nnue.data.settings import FilterSettings, LoaderOptions, LoaderSettings
 from stoker.nnue.model.features import BATCH_FEATURES
 
-_MOST_POSITIONS = 1 << 15  # the interface numbers them in 16 bits
+MAX_LIBRARY_BATCH_SIZE = 1 << 15  # the interface numbers a batch's positions in 16 bits
 
 
 class LibraryStream:
-    """The counterpart of SampleStream. The end of a file shows only when a load fails."""
+    """SampleStream's interface over a loader library: file after file, in the library's order.
+
+    The end of a file is known only once a load returns false.
+    """
 
     bad_records = 0
 
     def __init__(self, entries: Sequence[Entry], library: Path, options: LoaderOptions) -> None:
-        _refuse_what_needs_our_decoders(options)
+        _refuse_unsupported(options)
         self._paths, self._options = find_files(entries), options
         self._sizes_and_checksums = [_measure(path) for path in self._paths]
-        self._library = UserLibrary(library, options.batch_size, options.scale)
+        self._library = LoaderLibrary(library, options.batch_size, options.scale)
         self._file = self._given = 0  # the current file, and the batches given from it
-        self._loaded: int | None = None  # the batches that the library has read, if it is open
+        self._loaded: int | None = None  # the batches read from that file; None if it isn't open
 
     def close(self) -> None:
         self._library.close()
 
     def start_epoch(self) -> None:
-        self.go_to([[0, 0]])
+        self.set_state([[0, 0]])
 
     def next_batch(self, batch_number: int, wdl: float) -> BatchArrays | None:
         from_the_start = self._file == self._given == 0
@@ -51,7 +54,7 @@ class LibraryStream:
                 self._given += 1
                 part = self._options.slice_of(len(arrays.target))
                 return BatchArrays(arrays.stm[part], arrays.nstm[part], arrays.target[part])
-            self.go_to([[self._file + 1, 0]])
+            self.set_state([[self._file + 1, 0]])
         if from_the_start:
             self.start_epoch()
             raise self._no_batch()
@@ -80,11 +83,11 @@ class LibraryStream:
     def sizes_and_checksums(self) -> list[tuple[int, int]]:
         return self._sizes_and_checksums
 
-    def place(self) -> list[list[int]]:
+    def get_state(self) -> list[list[int]]:
         return [[self._file, self._given]]
 
-    def go_to(self, place: list[list[int]]) -> None:
-        [[self._file, self._given]] = place
+    def set_state(self, saved: list[list[int]]) -> None:
+        [[self._file, self._given]] = saved
         self._library.close_file()
         self._loaded = None
 
@@ -97,14 +100,14 @@ class LibraryStream:
         )
 
 
-def _refuse_what_needs_our_decoders(options: LoaderOptions) -> None:
-    if options.batch_size > _MOST_POSITIONS:
+def _refuse_unsupported(options: LoaderOptions) -> None:
+    if options.batch_size > MAX_LIBRARY_BATCH_SIZE:
         raise ConfigError(
             f"batch_size is {options.batch_size}, but a loader library numbers positions in 16 "
-            f"bits. Use at most {_MOST_POSITIONS}."
+            f"bits. Use at most {MAX_LIBRARY_BATCH_SIZE}."
         )
-    usual = LoaderSettings(library=options.library)
-    changed = [name for name, value in usual if getattr(options, name) != value]
+    defaults = LoaderSettings(library=options.library)
+    changed = [name for name, value in defaults if getattr(options, name) != value]
     if options.filter == FilterSettings(usual=False):
         changed.remove("filter")
     if changed := changed + ["holdout"] * bool(options.holdout):
@@ -115,19 +118,19 @@ def _refuse_what_needs_our_decoders(options: LoaderOptions) -> None:
 
 
 def _measure(path: Path) -> tuple[int, int]:
-    with closing(StoredContent(path)) as content:
+    with closing(SeekableContent(path)) as content:
         return content.size(), zlib.crc32(read_head(path, content))
 
 
-class UserLibrary:
-    """Holds at most one reader and one batch."""
+class LoaderLibrary:
+    """Calls the library and checks its output. Holds at most one reader and one batch."""
 
     def __init__(self, path: Path, batch_size: int, scale: float) -> None:
         self._path, self._batch_size, self._scale = path, batch_size, scale
         self._ffi, self._c = _load(path)
         self._reader: Any = None
         self._batch: Any = None
-        self._wdl = 0.0  # which the interface fixes for the life of a batch
+        self._wdl = 0.0  # the interface fixes this for the life of a batch
 
     def close(self) -> None:
         self.close_file()
@@ -145,7 +148,7 @@ class UserLibrary:
             self._c.close_file(reader)
 
     def load(self, wdl: float) -> bool:
-        """Whether the open file had another batch."""
+        """Load the open file's next batch, and return whether there was one."""
         if self._batch is None or wdl != self._wdl:
             self._drop_batch()
             self._batch = self._c.batch_new(self._batch_size, self._scale, wdl) or None
@@ -154,33 +157,31 @@ class UserLibrary:
             raise SetupError(f"{self._path}: batch_new gave NULL for {self._batch_size} positions.")
         return bool(self._c.try_to_load_batch(self._reader, self._batch))
 
-    def copy_batch(self, place: str) -> BatchArrays:
-        """What was just loaded, checked, in memory of our own. `place` is for messages."""
+    def copy_batch(self, location: str) -> BatchArrays:
+        """A checked copy of the batch that was just loaded. `location` is for messages."""
         size = self._c.batch_get_len(self._batch)
         pieces = self._c.batch_get_total_features(self._batch)
-        max_active = BATCH_FEATURES.max_active
+        max_active, max_index = BATCH_FEATURES.max_active, BATCH_FEATURES.num_features - 1
         try:
             _check_range("batch_get_len", np.array([size]), 1, self._batch_size)
             _check_range("batch_get_total_features", np.array([pieces]), 1, max_active * size)
             rows = self._copy("get_row_features", np.int16, pieces, size - 1)
-            stm = self._copy("get_stm_features", np.int16, pieces, BATCH_FEATURES.num_features - 1)
-            nstm = self._copy(
-                "get_nstm_features", np.int16, pieces, BATCH_FEATURES.num_features - 1
-            )
+            stm = self._copy("get_stm_features", np.int16, pieces, max_index)
+            nstm = self._copy("get_nstm_features", np.int16, pieces, max_index)
             target = self._copy("get_targets", np.float32, size, 1)
             return BatchArrays(*_as_rows(rows, (stm, nstm), size), target)
         except ValueError as error:
             raise DataError(
-                f"{place}: {error}. The fault is in {self._path}, or in the file."
+                f"{location}: {error}. The fault is in {self._path}, or in the file."
             ) from None
 
-    def _copy(self, function: str, dtype: type[np.generic], count: int, most: int) -> NDArray[Any]:
+    def _copy(self, function: str, dtype: type[np.generic], count: int, high: int) -> NDArray[Any]:
         pointer = getattr(self._c, function)(self._batch)
         if not pointer:
             raise ValueError(f"expected an array from {function}, found NULL")
         values = np.empty(count, dtype)
         self._ffi.memmove(values.data, pointer, values.nbytes)
-        _check_range(function, values, 0, most)
+        _check_range(function, values, 0, high)
         return values
 
     def _drop_batch(self) -> None:
@@ -208,14 +209,14 @@ def _load(path: Path) -> tuple[FFI, Any]:
     return ffi, library
 
 
-def _check_range(function: str, values: NDArray[Any], least: int, most: int) -> None:
-    if not (values.min() >= least and values.max() <= most):  # written so that NaN fails
-        stray = values[~((values >= least) & (values <= most))][0]
-        raise ValueError(f"expected {least} to {most} from {function}, found {stray}")
+def _check_range(function: str, values: NDArray[Any], low: int, high: int) -> None:
+    if not (values.min() >= low and values.max() <= high):  # written so that NaN fails
+        stray = values[~((values >= low) & (values <= high))][0]
+        raise ValueError(f"expected {low} to {high} from {function}, found {stray}")
 
 
 def _as_rows(
-    rows: NDArray[np.int16], views: tuple[NDArray[np.int16], NDArray[np.int16]], size: int
+    rows: NDArray[np.int16], perspectives: tuple[NDArray[np.int16], NDArray[np.int16]], size: int
 ) -> tuple[NDArray[np.int16], NDArray[np.int16]]:
     if np.any(rows[1:] < rows[:-1]):
         raise ValueError("expected get_row_features to be in order, found a row after a later one")
@@ -227,5 +228,5 @@ def _as_rows(
         )
     used = np.arange(max_active) < counts[:, None]
     stm, nstm = np.full((2, size, max_active), -1, np.int16)
-    stm[used], nstm[used] = views
+    stm[used], nstm[used] = perspectives
     return stm, nstm

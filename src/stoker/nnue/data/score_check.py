@@ -1,7 +1,7 @@
 """Warn when a file's scores or results seem to be for the other side, or its scores in pawns.
 
 More material goes with a better score. If that holds for White with one side to move, and the
-opposite holds with the other, then the file's point of view is not the one that was assumed.
+opposite holds with the other, then the file's perspective is not the one that was assumed.
 """
 
 import warnings
@@ -16,56 +16,58 @@ from stoker.nnue.data.decode import NO_RESULT, NO_SCORE, Records, lenient_decode
 from stoker.nnue.data.formats import TEXT, Dialect
 from stoker.nnue.data.settings import ReadingSettings
 
-_MOST_POSITIONS = 4000
-_LEAST_POSITIONS = 20  # with each side to move
+_MAX_POSITIONS = 4000
+_MIN_POSITIONS = 20  # with each side to move
 _CLEAR_CORRELATION = 0.2
 _CLEAR_DEVIATIONS = 3  # a correlation of n unrelated pairs has a deviation of 1/sqrt(n)
 _DECISIVE_SCORE = 1000
-_MOST_PAWNS = 15  # that nine scores in ten stay within
+_MAX_PAWNS = 15  # scores seem to be in pawns if nine in ten are within this
 
 _VALUES = np.array([1, 3, 3, 5, 9, 0, 5, 0, -1, -3, -3, -5, -9, 0, -5, 0])
 _PAIR_VALUES = np.add.outer(_VALUES, _VALUES).ravel()  # of the two codes in a byte
-_VIEW_NAMES = {"white": "White", "stm": "the side to move"}
+_PERSPECTIVE_NAMES = {"white": "White", "stm": "the side to move"}
 _IN_PAWNS = (
     "scores are read as whole centipawns, but are so small that they seem to be in pawns. "
     "If so, multiply them by 100."
 )
 
 
-class ViewCheck:
-    """Gathers the doubtful files, so that a thousand of them give one warning."""
+class ScoreCheck:
+    """Collects the suspect files, so that a thousand of them give one warning."""
 
     def __init__(self, settings: ReadingSettings) -> None:
         self._settings = settings
         self._decoder = lenient_decoder(settings)
-        self._doubts: dict[str, list[Path]] = defaultdict(list)
+        self._suspects: dict[str, list[Path]] = defaultdict(list)  # by warning
 
     def examine(self, path: Path, dialect: Dialect, head: bytes) -> None:
-        if dialect.format.usual_view is None:
+        if dialect.format.default_perspective is None:
             return
-        if dialect.format.layout == "chunks":  # make a short chunk of the first one's start
+        if dialect.format.layout == "chunks":  # shorten the first chunk, so that it is whole
             chains = head[8:][: min(int.from_bytes(head[4:8], "little"), len(head) // 2)]
             head = b"BINP" + len(chains).to_bytes(4, "little") + chains
         positions, _ = self._decoder.decode(dialect, memoryview(head))
-        positions = positions[:: len(positions) // _MOST_POSITIONS | 1]  # odd, to get both sides
+        positions = positions[:: len(positions) // _MAX_POSITIONS | 1]  # odd, to get both sides
         for label, missing in (("score", NO_SCORE), ("result", NO_RESULT)):
             if is_contradicted(positions[positions[label] != missing], label):
-                assumed = getattr(self._settings, f"{label}_view") or dialect.format.usual_view
-                self._doubts[_other_view(label, assumed)].append(path)
+                chosen = getattr(self._settings, f"{label}_view")
+                assumed = chosen or dialect.format.default_perspective
+                self._suspects[_wrong_perspective(label, assumed)].append(path)
         if dialect.format == TEXT and _is_in_pawns(positions[positions["score"] != NO_SCORE]):
-            self._doubts[_IN_PAWNS].append(path)
+            self._suspects[_IN_PAWNS].append(path)
 
     def warn(self) -> None:
-        for doubt, paths in self._doubts.items():
+        for message, paths in self._suspects.items():
             more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-            warnings.warn(f"{paths[0]}{more}: {doubt}", StokerWarning, stacklevel=2)
+            warnings.warn(f"{paths[0]}{more}: {message}", StokerWarning, stacklevel=2)
 
 
-def _other_view(label: str, assumed: str) -> str:
+def _wrong_perspective(label: str, assumed: str) -> str:
     other = "stm" if assumed == "white" else "white"
     return (
-        f"{label}s are read as being for {_VIEW_NAMES[assumed]}, but by the material they are for "
-        f"{_VIEW_NAMES[other]}. If so, set {label}_view (--{label}-view) to {other}."
+        f"{label}s are read as being for {_PERSPECTIVE_NAMES[assumed]}, but the material suggests "
+        f"that they are for {_PERSPECTIVE_NAMES[other]}. "
+        f"If so, set {label}_view (--{label}-view) to {other}."
     )
 
 
@@ -77,11 +79,12 @@ def _material(positions: Records) -> NDArray[np.int64]:
 
 def _is_in_pawns(positions: Records) -> bool:
     scores = positions["score"].astype(np.float64)
-    is_small = np.count_nonzero(np.abs(scores) <= _MOST_PAWNS) >= 0.9 * len(scores)
-    return bool(is_small and _trend(_material(positions), scores.clip(-_MOST_PAWNS, _MOST_PAWNS)))
+    is_small = np.count_nonzero(np.abs(scores) <= _MAX_PAWNS) >= 0.9 * len(scores)
+    return bool(is_small and _trend(_material(positions), scores.clip(-_MAX_PAWNS, _MAX_PAWNS)))
 
 
 def is_contradicted(positions: Records, label: str) -> bool:
+    """Whether `label` rises with material for one side to move, and falls for the other."""
     material = _material(positions)
     values = positions[label].astype(np.float64)
     if label == "score":
@@ -91,8 +94,8 @@ def is_contradicted(positions: Records, label: str) -> bool:
 
 
 def _trend(material: NDArray[np.int64], values: NDArray[np.float64]) -> float:
-    """The correlation if it is clear, and otherwise 0."""
-    if len(values) < _LEAST_POSITIONS or not (spread := material.std() * values.std()):
+    """The correlation if it is significant, and otherwise 0."""
+    if len(values) < _MIN_POSITIONS or not (spread := material.std() * values.std()):
         return 0
     correlation = float(np.mean((material - material.mean()) * (values - values.mean())) / spread)
     clear = max(_CLEAR_CORRELATION, _CLEAR_DEVIATIONS / len(values) ** 0.5)

@@ -7,18 +7,18 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from stoker import limits
 from stoker.config.schema import Adjustable, InputPath, Section
 
-View = Literal["white", "stm"]
+Perspective = Literal["white", "stm"]
 Part = Literal["train", "holdout"]
 
 SHUFFLE_BUFFER = 1 << 21
 
 
 class FilterSettings(Section):
-    """Which positions to train on. A rule that is left unset takes its format's usual value."""
+    """Which positions to train on. A rule that is left unset takes its format's default."""
 
     usual: bool = Field(
         True,
-        description="Start from each format's usual filter. `filter: false` is short for false.",
+        description="Start from each format's default filter. `filter: false` is short for false.",
     )
     min_ply: int | None = Field(None, ge=0, le=1_000_000, description="Skip earlier plies.")
     max_ply: int | None = Field(None, ge=0, le=1_000_000, description="Skip later plies.")
@@ -48,9 +48,9 @@ class FilterSettings(Section):
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
         for name in ("ply", "pieces"):
-            least, most = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
-            if least is not None and most is not None and least > most:
-                raise ValueError(f"min_{name} ({least}) must be at most max_{name} ({most})")
+            low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
+            if low is not None and high is not None and low > high:
+                raise ValueError(f"min_{name} ({low}) must be at most max_{name} ({high})")
         return self
 
 
@@ -60,19 +60,21 @@ class ReadingSettings(Section):
     filter: FilterSettings = Field(
         default_factory=FilterSettings, description="Which positions to keep."
     )
-    score_view: View | None = Field(
+    score_view: Perspective | None = Field(
         None,
         description="Whom a positive score favours: White or the side to move. "
         "By default, as each format defines it.",
     )
-    result_view: View | None = Field(None, description="Likewise, whose result a file gives.")
+    result_view: Perspective | None = Field(
+        None, description="Likewise, whose result a file gives."
+    )
     skip_bad: Annotated[bool, Adjustable] = Field(
         False, description="Skip and count damaged records, rather than stop at the first."
     )
 
 
 class LoaderSettings(ReadingSettings):
-    """Each of these is an argument of `BatchLoader` too: `BatchLoader(..., **loader_options())`."""
+    """The `BatchLoader` arguments that a config sets: `BatchLoader(..., **loader_options())`."""
 
     weights: tuple[NonNegativeFloat, ...] | None = Field(
         None,
@@ -94,7 +96,7 @@ class LoaderSettings(ReadingSettings):
 
 
 class LoaderOptions(LoaderSettings):
-    """All the arguments of `BatchLoader` but its files and `wdl`, checked."""
+    """All the arguments of `BatchLoader` except `files` and `wdl`, validated."""
 
     batch_size: int = Field(ge=1, le=limits.BATCH_SIZE)
     scale: PositiveFloat

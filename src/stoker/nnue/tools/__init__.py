@@ -1,5 +1,5 @@
-"""The data tools, on top of `stoker.nnue.data`. Only `panels` imports torch.
+"""The chess tools, built on `stoker.nnue.data`. Only `plots` imports torch.
 
-`inputs` reads training data and PGN alike. `census` counts it and `screen` shows the counts.
-`convert` writes it through `encoding`, and `shuffle` does so by way of `piles`.
+`info`, `convert` and `shuffle` read training data and PGN alike through `inputs`. `datagen` plays
+games to make data, and `plots` draws the chess panels of `stoker report`.
 """

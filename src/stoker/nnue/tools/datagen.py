@@ -1,4 +1,4 @@
-"""Make training data: play games in parallel and write them to one viriformat file."""
+"""Make training data: a UCI engine plays itself in parallel, into one viriformat file."""
 
 import asyncio
 import random
@@ -18,16 +18,14 @@ from stoker.errors import SetupError, StokerWarning
 from stoker.terminal import Progress
 from stoker.writing import atomic_path
 
-# Each task starts the engine anew, so that none outlives its work.
-_GAMES_IN_A_TASK = 16
-_RESULT_BYTE = 30
-
-
 BLACK_WON, DRAWN, WHITE_WON = range(3)
-MATE = 32_000  # the score of a mate, less the moves to it; the usual filter drops these
+MATE = 32_000  # the score of a mate, less the moves to it; the default filter drops these
 
-_SECONDS_TO_GREET = 10
-_LARGEST_SCORE = 30_000
+# Each task starts its own engine, so that no engine outlives its games.
+_GAMES_IN_A_TASK = 16
+_RESULT_BYTE = 30  # in a marlinformat record
+_HANDSHAKE_SECONDS = 10
+_MAX_SCORE = 30_000
 _PLIES_TO_RESIGN = 4
 _PLIES_TO_DRAW, _DRAWN_SCORE, _EARLIEST_DRAW = 10, 10, 60
 _WINNING_SCORE = 200  # decides a game that is cut short
@@ -36,8 +34,8 @@ _EN_PASSANT, _CASTLING, _PROMOTION = 1, 2, 3
 
 
 @dataclass(frozen=True)
-class Match:
-    """How games are played. Each depends on these settings and its number alone."""
+class SelfPlaySettings:
+    """A game depends only on these settings and on its number."""
 
     engine: str
     options: dict[str, str]
@@ -51,7 +49,7 @@ class Match:
 
 
 @dataclass
-class Tally:
+class GameCounts:
     positions: int = 0
     results: Counter[int] = field(default_factory=Counter)
 
@@ -60,24 +58,24 @@ class Tally:
         self.results[game[_RESULT_BYTE]] += 1
 
 
-def generate(match: Match, output: Path, games: int, jobs: int) -> Tally:
+def generate(settings: SelfPlaySettings, output: Path, games: int, jobs: int) -> GameCounts:
     """Write `games` games to `output`, in an order that doesn't depend on `jobs`."""
-    tally = Tally()
+    counts = GameCounts()
     with atomic_path(output) as partial:
         try:
             with partial.open("wb") as file, Progress("Playing", games, "games") as progress:
-                for game in _play_in_parallel(match, games, jobs):
+                for game in _play_in_parallel(settings, games, jobs):
                     file.write(game)
-                    tally.add(game)
+                    counts.add(game)
                     progress.advance()
         except (SetupError, KeyboardInterrupt):
-            if tally.results:
-                _rescue(partial, output, tally.results.total())
+            if counts.results:
+                _keep_unfinished(partial, output, counts.results.total())
             raise
-    return tally
+    return counts
 
 
-def _rescue(partial: Path, output: Path, games: int) -> None:
+def _keep_unfinished(partial: Path, output: Path, games: int) -> None:
     """Keep the games played so far, which may have taken hours, without replacing any file."""
     names = (output.with_stem(f"{output.stem}-unfinished-{number}") for number in count(1))
     target = next(name for name in names if not name.exists())
@@ -86,60 +84,62 @@ def _rescue(partial: Path, output: Path, games: int) -> None:
     warnings.warn(f"The first {games:,} games are kept in {target}.", StokerWarning, stacklevel=3)
 
 
-def _play_in_parallel(match: Match, games: int, jobs: int) -> Iterator[bytes]:
+def _play_in_parallel(settings: SelfPlaySettings, games: int, jobs: int) -> Iterator[bytes]:
     size = min(_GAMES_IN_A_TASK, -(-games // jobs))
     tasks = (
-        joblib.delayed(play_games)(match, range(first, min(first + size, games)))
+        joblib.delayed(play_games)(settings, range(first, min(first + size, games)))
         for first in range(0, games, size)
     )
-    for played in joblib.Parallel(jobs, return_as="generator", batch_size=1)(tasks):
+    for played in joblib.Parallel(jobs, return_as="rng", batch_size=1)(tasks):
         yield from played
 
 
-def play_games(match: Match, numbers: range) -> list[bytes]:
+def play_games(settings: SelfPlaySettings, numbers: range) -> list[bytes]:
     """Start the engine, play the games with these numbers, and stop it."""
     try:
-        return asyncio.run(_play_games(match, numbers))
+        return asyncio.run(_play_games(settings, numbers))
     except TimeoutError as error:
         raise SetupError(
-            f"The engine {match.engine} gave no move within the timeout of {match.timeout} s. "
-            "Shorten its search, or raise --timeout."
+            f"The engine {settings.engine} gave no move within the timeout of "
+            f"{settings.timeout} s. Shorten its search, or raise --timeout."
         ) from error
     except OSError as error:
         raise SetupError(
-            f"Could not start the engine {match.engine}: {error.strerror or error}. "
+            f"Could not start the engine {settings.engine}: {error.strerror or error}. "
             "Give the path of a UCI engine's program."
         ) from error
     except chess.engine.EngineError as error:
         raise SetupError(
-            f"The engine {match.engine} failed: {error}. "
+            f"The engine {settings.engine} failed: {error}. "
             "Check that it is a UCI engine that runs on this machine with these options."
         ) from error
 
 
-async def _play_games(match: Match, numbers: range) -> list[bytes]:
-    process, engine = await chess.engine.UciProtocol.popen(match.engine)
+async def _play_games(settings: SelfPlaySettings, numbers: range) -> list[bytes]:
+    process, engine = await chess.engine.UciProtocol.popen(settings.engine)
     try:
-        await _greet(engine, min(match.timeout, _SECONDS_TO_GREET))
-        await engine.configure(match.options)
-        return [await _play_game(engine, match, number) for number in numbers]
+        await _handshake(engine, min(settings.timeout, _HANDSHAKE_SECONDS))
+        await engine.configure(settings.options)
+        return [await _play_game(engine, settings, number) for number in numbers]
     finally:
         process.close()
         await engine.returncode
 
 
-async def _greet(engine: chess.engine.UciProtocol, seconds: int) -> None:
+async def _handshake(engine: chess.engine.UciProtocol, seconds: int) -> None:
     try:
         await asyncio.wait_for(engine.initialize(), seconds)
     except TimeoutError:
         raise chess.engine.EngineError(f"it didn't answer `uci` within {seconds} s") from None
 
 
-async def _play_game(engine: chess.engine.UciProtocol, match: Match, number: int) -> bytes:
-    start = _random_opening(random.Random(f"{match.seed}/{number}"), match.random_plies)
+async def _play_game(
+    engine: chess.engine.UciProtocol, settings: SelfPlaySettings, number: int
+) -> bytes:
+    start = _random_opening(random.Random(f"{settings.seed}/{number}"), settings.random_plies)
     board, entries, scores = start.copy(), [], list[int]()
-    while (result := judge(board, scores, match)) is None:
-        move, score = await _search(engine, board, match, number)
+    while (result := adjudicate(board, scores, settings)) is None:
+        move, score = await _search(engine, board, settings, number)
         entries.append(struct.pack("<Hh", _pack_move(board, move), score))
         scores.append(score)
         board.push(move)
@@ -147,47 +147,47 @@ async def _play_game(engine: chess.engine.UciProtocol, match: Match, number: int
 
 
 async def _search(
-    engine: chess.engine.UciProtocol, board: chess.Board, match: Match, game: int
+    engine: chess.engine.UciProtocol, board: chess.Board, settings: SelfPlaySettings, game: int
 ) -> tuple[chess.Move, int]:
     """The engine's move, and its score for White."""
-    limit = chess.engine.Limit(depth=match.depth, nodes=match.nodes)
+    limit = chess.engine.Limit(depth=settings.depth, nodes=settings.nodes)
     # Only moves since the last capture or pawn move can repeat, and fewer are quicker to send.
     recent = board.copy(stack=board.halfmove_clock)
-    async with asyncio.timeout(match.timeout):
+    async with asyncio.timeout(settings.timeout):
         answer = await engine.play(recent, limit, game=game, info=chess.engine.INFO_SCORE)
     if not answer.move or "score" not in answer.info:
         missing = "score" if answer.move else "move"
         raise chess.engine.EngineError(f"it gave no {missing} for {board.fen()}")
     score = answer.info["score"].white()
-    largest = MATE if score.is_mate() else _LARGEST_SCORE
+    largest = MATE if score.is_mate() else _MAX_SCORE
     return answer.move, max(-largest, min(score.score(mate_score=MATE), largest))
 
 
-def _random_opening(generator: random.Random, plies: int) -> chess.Board:
+def _random_opening(rng: random.Random, plies: int) -> chess.Board:
     """The position after `plies` random moves or one more, so that either side may start."""
-    length = plies + generator.randrange(2)
+    length = plies + rng.randrange(2)
     board = chess.Board()
     while board.ply() < length:
-        board.push(generator.choice(sorted(board.legal_moves, key=chess.Move.uci)))
+        board.push(rng.choice(sorted(board.legal_moves, key=chess.Move.uci)))
         if board.is_game_over():
             board.reset()
     return board.copy(stack=False)
 
 
-def judge(board: chess.Board, scores: Sequence[int], match: Match) -> int | None:
-    """The result by the rules, or by White's scores so far. None if the game goes on."""
+def adjudicate(board: chess.Board, scores: Sequence[int], settings: SelfPlaySettings) -> int | None:
+    """The result by the rules of chess, or by White's scores so far. None if play goes on."""
     if outcome := board.outcome():
         return {chess.WHITE: WHITE_WON, chess.BLACK: BLACK_WON, None: DRAWN}[outcome.winner]
     if board.halfmove_clock >= 100 or board.is_repetition():
         return DRAWN
     if len(scores) >= _PLIES_TO_RESIGN:
-        if min(scores[-_PLIES_TO_RESIGN:]) >= match.resign:
+        if min(scores[-_PLIES_TO_RESIGN:]) >= settings.resign:
             return WHITE_WON
-        if max(scores[-_PLIES_TO_RESIGN:]) <= -match.resign:
+        if max(scores[-_PLIES_TO_RESIGN:]) <= -settings.resign:
             return BLACK_WON
     if len(scores) >= _EARLIEST_DRAW and max(map(abs, scores[-_PLIES_TO_DRAW:])) <= _DRAWN_SCORE:
         return DRAWN
-    if len(scores) >= match.max_plies:
+    if len(scores) >= settings.max_plies:
         return DRAWN + (scores[-1] >= _WINNING_SCORE) - (scores[-1] <= -_WINNING_SCORE)
     return None
 

@@ -1,4 +1,4 @@
-"""Counting what data holds, in memory that doesn't grow with it."""
+"""`stoker nnue info`: statistics of data files, collected in bounded memory, and their display."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,45 +17,51 @@ from stoker.nnue.data.blocks import PositionBlock
 from stoker.nnue.data.decode import Records
 from stoker.nnue.data.formats import TEXT, Format
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
-from stoker.nnue.tools.inputs import Input, Intake, read_input
+from stoker.nnue.tools.inputs import InputFile, ReadProgress, read_input
 from stoker.nnue.tools.pgn import PgnBlock
 from stoker.terminal import format_bytes, format_table, printable
 
-# Tally, in csrc/nnue/tools/chess_tools_api.h
-_TALLY = np.dtype(
-    [
-        ("outcomes", "i8", (2, 4)),
-        ("pieces", "i8", 33),
-        ("scores", "i8", (4, 2048)),
-        ("mates", "i8", 2),
-        ("without_score", "i8"),
-    ]
-)
 _SCORE_STEP = 10
-_LEAST_SCORES = _SCORE_STEP * np.arange(-1024, 1024)  # of each bin
-_MOST_HASHES, _MOST_ARRAYS = 1 << 21, 1 << 12
+_BIN_STARTS = _SCORE_STEP * np.arange(-1024, 1024)
+_MAX_HASHES, _MAX_ARRAYS = 1 << 21, 1 << 12
 _SCALES = np.geomspace(10, 10_000, 700)
-_LEAST_TO_FIT = 200  # positions with a score and a result
+_MIN_TO_FIT = 200  # positions with a score and a result
+
+_BAR_WIDTH = 17
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_SCORE_BINS = 11
+_BIN_WIDTHS = (20, 40, 100, 200, 400, 1000, 2000)
+_PIECE_BINS = [(2, 4), *((low, low + 2) for low in range(5, 29, 3)), (29, 31), (32, 32)]
+_RESULT_NAMES = {
+    "white_won": "White won",
+    "black_won": "Black won",
+    "stm_won": "Mover won",
+    "stm_lost": "Mover lost",
+    "drawn": "Drawn",
+    "unknown": "Unknown",
+}
+
+Row = tuple[str, ...]
 
 
-class Tally:
-    """Histograms, with scores and results for the side to move."""
+class Histograms:
+    """Counts of positions by result, pieces and score. Labels are for the side to move."""
 
     def __init__(self) -> None:
-        self._words = np.zeros(_TALLY.itemsize // 8, np.int64)
-        [counts] = self._words.view(_TALLY)
-        self.outcomes, self.pieces = counts["outcomes"], counts["pieces"]
-        self._counts = counts
+        dtype = native.load().dtype("Histograms")
+        self._words = np.zeros(dtype.itemsize // 8, np.int64)  # every field is a 64-bit count
+        [self._counts] = self._words.view(dtype)
+        self.outcomes, self.pieces = self._counts["outcomes"], self._counts["pieces"]
 
     def add(self, positions: Records) -> None:
         library = native.load()
-        library.c.stoker_tally(
+        library.c.stoker_add_to_histograms(
             library.ffi.from_buffer("ChessPosition[]", positions.data),
             len(positions),
-            library.ffi.from_buffer("Tally *", self._words.data),
+            library.ffi.from_buffer("Histograms *", self._words.data),
         )
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "Histograms") -> None:
         self._words += other._words
 
     @property
@@ -71,25 +77,25 @@ class Tally:
         return int(self._counts["without_score"])
 
     def score_histogram(self, width: int) -> dict[int, int]:
-        """Counts by the least score of each bin, mates aside. `width` is a multiple of 10."""
+        """Counts by each bin's lowest score, without mates. `width` is a multiple of 10."""
         counts = self._counts["scores"].sum(axis=0)
         histogram: dict[int, int] = {}
-        for least, count in zip(_LEAST_SCORES[counts > 0], counts[counts > 0], strict=True):
-            start = int(least) // width * width
+        for low, count in zip(_BIN_STARTS[counts > 0], counts[counts > 0], strict=True):
+            start = int(low) // width * width
             histogram[start] = histogram.get(start, 0) + int(count)
         return histogram
 
     def fit_scale(self) -> int | None:
-        """The scale at which `sigmoid(score/scale)` foretells results with the least squared error.
+        """The scale at which `sigmoid(score/scale)` predicts results with the least squared error.
 
-        None if there are too few, or if the scores say next to nothing about the results.
+        None if there are too few positions, or if the scores hardly predict the results.
         """
         lost, drawn, won, _ = self._counts["scores"]
         counts = lost + drawn + won
-        if counts.sum() < _LEAST_TO_FIT:
+        if counts.sum() < _MIN_TO_FIT:
             return None
         used = counts > 0
-        scores = _LEAST_SCORES[used] + (_SCORE_STEP - 1) / 2
+        scores = _BIN_STARTS[used] + (_SCORE_STEP - 1) / 2
         leads = np.tanh(scores / (2 * _SCALES[:, None]))  # 2*sigmoid - 1, as results are -1, 0, 1
         gains = (leads * (2 * (won - lost)[used] - leads * counts[used])).sum(axis=1)
         best = int(gains.argmax())
@@ -98,9 +104,10 @@ class Tally:
 
 
 class BoardSample:
-    """The distinct boards whose hashes are under a limit, which halves when they grow too many.
+    """Counts duplicates from a sample: the distinct boards whose hashes are under a limit.
 
-    All copies of a board share a hash, so the sample is as good for repeats as for single boards.
+    The limit halves whenever the sample grows too large. All copies of a board share a hash, so
+    repeated boards and single boards are sampled at the same rate.
     """
 
     def __init__(self) -> None:
@@ -141,7 +148,7 @@ class BoardSample:
         self._hashes.append(hashes)
         self._held += len(hashes)
         self._positions += positions
-        if self._held > 2 * _MOST_HASHES or len(self._hashes) > _MOST_ARRAYS:
+        if self._held > 2 * _MAX_HASHES or len(self._hashes) > _MAX_ARRAYS:
             self._compact()
 
     def _compact(self) -> None:
@@ -149,26 +156,26 @@ class BoardSample:
         hashes.sort()
         distinct = np.append(hashes[:1], hashes[1:][hashes[1:] != hashes[:-1]])
         self._has_repeats |= len(distinct) < len(hashes)
-        while (held := np.count_nonzero(distinct <= self._limit)) > _MOST_HASHES:
+        while (held := np.count_nonzero(distinct <= self._limit)) > _MAX_HASHES:
             self._halvings += 1
         self._hashes, self._held = [distinct[:held]], int(held)
 
 
 @dataclass
-class Census:
-    """Of one file, or of several together."""
+class DataStats:
+    """Statistics of one file, or of several together."""
 
     formats: set[Format] = field(default_factory=set)
     stored_bytes: int = 0
-    every: Tally = field(default_factory=Tally)
-    kept: Tally = field(default_factory=Tally)  # by the usual filter
+    every: Histograms = field(default_factory=Histograms)
+    kept: Histograms = field(default_factory=Histograms)  # by the default filter
     boards: BoardSample = field(default_factory=BoardSample)
-    games: int = 0  # of PGN
+    games: int = 0  # counted only in PGN
     other_variants: int = 0
     corrupt: int = 0
     first_fault: str | None = None
 
-    def merge(self, other: "Census") -> None:
+    def merge(self, other: "DataStats") -> None:
         self.formats |= other.formats
         self.stored_bytes += other.stored_bytes
         self.every.merge(other.every)
@@ -180,9 +187,9 @@ class Census:
         self.first_fault = self.first_fault or other.first_fault
 
     def results(self) -> dict[str, int]:
-        """By colour, or for the side to move where a format has no colours."""
+        """Counts of results by colour, or for the side to move if a format has no colours."""
         white, black = self.every.outcomes
-        if all(format.usual_view for format in self.formats):
+        if all(format.default_perspective for format in self.formats):
             names, counts = ("black_won", "drawn", "white_won"), white + black[[2, 1, 0, 3]]
         else:
             names, counts = ("stm_lost", "drawn", "stm_won"), white + black
@@ -210,58 +217,41 @@ class Census:
         }
 
 
-def take_census(file: Input, settings: ReadingSettings, intake: Intake) -> Census:
-    """`settings` has no filter, and skips bad records."""
-    census = Census({file.format}, file.path.stat().st_size)
-    for block, kept in _with_usual_filter(file, settings):
-        census.every.add(block.positions)
-        census.boards.add(block.positions)
-        census.kept.add(kept.positions)
-        census.corrupt += block.bad_records
-        census.first_fault = census.first_fault or block.first_fault
+def collect_stats(file: InputFile, settings: ReadingSettings, progress: ReadProgress) -> DataStats:
+    """Read a whole file. `settings` must have no filter, and must skip bad records."""
+    stats = DataStats({file.format}, file.path.stat().st_size)
+    for block, kept in _unfiltered_and_filtered(file, settings):
+        stats.every.add(block.positions)
+        stats.boards.add(block.positions)
+        stats.kept.add(kept.positions)
+        stats.corrupt += block.bad_records
+        stats.first_fault = stats.first_fault or block.first_fault
         if isinstance(block, PgnBlock):
-            census.games += block.games
-            census.other_variants += block.other_variants
-        intake.add(block)
-    return census
+            stats.games += block.games
+            stats.other_variants += block.other_variants
+        progress.add(block)
+    return stats
 
 
-def _with_usual_filter(
-    file: Input, settings: ReadingSettings
+def _unfiltered_and_filtered(
+    file: InputFile, settings: ReadingSettings
 ) -> Iterator[tuple[PositionBlock, PositionBlock]]:
     blocks = read_input(file, settings)
-    if not file.format.usual_filter:
+    if not file.format.default_filter:
         return ((block, block) for block in blocks)
-    usual = settings.model_copy(update={"filter": FilterSettings()})
-    return zip(blocks, read_input(file, usual), strict=True)
+    default = settings.model_copy(update={"filter": FilterSettings()})
+    return zip(blocks, read_input(file, default), strict=True)
 
 
-_BAR_WIDTH = 17
-_EIGHTHS = " ▏▎▍▌▋▊▉"
-_SCORE_BINS = 11
-_BIN_WIDTHS = (20, 40, 100, 200, 400, 1000, 2000)
-_PIECE_BINS = [(2, 4), *((least, least + 2) for least in range(5, 29, 3)), (29, 31), (32, 32)]
-_RESULT_NAMES = {
-    "white_won": "White won",
-    "black_won": "Black won",
-    "stm_won": "Mover won",
-    "stm_lost": "Mover lost",
-    "drawn": "Drawn",
-    "unknown": "Unknown",
-}
-
-Row = tuple[str, ...]
-
-
-def file_row(path: Path, census: Census) -> Row:
-    """A line of the table that is shown for several files."""
-    counts = census.every.positions, census.kept.positions, census.corrupt
-    [format] = census.formats
-    size, scale = format_bytes(census.stored_bytes), str(census.kept.fit_scale() or "-")
+def file_row(path: Path, stats: DataStats) -> Row:
+    """One file's row in the table that is shown for several files."""
+    counts = stats.every.positions, stats.kept.positions, stats.corrupt
+    [format] = stats.formats
+    size, scale = format_bytes(stats.stored_bytes), str(stats.kept.fit_scale() or "-")
     return format.name, size, *(f"{count:,}" for count in counts), scale, str(path)
 
 
-def show(total: Census, files: Sequence[Row]) -> None:
+def show(total: DataStats, files: Sequence[Row]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if len(files) > 1:
         heading = ("format", "size", "positions", "after filter", "corrupt", "scale", "file")
@@ -272,21 +262,21 @@ def show(total: Census, files: Sequence[Row]) -> None:
     name = printable(files[0][-1]) if len(files) == 1 else f"All {len(files)} files"
     details = f"  {', '.join(titles)}, {format_bytes(total.stored_bytes)}\n"
     console.print(Text.assemble((name, "bold"), (details, "dim")), soft_wrap=True)
-    console.print(_facts(total))
+    console.print(_summary_table(total))
     if total.every.positions:
-        plain = console.options.ascii_only
+        ascii_only = console.options.ascii_only
         results = {_RESULT_NAMES[key]: count for key, count in total.results().items() if count}
-        scores = _chart("Score for the side to move", _score_bins(total), "cyan", plain)
-        pieces = _chart("Pieces on the board", _piece_bins(total), "magenta", plain)
-        console.print("", _chart("Result", results, "green", plain), "", sep="\n")
+        scores = _chart("Score for the side to move", _score_bins(total), "cyan", ascii_only)
+        pieces = _chart("Pieces on the board", _piece_bins(total), "magenta", ascii_only)
+        console.print("", _chart("Result", results, "green", ascii_only), "", sep="\n")
         console.print(Columns([scores, pieces] if _score_bins(total) else [pieces], padding=(0, 4)))
     if total.first_fault:
         fault = printable(total.first_fault)
         console.print(Text.assemble(("\nFirst fault: ", "red"), fault), soft_wrap=True)
 
 
-def _facts(census: Census) -> RenderableType:
-    every, table = census.every, Table.grid(padding=(0, 2))
+def _summary_table(stats: DataStats) -> RenderableType:
+    every, table = stats.every, Table.grid(padding=(0, 2))
     table.add_column()
     table.add_column(justify="right", style="bold")
     table.add_column(justify="right")
@@ -295,34 +285,34 @@ def _facts(census: Census) -> RenderableType:
     def add_share(name: str, count: int, remark: str) -> None:
         table.add_row(name, f"{count:,}", f"{count / max(every.positions, 1):.1%}", remark)
 
-    games = f"in {census.games:,} games" if census.games and len(census.formats) == 1 else ""
+    games = f"in {stats.games:,} games" if stats.games and len(stats.formats) == 1 else ""
     table.add_row("Positions", f"{every.positions:,}", "", games)
-    if any(format.usual_filter for format in census.formats):
-        add_share("After the filter", census.kept.positions, "what training uses by default")
+    if any(format.default_filter for format in stats.formats):
+        add_share("After the filter", stats.kept.positions, "what training uses by default")
     if every.without_score:
         add_share("Without a score", every.without_score, "")
     add_share("Mate scores", every.mates, "beyond 10000")
-    estimated = "" if census.boards.is_exact else ", estimated"
-    add_share("Duplicates", census.boards.duplicates(), f"repeats of a board{estimated}")
-    if census.other_variants:
-        table.add_row("Other variants", f"{census.other_variants:,}", "", "games left out")
-    corrupt = Text(f"{census.corrupt:,}", "red" if census.corrupt else "")
+    estimated = "" if stats.boards.is_exact else ", estimated"
+    add_share("Duplicates", stats.boards.duplicates(), f"repeats of a board{estimated}")
+    if stats.other_variants:
+        table.add_row("Other variants", f"{stats.other_variants:,}", "", "games left out")
+    corrupt = Text(f"{stats.corrupt:,}", "red" if stats.corrupt else "")
     table.add_row("Corrupt", corrupt, "", "records or games")
-    scale = census.kept.fit_scale()
-    remark = "for loss.scale" if scale else "the scores don't foretell the results"
+    scale = stats.kept.fit_scale()
+    remark = "for loss.scale" if scale else "the scores don't predict the results"
     table.add_row("Suggested scale", str(scale or "none"), "", remark)
     return table
 
 
-def _score_bins(census: Census) -> dict[str, int]:
-    """The narrowest round bins about zero that leave at most a sixth to the two open ones."""
-    counts, half = census.every.score_histogram(10), _SCORE_BINS // 2
+def _score_bins(stats: DataStats) -> dict[str, int]:
+    """The narrowest round bins about zero that leave at most a sixth in the two outermost."""
+    counts, half = stats.every.score_histogram(10), _SCORE_BINS // 2
     if not counts:
         return {}
     for width in _BIN_WIDTHS:
         bins = dict.fromkeys(range(-half, half + 1), 0)
-        for least, count in counts.items():
-            bins[max(-half, min((least + width // 2) // width, half))] += count
+        for low, count in counts.items():
+            bins[max(-half, min((low + width // 2) // width, half))] += count
         if bins[-half] + bins[half] <= sum(counts.values()) / 6:
             break
     edge = half * width - width // 2
@@ -330,16 +320,14 @@ def _score_bins(census: Census) -> dict[str, int]:
     return {names.get(at, f"{at * width:+}"): count for at, count in bins.items()}
 
 
-def _piece_bins(census: Census) -> dict[str, int]:
+def _piece_bins(stats: DataStats) -> dict[str, int]:
     return {
-        f"{least}-{most}" if most > least else str(most): int(
-            census.every.pieces[least : most + 1].sum()
-        )
-        for least, most in _PIECE_BINS
+        f"{low}-{high}" if high > low else str(high): int(stats.every.pieces[low : high + 1].sum())
+        for low, high in _PIECE_BINS
     }
 
 
-def _chart(title: str, counts: dict[str, int], colour: str, plain: bool) -> RenderableType:
+def _chart(title: str, counts: dict[str, int], colour: str, ascii_only: bool) -> RenderableType:
     table = Table.grid(padding=(0, 1))
     table.title = Text(title, "bold not italic", justify="left")
     table.add_column(justify="right")
@@ -347,6 +335,6 @@ def _chart(title: str, counts: dict[str, int], colour: str, plain: bool) -> Rend
     table.add_column(width=_BAR_WIDTH, style=colour)
     for name, count in counts.items():
         whole, part = divmod(round(8 * _BAR_WIDTH * count / max(counts.values())), 8)
-        bar = "#" * whole if plain else "█" * whole + _EIGHTHS[part].strip()
+        bar = "#" * whole if ascii_only else "█" * whole + _EIGHTHS[part].strip()
         table.add_row(name, f"{count / sum(counts.values()):.1%}", bar)
     return table

@@ -1,4 +1,4 @@
-"""What the tools read: training data of every format, and PGN."""
+"""The tools' input files: training data of every format, and PGN."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,24 +9,24 @@ from stoker.nnue.data.settings import ReadingSettings
 from stoker.nnue.tools.pgn import PgnBlock, PgnFile, open_pgn, read_pgn
 from stoker.terminal import Progress
 
-Input = DataFile | PgnFile
+InputFile = DataFile | PgnFile
 
 
-def open_inputs(paths: Sequence[Path], settings: ReadingSettings) -> list[Input]:
+def open_inputs(paths: Sequence[Path], settings: ReadingSettings) -> list[InputFile]:
     games = [open_pgn(path, settings) for path in paths]
     others = [path for path, pgn in zip(paths, games, strict=True) if not pgn]
     data = iter(open_files(others, settings))
     return [pgn or next(data) for pgn in games]
 
 
-def read_input(file: Input, settings: ReadingSettings) -> Iterator[PositionBlock]:
+def read_input(file: InputFile, settings: ReadingSettings) -> Iterator[PositionBlock]:
     return read_pgn(file, settings) if isinstance(file, PgnFile) else read_positions(file, settings)
 
 
-class Intake(Progress):
-    """The progress of reading, and the count of what never became a position."""
+class ReadProgress(Progress):
+    """A progress bar that also counts the filtered positions, bad records and skipped games."""
 
-    def __init__(self, title: str, files: Iterable[Input]) -> None:
+    def __init__(self, title: str, files: Iterable[InputFile]) -> None:
         sizes = [file.size for file in files]
         self._knows_size = None not in sizes
         super().__init__(title, sum(filter(None, sizes)) if self._knows_size else None, "positions")

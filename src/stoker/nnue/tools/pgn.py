@@ -1,4 +1,4 @@
-"""Reading PGN, whose games csrc/nnue/tools/pgn.c replays."""
+"""Read PGN files. csrc/formats/pgn.c replays their games."""
 
 import re
 import warnings
@@ -7,21 +7,21 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
 from stoker import limits, native
 from stoker.errors import DataError, StokerWarning
 from stoker.nnue.data.blocks import PositionBlock
-from stoker.nnue.data.decode import NO_SCORE, POSITION, Decoder, Records, lenient_decoder
+from stoker.nnue.data.decode import NO_SCORE, Decoder, DecodeReport, Records, lenient_decoder
 from stoker.nnue.data.files import BLOCK_BYTES, SKIP_ADVICE, open_content, read_head
 from stoker.nnue.data.formats import BINPACK, Dialect, Format
-from stoker.nnue.data.permutation import derive_seed
+from stoker.nnue.data.permutation import order_seed
 from stoker.nnue.data.score_check import is_contradicted
 from stoker.nnue.data.settings import ReadingSettings
 
-PGN = Format("pgn", "PGN", "games", 40, "stm", BINPACK.usual_filter)
+PGN = Format("pgn", "PGN", "games", 40, "stm", BINPACK.default_filter)
 
 _TAG = re.compile(rb'(?:^|(?<=[\r\n]))(?:\xef\xbb\xbf)?[ \t]*\[[ \t]*\w+[ \t]*"[^\r\n\0]*"[ \t]*\]')
 _FIRST_MOVE = re.compile(rb"(?:^|[\r\n])(?:\xef\xbb\xbf)?[ \t]*1\. *N?[a-h][1-4][^\r\n\0/]{6}")
@@ -33,19 +33,19 @@ _QUOTED_BYTES = 40
 class PgnFile:
     format: ClassVar[Format] = PGN
     path: Path
-    start: int  # of the first game, after any title
-    line: int  # likewise
-    size: int | None  # unknown if it is compressed
+    start: int  # the offset of the first game, after any title
+    line: int  # its line number
+    size: int | None  # None for a streamed file
 
 
 @dataclass(frozen=True)
 class PgnBlock(PositionBlock):
     games: int
-    other_variants: int  # games that were passed over
+    other_variants: int  # games that were skipped
 
 
 def open_pgn(path: Path, settings: ReadingSettings) -> PgnFile | None:
-    """None if the file is something else."""
+    """Open a PGN file, or return None if the file is not PGN."""
     with closing(open_content(path)) as content:
         head = read_head(path, content)
         if b"\0" in head[:256]:  # as in every binary format
@@ -60,7 +60,7 @@ def open_pgn(path: Path, settings: ReadingSettings) -> PgnFile | None:
     if is_contradicted(positions[positions["score"] != NO_SCORE], "score"):
         advice = "Leave out" if settings.score_view == "white" else "Give"
         warnings.warn(
-            f"{path}: by the material, Black's scores have the wrong sign. "
+            f"{path}: the material suggests that Black's scores have the wrong sign. "
             f"{advice} --score-view white.",
             StokerWarning,
             stacklevel=2,
@@ -69,14 +69,14 @@ def open_pgn(path: Path, settings: ReadingSettings) -> PgnFile | None:
 
 
 def read_pgn(file: PgnFile, settings: ReadingSettings) -> Generator[PgnBlock, None, None]:
-    decoder, offset, size = Decoder(settings, POSITION), file.start, BLOCK_BYTES
+    decoder, offset, size = Decoder(settings, "ChessPosition"), file.start, BLOCK_BYTES
     line, any_bad = file.line, False
     with closing(open_content(file.path)) as content:
         for index in count():
             text = content.read(offset, size)
             is_last = len(text) < size
-            positions, report = _decode(decoder, text, is_last, derive_seed(file.path.name, index))
-            decoded, fault = report.decoded, None
+            positions, report = _decode(decoder, text, is_last, order_seed(file.path.name, index))
+            decoded, fault = DecodeReport.from_c(report.decoded), None
             if decoded.fault and not any_bad:
                 any_bad, fault = True, _describe_fault(file.path, line, text, decoded)
                 if not settings.skip_bad:
@@ -97,9 +97,9 @@ def read_pgn(file: PgnFile, settings: ReadingSettings) -> Generator[PgnBlock, No
 
 def _decode(decoder: Decoder, text: bytes, is_last: bool, seed: int) -> tuple[Records, Any]:
     library = native.load()
-    positions = np.empty(len(text) // 2, POSITION)  # no move is shorter than two bytes
+    positions = np.empty(len(text) // 2, decoder.dtype)  # no move is shorter than two bytes
     report = library.c.stoker_decode_pgn(
-        decoder.options_for(Dialect(BINPACK)),  # whose filter and point of view PGN shares
+        decoder.options_for(Dialect(BINPACK)),  # PGN has binpack's filter and perspective
         text,
         len(text),
         is_last,
@@ -110,11 +110,11 @@ def _decode(decoder: Decoder, text: bytes, is_last: bool, seed: int) -> tuple[Re
     return positions[: report.decoded.kept], report
 
 
-def _describe_fault(path: Path, first_line: int, text: bytes, decoded: Any) -> str:
-    fault = cast(bytes, native.load().ffi.string(decoded.fault)).decode()
+def _describe_fault(path: Path, first_line: int, text: bytes, decoded: DecodeReport) -> str:
     quoted = re.split(rb"[\r\n]", text[decoded.fault_offset :][:_QUOTED_BYTES])[0]
     line = first_line + _count_lines(text[: decoded.fault_offset])
-    return f"{path}, line {line}: expected PGN, found {fault}: {quoted.decode(errors='replace')!r}."
+    found = f"{decoded.fault}: {quoted.decode(errors='replace')!r}"
+    return f"{path}, line {line}: expected PGN, found {found}."
 
 
 def _count_lines(text: bytes) -> int:

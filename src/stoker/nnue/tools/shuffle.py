@@ -1,4 +1,8 @@
-"""Shuffling the positions of any inputs into one file."""
+"""Shuffle the positions of any inputs into one file, even if they don't fit in memory.
+
+The external shuffle is uniform (Rao 1961, Sandelius 1962): scatter the items at random over
+partitions on disk, then shuffle each partition in the same way.
+"""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -12,31 +16,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.nnue.data.blocks import Block, BlockReader, PositionBlock, describe_fault, fault_error
-from stoker.nnue.data.decode import POSITION, Decoder, filter_rules
+from stoker.nnue.data.decode import Decoder, filter_rules
 from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.formats import BULLET, RECORD_BYTES, TEXT, Format
 from stoker.nnue.data.permutation import permutation
 from stoker.nnue.data.settings import ReadingSettings
 from stoker.nnue.tools.convert import TARGETS, Conversion, open_output
-from stoker.nnue.tools.inputs import Input
+from stoker.nnue.tools.inputs import InputFile
 from stoker.terminal import Progress
 
-_PILES = 128
+_PARTITIONS = 128
 _PIECE_BYTES = 1 << 18
 _ITEMS_IN_A_PIECE = 1 << 13
 
 
 class Items(Protocol):
-    """How bytes hold items."""
+    """How a format's bytes divide into the items that are shuffled."""
 
-    overhead: float  # the memory that shuffling takes, for each byte of them
+    overhead: float  # bytes of memory that shuffling takes, for each byte of items
 
     def split(self, data: bytes | bytearray) -> NDArray[Any]: ...
 
     def join(self, items: NDArray[Any]) -> bytes: ...
 
     def read(self, path: Path) -> Iterator[bytes]:
-        """Pieces that each hold whole items."""
+        """Yield the file in pieces that each hold whole items."""
 
 
 class FixedRecords:
@@ -70,23 +74,23 @@ class Lines:
 class Shuffler:
     def __init__(self, items: Items, memory: int, seed: int) -> None:
         self._items, self._room = items, memory / items.overhead
-        self._random = np.random.RandomState(seed)  # whose numbers NumPy promises never to change
+        self._rng = np.random.RandomState(seed)  # NumPy promises never to change its numbers
 
-    def shuffle(self, pieces: Iterator[bytes], pile: Path) -> Iterator[bytes]:
-        """The items of `pieces` in random order. Any piles are named by adding to `pile`."""
+    def shuffle(self, pieces: Iterator[bytes], prefix: Path) -> Iterator[bytes]:
+        """Yield the items of `pieces` in random order. Partitions' paths start with `prefix`."""
         held = self._fill(pieces)
         following = next(filter(None, pieces), None)
         if following is None:
             items = self._items.split(held)
             yield from self._take(items, self._order(len(items)))
             return
-        piles = [pile.with_name(f"{pile.name}-{number}") for number in range(_PILES)]
+        partitions = [prefix.with_name(f"{prefix.name}-{number}") for number in range(_PARTITIONS)]
         pieces = chain([following], pieces)
         while held:
-            self._deal(self._items.split(held), piles)
-            del held  # before its successor takes as much
+            self._scatter(self._items.split(held), partitions)
+            del held  # free this memory before filling as much again
             held = self._fill(pieces)
-        for path in filter(Path.exists, piles):
+        for path in filter(Path.exists, partitions):
             yield from self.shuffle(self._drain(path), path)
 
     def _fill(self, pieces: Iterator[bytes]) -> bytearray:
@@ -95,16 +99,16 @@ class Shuffler:
             held += piece
         return held
 
-    def _deal(self, items: NDArray[Any], piles: list[Path]) -> None:
-        sizes = self._random.multinomial(len(items), [1 / _PILES] * _PILES)
-        hands = np.split(self._order(len(items)), sizes.cumsum()[:-1])
-        for path, hand in zip(piles, hands, strict=True):
-            if len(hand):
+    def _scatter(self, items: NDArray[Any], partitions: list[Path]) -> None:
+        sizes = self._rng.multinomial(len(items), [1 / _PARTITIONS] * _PARTITIONS)
+        shares = np.split(self._order(len(items)), sizes.cumsum()[:-1])
+        for path, share in zip(partitions, shares, strict=True):
+            if len(share):
                 with path.open("ab") as file:
-                    file.writelines(self._take(items, hand))
+                    file.writelines(self._take(items, share))
 
     def _order(self, size: int) -> NDArray[np.uint32]:
-        return permutation(size, int(self._random.randint(1 << 63, dtype=np.int64)))
+        return permutation(size, int(self._rng.randint(1 << 63, dtype=np.int64)))
 
     def _take(self, items: NDArray[Any], order: NDArray[np.uint32]) -> Iterator[bytes]:
         for first in range(0, len(order), _ITEMS_IN_A_PIECE):
@@ -116,7 +120,10 @@ class Shuffler:
 
 
 def plan_shuffle(
-    files: Sequence[Input], target: Format | None, settings: ReadingSettings, keep_incomplete: bool
+    files: Sequence[InputFile],
+    target: Format | None,
+    settings: ReadingSettings,
+    keep_incomplete: bool,
 ) -> Conversion:
     """Without a `target`, the files keep their format if they share one that can be written."""
     formats = {file.format for file in files}
@@ -126,7 +133,7 @@ def plan_shuffle(
     is_unchanged = formats == {target} and not (
         filter_rules(settings.filter, target) or settings.score_view or settings.result_view
     )
-    if is_unchanged and _read_alike(cast(Sequence[DataFile], files)):
+    if is_unchanged and _can_mix_lines(cast(Sequence[DataFile], files)):
         return _Copy(files, target, settings)
     return Conversion(files, target, settings, keep_incomplete)
 
@@ -135,12 +142,12 @@ def shuffle(conversion: Conversion, output: Path, memory: int, seed: int) -> Non
     is_text = conversion.target == TEXT
     with (
         open_output(output) as file,
-        TemporaryDirectory(".partial", ".piles.", output.resolve().parent) as folder,
+        TemporaryDirectory(".partial", ".shuffle.", output.resolve().parent) as folder,
         closing(conversion.pieces()) as pieces,
     ):
         shuffler = Shuffler(_items_of(conversion.target), memory, seed)
-        shuffled = shuffler.shuffle(pieces, Path(folder, "pile"))
-        first = next(shuffled)  # by which time all has been read, and the total is known
+        shuffled = shuffler.shuffle(pieces, Path(folder, "partition"))
+        first = next(shuffled)  # this reads all the input, so the total is now known
         with Progress("Writing", conversion.written, "positions") as progress:
             for piece in chain([first], shuffled):
                 file.write(piece)
@@ -148,7 +155,7 @@ def shuffle(conversion: Conversion, output: Path, memory: int, seed: int) -> Non
 
 
 class _Copy(Conversion):
-    """Sound records and lines exactly as they are, with their spare bytes and further columns."""
+    """Copies valid records and lines unchanged, with their spare bytes and further columns."""
 
     _copied = 0
 
@@ -156,20 +163,20 @@ class _Copy(Conversion):
     def written(self) -> int:
         return self._copied
 
-    def _pieces_of(self, file: Input) -> Iterator[bytes]:
-        file, decoder = cast(DataFile, file), Decoder(self.settings, POSITION)
+    def _pieces_of(self, file: InputFile) -> Iterator[bytes]:
+        file, decoder = cast(DataFile, file), Decoder(self.settings, "ChessPosition")
         with BlockReader() as reader:
             for index in range(file.blocks):
-                yield self._sound_part(reader.read(file, index), decoder)
+                yield self._valid_part(reader.read(file, index), decoder)
 
-    def _sound_part(self, block: Block, decoder: Decoder) -> bytes:
+    def _valid_part(self, block: Block, decoder: Decoder) -> bytes:
         dialect, kind, data = block.file.dialect, _items_of(self.target), bytes(block.data)
         positions, report = decoder.decode(dialect, block.data)
         if report.fault and not self.settings.skip_bad:
             raise fault_error(block, report)
-        is_first = report.fault and not self._intake.first_fault
+        is_first = report.fault and not self._progress.first_fault
         fault = describe_fault(block, report) if is_first else None
-        self._intake.add(
+        self._progress.add(
             PositionBlock(positions, len(data), report.seen, report.bad_records, fault)
         )
         self._copied += report.kept
@@ -183,6 +190,6 @@ def _items_of(format: Format) -> Items:
     return Lines() if format == TEXT else FixedRecords()
 
 
-def _read_alike(files: Sequence[DataFile]) -> bool:
-    """Whether a line would mean the same in any of them, and at any place. A heading can't move."""
+def _can_mix_lines(files: Sequence[DataFile]) -> bool:
+    """Whether a line means the same anywhere in any of the files: same columns, and no heading."""
     return all(file.dialect == files[0].dialect and not file.edges[0] for file in files)
