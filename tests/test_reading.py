@@ -14,6 +14,7 @@ SAVED = {
     "joined": "première\n\n\ufefflast\n".encode(),
     "utf-16": TEXT.encode("utf-16"),
     "windows": TEXT.encode("cp1252"),
+    "joined encodings": "première\n\n".encode("cp1252") + "last".encode("utf-8-sig"),
     "gzip": gzip.compress(TEXT.encode()),
     "zstd": zstd.compress(TEXT.encode("utf-16")),
     "pzstd": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstd.compress(TEXT.encode()),

@@ -1,4 +1,4 @@
-"""Files as people save them: compressed or not, in any usual encoding, with any line ending."""
+"""Read input files: plain, gzip or zstd. The one place where their bytes become text."""
 
 import codecs
 import gzip
@@ -21,13 +21,14 @@ else:
 
 _GZIP = re.compile(rb"\x1f\x8b\x08")
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with the second
-# Large data sets are often packed with `zstd --long=31`.
+# Large data sets are often compressed with `zstd --long=31`.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+_NOT_UTF8 = re.compile(r"[\udc80-\udcff]")  # a byte, as "surrogateescape" keeps it
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Open `path` for reading, and undo gzip or zstd if its first bytes show either.
+    """Open `path` for reading, and decompress gzip or zstd if its first bytes show either.
 
     A failure to open, read or decompress it becomes a DataError with the path.
     """
@@ -48,6 +49,16 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
         raise DataError(f"Could not read {path}: {error.strerror or error}.") from error
 
 
+def has_utf16_bom(file: io.BufferedReader) -> bool:
+    return file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def text_stream(file: io.BufferedReader, newline: str | None = None) -> io.TextIOWrapper:
+    """Decode as UTF-16 after its byte-order mark, or else as UTF-8 with invalid bytes escaped."""
+    codec = ("utf-16", "replace") if has_utf16_bom(file) else ("utf-8", "surrogateescape")
+    return io.TextIOWrapper(file, *codec, newline=newline)
+
+
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield each line of a text file with its number, from 1, and without its ending."""
     with open_bytes(path) as file:
@@ -55,11 +66,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def lines_of(file: io.BufferedReader, name: str) -> Iterator[tuple[int, str]]:
-    """As `read_lines`, for an open stream. Text is UTF-8, marked UTF-16 or Windows-1252."""
-    if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = io.TextIOWrapper(file, "utf-16", errors="replace")
-    else:
-        text = io.TextIOWrapper(file, "utf-8", errors="surrogateescape")
+    """As `read_lines`, for an open stream. A line that is not UTF-8 is read as Windows-1252."""
+    text = text_stream(file)
     try:
         yield from _numbered_lines(text, name)
     finally:
@@ -79,13 +87,7 @@ def _numbered_lines(text: io.TextIOWrapper, name: str) -> Iterator[tuple[int, st
             raise DataError(
                 f"{name}, line {number}: longer than the limit of {limits.LINE_BYTES:,} bytes."
             )
-        # Files that were joined carry a byte-order mark in the middle, too.
-        yield number, line if line.isascii() else _mend_encoding(line).removeprefix("\ufeff")
-
-
-def _mend_encoding(line: str) -> str:
-    raw = line.encode(errors="surrogateescape")
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+        # Both are per line, because files that were joined have several encodings and marks.
+        if not line.isascii() and _NOT_UTF8.search(line):
+            line = line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+        yield number, line.removeprefix("\ufeff")

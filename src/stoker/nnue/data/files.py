@@ -1,6 +1,5 @@
 """Find, open and measure data files, and divide each into blocks that decode independently."""
 
-import codecs
 import glob
 import io
 import os
@@ -21,7 +20,7 @@ from stoker.nnue.data.decode import Decoder, lenient_decoder
 from stoker.nnue.data.formats import HEAD_BYTES, RECORD_BYTES, Dialect, Format, detect
 from stoker.nnue.data.score_check import ScoreCheck
 from stoker.nnue.data.settings import ReadingSettings
-from stoker.reading import open_bytes
+from stoker.reading import has_utf16_bom, open_bytes, text_stream
 from stoker.terminal import Progress
 
 Entry = str | os.PathLike[str]  # a file, a folder or a glob
@@ -189,19 +188,18 @@ class StreamedContent:
 
 def _pieces(path: Path) -> Generator[bytes, None, None]:
     with open_bytes(path) as file:
-        is_utf16 = _is_utf16(file)
-        pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
-        if is_utf16:
-            yield from (text.encode() for text in codecs.iterdecode(pieces, "utf-16", "replace"))
+        if _is_utf16(file):
+            text = text_stream(file, newline="")
+            yield from iter(lambda: text.read(_PIECE_BYTES).encode(), b"")
         else:
-            yield from pieces
+            yield from iter(lambda: file.read(_PIECE_BYTES), b"")
 
 
 def _is_utf16(file: io.BufferedReader) -> bool:
     """Binary records can start with a byte-order mark too, but don't go on as ASCII."""
     start = file.peek(32)[:32]
-    marked = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return marked and (start.count(0) >= 14 and "\0" not in start.decode("utf-16", "replace"))
+    is_ascii = start.count(0) >= 14 and "\0" not in start.decode("utf-16", "replace")
+    return has_utf16_bom(file) and is_ascii
 
 
 @dataclass(frozen=True, eq=False)
