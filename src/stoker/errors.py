@@ -1,12 +1,12 @@
-"""What stoker raises. A message says where, what was expected, what was found and what to do."""
+"""stoker's errors. A message says where, what was expected, what was found and what to do."""
 
 
 class StokerError(Exception):
-    """A problem that the user can mend. The command line prints it without a traceback."""
+    """A problem that the user can fix. The command line prints it without a traceback."""
 
 
 class ConfigError(StokerError, ValueError):
-    """A setting or an argument is unknown, out of range or at odds with another."""
+    """A setting or an argument is unknown, out of range or in conflict with another."""
 
 
 class DataError(StokerError):
@@ -26,4 +26,4 @@ class SetupError(StokerError):
 
 
 class StokerWarning(UserWarning):
-    """Work goes on, but perhaps not as the user meant."""
+    """Work continues, but perhaps not as the user meant."""

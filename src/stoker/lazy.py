@@ -1,4 +1,4 @@
-"""Imports that wait for first use: a package's exports, and optional dependencies."""
+"""Imports that are deferred until first use: a package's exports, and optional dependencies."""
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
@@ -12,7 +12,7 @@ _EXTRAS = {"chess": "chess", "plot": "matplotlib", "tensorboard": "tensorboardX"
 def lazy_exports(
     package: str, modules: Mapping[str, Sequence[str]], subpackages: Sequence[str] = ()
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of a package. `modules` lists what each exports."""
+    """The `__getattr__` and `__dir__` of a package. `modules` gives each module's exports."""
     module_of = {name: module for module, names in modules.items() for name in names}
 
     def get(name: str) -> object:
@@ -26,7 +26,7 @@ def lazy_exports(
 
 
 def require_extra(extra: str, purpose: str) -> None:
-    """Raise, with the command that installs it, unless the extra's package is there."""
+    """Raise, with the pip command to run, unless the extra's package is installed."""
     package = _EXTRAS[extra]
     if find_spec(package) is None:
         raise SetupError(f"{purpose} needs {package}. Install it with: pip install {package}")

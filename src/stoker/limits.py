@@ -1,4 +1,4 @@
-"""The largest input that stoker accepts. Anything larger is refused before it is read."""
+"""The largest inputs that stoker accepts. Anything larger is refused before it is read."""
 
 CONFIG_BYTES = 1 << 20
 CONFIG_DEPTH = 32

@@ -1,4 +1,4 @@
-"""What people see: messages and progress on standard error, tables on standard output."""
+"""Terminal output: messages and progress on standard error, tables on standard output."""
 
 import re
 import sys
@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey. Newlines and tabs stay."""
+    """Escape control characters and bidirectional overrides. Newlines and tabs stay."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -62,10 +62,10 @@ def format_table(rows: Iterable[Sequence[object]], *, right: Collection[int] = (
 
 
 class Progress:
-    """A bar with rate and time left on a terminal, and a plain line now and then elsewhere.
+    """A bar with rate and time left on a terminal, and elsewhere a line every ten seconds.
 
-    `total` and `completed` count the same thing, such as steps or bytes. The rate counts `unit`s,
-    which are that same thing unless `advance` is told otherwise.
+    `total`, `completed` and the `amount` of `advance` count the same thing, such as steps or bytes.
+    The rate is in `unit`s per second, and counts the `units` of `advance`: by default, `amount`.
     """
 
     def __init__(
@@ -105,9 +105,9 @@ class Progress:
     def _status(self) -> str:
         elapsed = max(time.monotonic() - self._started, 1e-9)
         done = self._completed - self._completed_at_start
-        share = f"{self._completed / self._total:.0%}" if self._total else f"{self._completed:,}"
+        extent = f"{self._completed / self._total:.0%}" if self._total else f"{self._completed:,}"
         parts = [
-            share,
+            extent,
             printable(self.note),
             f"{format_count(self._units / elapsed)} {self._unit}/s",
         ]

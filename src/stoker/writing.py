@@ -1,4 +1,4 @@
-"""The one way that stoker writes a file: beside its target, synced, then renamed."""
+"""Atomic writes: every file is written beside its target, synced, then renamed."""
 
 import os
 import secrets
@@ -16,9 +16,9 @@ _PARTIAL = ".partial"
 def atomic_path(target: Path) -> Iterator[Path]:
     """Yield a path at which to make a file or a folder, which then becomes `target` in one step.
 
-    If the block fails, what it made is removed and `target` stays as it was.
+    If the block fails, the partial output is removed and `target` stays as it was.
     """
-    destination = target.resolve()  # through a link, rather than over it
+    destination = target.resolve()  # write to a link's target, and keep the link
     partial = destination.with_name(f".{destination.name[:64]}.{secrets.token_hex(4)}{_PARTIAL}")
     try:
         if destination.exists() and not (destination.is_file() or destination.is_dir()):
@@ -41,7 +41,7 @@ def write_atomically(target: Path, content: bytes | str) -> None:
 
 
 def remove_partials(folder: Path) -> None:
-    """Remove what killed writers left in `folder`. Nothing else may be writing there."""
+    """Remove the partial files of killed writers. Nothing else may be writing in `folder`."""
     for partial in folder.glob(f".*{_PARTIAL}"):
         _remove(partial)
 
@@ -54,7 +54,7 @@ def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
 
 def _sync(path: Path) -> None:
     if os.name == "nt" and path.is_dir():
-        return  # Windows can't open a folder, and syncs only what is open for writing
+        return  # Windows can't open a folder, and syncs only a file that is open for writing
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)

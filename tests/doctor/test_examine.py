@@ -14,7 +14,7 @@ from stoker import native
 from stoker.cli import main
 from stoker.doctor import gpus, probes, runtime
 from stoker.doctor.findings import Finding, to_table
-from stoker.doctor.interpreter import Interpreter, Outcome
+from stoker.doctor.interpreter import Interpreter, ProbeResult
 from tests.doctor.scratch import codes, tiny_release
 from tests.run.fake_nvml import GB, FakeCard, FakeNvml
 
@@ -71,8 +71,8 @@ def test_a_crash_is_a_finding_and_nothing_is_changed(scratch, start, said):
 
 def test_a_hang_is_a_finding(scratch):
     scratch.write({"torch.py": "import time; time.sleep(1000)"})
-    outcome = Interpreter.find(str(scratch.python), timeout=0.5).probe("torch_build")
-    assert outcome.error == "gave no answer within 0.5 s"
+    result = Interpreter.find(str(scratch.python), timeout=0.5).probe("torch_build")
+    assert result.error == "gave no answer within 0.5 s"
 
 
 def test_no_python_and_a_broken_one(scratch):
@@ -89,10 +89,10 @@ def test_the_self_test_catches_a_wrong_kernel(monkeypatch):
         list(probes.kernels())
 
 
-def test_a_gpu_left_to_the_twin_is_a_warning():
+def test_a_gpu_left_to_the_reference_is_a_warning():
     paths = [("AdamW8bit on cuda:0: Triton 3.6", None), ("AdamW8bit on cuda:1: twin", "why")]
-    outcome = Outcome({"paths": paths, "device": "cuda:2"}, "crashed with SIGSEGV")
-    found = list(runtime.check_kernels(outcome))
+    result = ProbeResult({"paths": paths, "device": "cuda:2"}, "crashed with SIGSEGV")
+    found = list(runtime.check_kernels(result))
     assert [finding.status for finding in found] == ["ok", "warn", "fail"]
     assert found[2].detail.startswith("cuda:2")
 
@@ -106,10 +106,12 @@ def driver(monkeypatch):
         FakeCard("GPU-d", 0, lost=True),
     ]
     FakeNvml(monkeypatch, cards)
-    return Outcome({key: value for facts in probes.driver() for key, value in facts.items()}, None)
+    return ProbeResult(
+        {key: value for facts in probes.driver() for key, value in facts.items()}, None
+    )
 
 
-def test_cards(driver):
+def test_gpus(driver):
     found = list(gpus.check_gpus(driver))
     assert [finding.code for finding in found] == [None, "gpu-full", None, "gpu-lost"]
     assert found[0].detail == "Fake GPU, 70 GB free of 80 GB"
@@ -129,28 +131,31 @@ def test_cards(driver):
 )
 def test_torch_against_a_driver_for_cuda_12_4(environment, driver, facts, error, code, fix):
     facts = {"version": "2.11.0", "gpus": 0, "device": "cuda:0"} | facts
-    finding = gpus.check_torch(environment, Outcome(facts, error, error or ""), driver)
+    finding = gpus.check_torch(environment, ProbeResult(facts, error, error or ""), driver)
     assert finding.code == code
     assert finding.fix is None if fix is None else fix in finding.fix
 
 
 def test_hidden_gpus_and_no_torch(environment, driver, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torch = Outcome({"version": "2.11.0", "cuda": "12.8", "gpus": 0}, None)
+    torch = ProbeResult({"version": "2.11.0", "cuda": "12.8", "gpus": 0}, None)
     assert gpus.check_torch(environment, torch, driver).code == "gpus-hidden"
     assert gpus.check_torch(replace(environment, modules=[]), torch, driver).code == "torch-missing"
 
 
 @pytest.mark.parametrize(("free", "disk"), [(64e6, "warn"), (1e6, "fail")])
-def test_little_room(monkeypatch, tmp_path, free, disk):
+def test_little_free_space(monkeypatch, tmp_path, free, disk):
     monkeypatch.setattr(runtime, "_SHARED_MEMORY", tmp_path)
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=free))
-    statuses = {finding.check: finding.status for finding in runtime.check_room()}
+    statuses = {finding.check: finding.status for finding in runtime.check_free_space()}
     assert statuses == {"shared memory": "warn", "disk": disk}
 
 
 def test_a_failed_rendezvous_names_the_cause_not_the_wait():
-    ranks = [Outcome({}, "DistStoreError: Timed out"), Outcome({}, "Unable to find address")]
+    ranks = [
+        ProbeResult({}, "DistStoreError: Timed out"),
+        ProbeResult({}, "Unable to find address"),
+    ]
     assert runtime.check_rendezvous(ranks).detail.endswith("Unable to find address")
 
 

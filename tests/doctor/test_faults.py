@@ -6,7 +6,7 @@ import pytest
 
 from stoker.doctor.bnb.advice import check_bitsandbytes
 from stoker.doctor.bnb.install import Install
-from stoker.doctor.interpreter import Outcome
+from stoker.doctor.interpreter import ProbeResult
 from tests.doctor.scratch import codes, tiny_release
 
 LIBRARIES = ["libbitsandbytes_cpu.so", "libbitsandbytes_cuda118.so", "libbitsandbytes_cuda124.so"]
@@ -18,7 +18,7 @@ def install(environment, version, error, output="", *, files=(), **step):
     facts = {"torch": "2.5.1+cu124", "cuda": "12.4", "device": "cuda:0", "error": error} | step
     listed = {"version": version, "site": "/env/site", "folder": "/env/site/bitsandbytes"}
     listed |= {"libraries": LIBRARIES, "changed": [], **dict(files)}
-    return Install(environment, listed, Outcome(facts, error, output))
+    return Install(environment, listed, ProbeResult(facts, error, output))
 
 
 @pytest.mark.parametrize(

@@ -57,13 +57,13 @@ def diagnose(scratch):
 
 
 def step(scratch):
-    """What a user's script prints last."""
+    """The last line that a user's script prints."""
     done = subprocess.run([scratch.python, "-B", "-c", STEP], capture_output=True, text=True)
     return (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
 
 
 def true_fault(release):
-    """Each trips over the first of its weak points that this machine has."""
+    """Each release fails on the first of its known faults that applies to this machine."""
     if release == "0.35.0" and Path("/usr/local/cuda/lib64/libcudart.so").exists():
         return "no-driver"
     if release == "0.41.1" and not find_spec("scipy"):

@@ -10,7 +10,7 @@ from stoker import __version__
 from stoker.cli.group import LazyGroup
 from stoker.errors import StokerError, StokerWarning
 
-# torch has no class of error for this on the CPU.
+# On the CPU, torch raises a plain RuntimeError when memory runs out.
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory")
 
 

@@ -42,7 +42,7 @@ def command(
     undo: bool,
     timeout: float,
 ) -> None:
-    """Find what is wrong with this environment, and say how to mend it.
+    """Find what is wrong with this environment, and say how to fix it.
 
     Without --fix or --undo, nothing is changed or downloaded. The exit status is 1 if a check
     fails.

@@ -1,4 +1,4 @@
-"""What is wrong with an environment. Only child processes import what may be broken."""
+"""Diagnose a Python environment. Only child processes import packages that may be broken."""
 
 import sys
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ from stoker.doctor.findings import Finding
 from stoker.doctor.gpus import check_gpus, check_torch
 from stoker.doctor.interpreter import Interpreter
 from stoker.doctor.runtime import (
+    check_free_space,
     check_kernels,
     check_library,
     check_rendezvous,
-    check_room,
     free_port,
 )
 from stoker.errors import SetupError
@@ -33,12 +33,12 @@ def examine(python: Interpreter) -> list[Finding]:
         try:
             return list(_findings(environment, pool))
         finally:
-            python.stop()  # after Ctrl-C, the pool would wait for them
+            python.stop()  # after Ctrl-C, the pool would wait for the probes
 
 
 def _findings(environment: Environment, pool: ThreadPoolExecutor) -> Iterator[Finding]:
     python, modules = environment.python, environment.modules
-    # First and alone, since each later probe takes some memory on the cards.
+    # First and alone, since each later probe takes some memory on the GPUs.
     driver = Interpreter(sys.executable, python.timeout).probe("driver")
     bnb = pool.submit(Install.examine, environment) if "bitsandbytes" in modules else None
     native = python.probe("native") if "stoker" in modules else None
@@ -58,7 +58,7 @@ def _findings(environment: Environment, pool: ThreadPoolExecutor) -> Iterator[Fi
             yield from check_kernels(python.probe("kernels"))
     if works:
         yield check_rendezvous([rank.result() for rank in ranks])
-    yield from check_room()
+    yield from check_free_space()
     if bnb:
         yield from check_bitsandbytes(bnb.result())
     yield from check_last_repair(environment)

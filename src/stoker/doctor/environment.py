@@ -10,7 +10,7 @@ from stoker.doctor.findings import Finding, shell_line
 from stoker.doctor.interpreter import Interpreter
 from stoker.errors import SetupError
 
-_OLDEST_PYTHON = (3, 11)
+_MIN_PYTHON = (3, 11)
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Environment:
     bits: int
     site: str  # where pip installs
     user_site: str | None
-    modules: list[str]  # of those that the doctor asks about
+    modules: list[str]  # the installed ones among those that the doctor checks
 
     @classmethod
     def of(cls, python: Interpreter) -> Self:
-        outcome = python.probe("python")
-        if outcome.error:
-            raise SetupError(f"{python.path} is not a working Python 3.8 or later: {outcome.error}")
-        facts = {name: value for name, value in outcome.facts.items() if name != "error"}
+        result = python.probe("python")
+        if result.error:
+            raise SetupError(f"{python.path} is not a working Python 3.8 or later: {result.error}")
+        facts = {name: value for name, value in result.facts.items() if name != "error"}
         return cls(python, tuple(facts.pop("version")), **facts)
 
     def pip(self, action: str, *arguments: str) -> list[str]:
@@ -40,7 +40,7 @@ class Environment:
             return ["uv", "pip", action, "--python", self.python.path, *arguments]
         return [self.python.path, "-m", "pip", action, *arguments]
 
-    def doctor_line(self, *options: str) -> str:
+    def doctor_command(self, *options: str) -> str:
         target = [] if self.python.path == sys.executable else ["--python", self.python.path]
         return shell_line("stoker", "doctor", *target, *options)
 
@@ -50,6 +50,6 @@ class Environment:
         if self.bits != 64:
             fix = "make the environment again with a 64-bit Python"
             return Finding("python", "fail", f"{detail}\ntorch needs 64 bits", "32-bit", fix)
-        if self.version < _OLDEST_PYTHON:
+        if self.version < _MIN_PYTHON:
             detail += "\ntoo old for stoker itself, which needs 3.11"
         return Finding("python", "ok", detail)

@@ -1,4 +1,4 @@
-"""What the doctor reports, as a table and as JSON."""
+"""The doctor's findings, as a table and as JSON."""
 
 import json
 import os
@@ -20,7 +20,7 @@ class Finding:
     check: str
     status: Status
     detail: str  # what was found, and its cause
-    code: str | None = None  # names the fault for scripts, as the detail's words may change
+    code: str | None = None  # names the fault for scripts, since the detail's wording may change
     fix: str | None = None
 
 

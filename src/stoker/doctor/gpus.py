@@ -1,4 +1,4 @@
-"""The NVIDIA driver, its cards, and whether this torch can use them."""
+"""The NVIDIA driver, its GPUs, and whether this torch can use them."""
 
 import os
 from collections.abc import Iterator
@@ -7,40 +7,40 @@ from packaging.version import Version
 
 from stoker.doctor.environment import Environment
 from stoker.doctor.findings import Finding, shell_line
-from stoker.doctor.interpreter import Facts, Outcome
+from stoker.doctor.interpreter import Facts, ProbeResult
 from stoker.terminal import format_bytes
 
-_OLDEST_TORCH = (2, 11)
+_MIN_TORCH = (2, 11)
 _TORCH_BUILDS = {11: "cu118", 12: "cu126", 13: "cu130"}  # by the driver's major version of CUDA
-_NEARLY_FULL = 0.1
+_MIN_FREE_FRACTION = 0.1  # of a GPU's memory
 
 
-def check_gpus(driver: Outcome) -> Iterator[Finding]:
+def check_gpus(driver: ProbeResult) -> Iterator[Finding]:
     if driver.error:
         fix = "run nvidia-smi; if that fails too, restart the machine or install the driver again"
         yield Finding("gpu", "fail", f"asking the driver {driver.error}", "driver-broken", fix)
     elif not driver.facts["cards"]:
         yield Finding("gpu", "ok", "no NVIDIA driver answers, so there is no CUDA device")
     else:
-        yield from (_check_card(*numbered) for numbered in enumerate(driver.facts["cards"]))
+        yield from (_check_gpu(*numbered) for numbered in enumerate(driver.facts["cards"]))
 
 
-def _check_card(index: int, card: Facts | None) -> Finding:
+def _check_gpu(index: int, card: Facts | None) -> Finding:
     check = f"gpu {index}"
     if card is None:
-        fix = "run nvidia-smi; a card that fell off the bus needs a restart of the machine"
+        fix = "run nvidia-smi; a GPU that fell off the bus needs a restart of the machine"
         return Finding(check, "warn", "the driver counts it, but can't reach it", "gpu-lost", fix)
     name, free, total = card["name"] or card["uuid"], card["free_bytes"], card["total_bytes"]
     if free is None:
         return Finding(check, "ok", f"{name}, which doesn't report its memory")
     detail = f"{name}, {format_bytes(free)} free of {format_bytes(total)}"
-    if free < _NEARLY_FULL * total:
+    if free < _MIN_FREE_FRACTION * total:
         return Finding(check, "warn", detail, "gpu-full", "see in nvidia-smi what is using it")
     return Finding(check, "ok", detail)
 
 
-def check_torch(environment: Environment, torch: Outcome, driver: Outcome) -> Finding:
-    reinstall = _reinstall_line(environment, driver)
+def check_torch(environment: Environment, torch: ProbeResult, driver: ProbeResult) -> Finding:
+    reinstall = _reinstall_command(environment, driver)
     if "torch" not in environment.modules:
         return Finding("torch", "fail", "not installed", "torch-missing", reinstall)
     if "gpus" not in torch.facts:
@@ -48,8 +48,8 @@ def check_torch(environment: Environment, torch: Outcome, driver: Outcome) -> Fi
     version, cuda = torch.facts["version"], torch.facts["cuda"]
     detail = f"{version}, " + (f"built for CUDA {cuda}" if cuda else "built without CUDA")
     if torch.error:
-        return _failed_product(detail, torch, reinstall)
-    if "stoker" in environment.modules and Version(version).release < _OLDEST_TORCH:
+        return _failed_matmul(detail, torch, reinstall)
+    if "stoker" in environment.modules and Version(version).release < _MIN_TORCH:
         return Finding("torch", "fail", f"{detail}\nstoker needs 2.11", "torch-old", reinstall)
     if torch.facts["gpus"]:
         return Finding("torch", "ok", f"{detail}; computes on {torch.facts['gpus']} GPU(s)")
@@ -58,18 +58,18 @@ def check_torch(environment: Environment, torch: Outcome, driver: Outcome) -> Fi
     return Finding("torch", "ok", f"{detail}; computes on the CPU")
 
 
-def _failed_product(detail: str, torch: Outcome, reinstall: str) -> Finding:
+def _failed_matmul(detail: str, torch: ProbeResult, reinstall: str) -> Finding:
     detail += f"\na matrix product on {torch.facts['device']}: {torch.error}"
     if "out of memory" in torch.output:
         return Finding("torch", "warn", detail, "gpu-full", "see in nvidia-smi what is using it")
     if "no kernel image" in torch.output:
-        fix = "install a build for this card's generation: https://pytorch.org/get-started/locally"
+        fix = "install a build for this GPU's generation: https://pytorch.org/get-started/locally"
         return Finding("torch", "fail", detail, "torch-lacks-card", fix)
     return Finding("torch", "fail", detail, "torch-broken", reinstall)
 
 
-def _unused_gpu(detail: str, torch: Outcome, driver: Outcome, reinstall: str) -> Finding:
-    """The machine has a card, and torch sees none."""
+def _unused_gpu(detail: str, torch: ProbeResult, driver: ProbeResult, reinstall: str) -> Finding:
+    """The machine has a GPU, and torch sees none."""
     cuda, newest = torch.facts["cuda"], driver.facts["cuda"]
     if cuda is None:
         return Finding(
@@ -88,7 +88,7 @@ def _unused_gpu(detail: str, torch: Outcome, driver: Outcome, reinstall: str) ->
     return Finding("torch", "fail", detail, "cuda-broken", fix)
 
 
-def _reinstall_line(environment: Environment, driver: Outcome) -> str:
+def _reinstall_command(environment: Environment, driver: ProbeResult) -> str:
     arguments = ["--upgrade", "--force-reinstall", "torch"]
     major, _ = driver.facts.get("cuda") or (0, 0)
     if build := _TORCH_BUILDS.get(min(major, max(_TORCH_BUILDS))):

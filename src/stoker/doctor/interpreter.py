@@ -1,4 +1,4 @@
-"""Running probes in a child process, so that a crash or a hang is only a finding."""
+"""Run probes in a child process, so that a crash or a hang is only a finding."""
 
 import json
 import os
@@ -15,13 +15,13 @@ from typing import Any, Self
 from stoker.errors import ConfigError, SetupError
 
 _PROBES = Path(__file__).with_name("probes.py")
-_OUTPUT_BYTES = 1 << 16  # of the end of what a probe printed
+_OUTPUT_BYTES = 1 << 16  # kept from the end of a probe's output
 
 Facts = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeResult:
     facts: Facts  # all that the probe learned, even if it then failed
     error: str | None  # an exception, a crash or the time limit, in one line
     output: str = ""
@@ -35,17 +35,17 @@ class Interpreter:
 
     @classmethod
     def find(cls, name: str | None, timeout: float) -> Self:
-        """`name` is a Python, its environment's folder, a command, or None for this one."""
+        """`name` is a Python program, its environment's folder, a command, or None for this one."""
         if name is None:
             return cls(sys.executable, timeout)
         inside = ("bin/python", "Scripts/python.exe", "python.exe")
         for candidate in (name, *(str(Path(name, each)) for each in inside)):
             if found := shutil.which(candidate):
-                # Not resolved: a venv's Python is a link, and is the venv's only by that name.
+                # Not resolved: a venv's Python is a link, and its target is outside the venv.
                 return cls(str(Path(found).absolute()), timeout)
         raise ConfigError(f"{name}: expected a Python program, or an environment with one in it.")
 
-    def probe(self, name: str, *arguments: str) -> Outcome:
+    def probe(self, name: str, *arguments: str) -> ProbeResult:
         """Run the function `name` of probes.py, which writes nothing but to a scratch folder."""
         with _scratch_folder() as scratch:
             answers, printed = Path(scratch, "answers"), Path(scratch, "printed")
@@ -58,10 +58,10 @@ class Interpreter:
             with printed.open("rb") as file:
                 file.seek(max(printed.stat().st_size - _OUTPUT_BYTES, 0))
                 output = file.read().decode(errors="replace")
-        if "error" in facts:  # None, if all went well
-            return Outcome(facts, facts["error"], output)
-        last_words = output.strip().rpartition("\n")[2][:200]
-        return Outcome(facts, f"{ending}: {last_words}" if last_words else ending, output)
+        if "error" in facts:  # it is None if the probe succeeded
+            return ProbeResult(facts, facts["error"], output)
+        last_line = output.strip().rpartition("\n")[2][:200]
+        return ProbeResult(facts, f"{ending}: {last_line}" if last_line else ending, output)
 
     def stop(self) -> None:
         """End the probes that other threads are waiting for."""
@@ -76,7 +76,7 @@ class Interpreter:
                     stdin=subprocess.DEVNULL,
                     stdout=file,
                     stderr=subprocess.STDOUT,
-                    env=os.environ | _confinement(scratch),
+                    env=os.environ | _probe_variables(scratch),
                     start_new_session=True,
                 )
             except OSError as error:
@@ -101,7 +101,7 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
         ) from error
 
 
-def _confinement(scratch: str) -> dict[str, str]:
+def _probe_variables(scratch: str) -> dict[str, str]:
     """Keep libraries' caches out of the user's folders, and the libraries off the network."""
     caches = ("TMPDIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
     return dict.fromkeys(caches, scratch) | {"HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
@@ -113,7 +113,7 @@ def _kill(child: subprocess.Popen[bytes]) -> None:
             if sys.platform == "win32":
                 child.kill()
             else:
-                os.killpg(child.pid, signal.SIGKILL)  # with whatever it started
+                os.killpg(child.pid, signal.SIGKILL)  # with its own child processes
 
 
 def _describe_exit(status: int) -> str:

@@ -1,7 +1,7 @@
-"""What the doctor runs in the environment under examination: `python probes.py FILE NAME ...`.
+"""Probes, which run in the environment under examination: `python probes.py FILE NAME ...`.
 
-That environment may have no stoker and a Python as old as 3.8, so a probe imports what it needs
-itself. It yields facts as it learns them, and they reach FILE at once, ahead of any crash.
+That environment may have no stoker and a Python as old as 3.8, so each probe does its own imports.
+It yields facts as it learns them, and they are written to FILE at once, ahead of any crash.
 """
 
 from __future__ import annotations
@@ -64,13 +64,13 @@ def native() -> Iterator[dict[str, object]]:
 
 
 def kernels() -> Iterator[dict[str, object]]:
-    """Run stoker's optimizer and sparse layer on each device, beside torch's own."""
+    """Run stoker's optimizer and sparse layer on each device, and compare with torch's own."""
     import torch
 
     from stoker.native import gpu
     from stoker.optim import AdamW8bit
 
-    paths: list[tuple[str, str | None]] = []  # a line, and why Triton isn't used where it might be
+    paths: list[tuple[str, str | None]] = []  # each kernel in use, and why it isn't Triton's, if so
     for device in _devices():
         yield {"device": device}
         start, gradient = torch.randn(2, 100_003, generator=torch.Generator().manual_seed(0))
@@ -110,11 +110,11 @@ def rendezvous(rank: str, port: str, seconds: str) -> Iterator[dict[str, object]
         if name in ("lo", "lo0"):  # or gloo would listen on the address of the host's name
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     timeout, known = timedelta(seconds=float(seconds)), dist.TCPStore.__init__.__doc__ or ""
-    options: dict[str, Any] = {}  # of those that this torch knows
+    options: dict[str, Any] = {}  # only those that this torch accepts
     if sys.platform == "win32" and "use_libuv" in known:
         options["use_libuv"] = False  # which torch's Windows builds lack
     elif sys.platform != "win32" and rank == "0" and "master_listen_fd" in known:
-        # Left to itself, the store listens on every interface.
+        # By default, the store listens on every interface.
         options["master_listen_fd"] = socket.create_server(("127.0.0.1", int(port))).detach()
     store = dist.TCPStore("127.0.0.1", int(port), 2, rank == "0", timeout, **options)
     dist.init_process_group("gloo", store=store, timeout=timeout, world_size=2, rank=int(rank))
@@ -127,7 +127,7 @@ def rendezvous(rank: str, port: str, seconds: str) -> Iterator[dict[str, object]
 
 
 def bnb_files() -> Iterator[dict[str, object]]:
-    """What can be learned without importing it."""
+    """Inspect the files of bitsandbytes without importing it."""
     spec = find_spec("bitsandbytes")
     folder = Path(spec.origin).parent if spec and spec.origin else None
     libraries = sorted(folder.glob("libbitsandbytes*")) if folder else []
@@ -152,7 +152,7 @@ def bnb_files() -> Iterator[dict[str, object]]:
 
 
 def bnb_step() -> Iterator[dict[str, object]]:
-    """An import proves nothing, as newer releases put off their errors until first use."""
+    """Take an optimizer step, because newer releases defer import errors until first use."""
     import torch
 
     device = _devices()[:2][-1]
@@ -160,7 +160,7 @@ def bnb_step() -> Iterator[dict[str, object]]:
     sys.modules["kernels"] = None  # type: ignore[assignment]  # or the import fetches a kernel
     optim = import_module("bitsandbytes.optim")
     yield {"imported": True}
-    weights = torch.zeros(8192, device=device, requires_grad=True)  # too large to keep float32
+    weights = torch.zeros(8192, device=device, requires_grad=True)  # large enough for 8-bit state
     weights.grad = torch.ones_like(weights)
     optim.AdamW8bit([weights], lr=0.1).step()
     if not ((weights + 0.1).abs() < 0.02).all().item():

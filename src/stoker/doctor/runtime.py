@@ -1,4 +1,4 @@
-"""What a run needs besides torch: stoker's kernels, a process group, and room."""
+"""Check stoker's kernels, the process group, shared memory and disk space."""
 
 import os
 import shutil
@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.doctor.findings import Finding
-from stoker.doctor.interpreter import Outcome
+from stoker.doctor.interpreter import ProbeResult
 from stoker.terminal import format_bytes
 
 _REINSTALL = "pip install --force-reinstall --no-deps . (in stoker's folder)"
 _SHARED_MEMORY = Path("/dev/shm")
-_LEAST_SHARED_MEMORY = 500e6  # DataLoader workers pass batches through it; Docker gives 64 MB
-_LITTLE_DISK, _NO_DISK = 2e9, 50e6
+_MIN_SHARED_MEMORY = 500e6  # DataLoader workers pass batches through it; Docker gives 64 MB
+_DISK_WARN_BELOW, _DISK_FAIL_BELOW = 2e9, 50e6  # free bytes
 
 
-def check_library(native: Outcome) -> Finding:
+def check_library(native: ProbeResult) -> Finding:
     if native.error is None:
         builds = ", ".join(native.facts["supported"])
         return Finding("C library", "ok", f"{native.facts['isa']} build (can run {builds})")
@@ -26,7 +26,7 @@ def check_library(native: Outcome) -> Finding:
     return Finding("C library", "fail", native.error, "library-broken", _REINSTALL)
 
 
-def check_kernels(kernels: Outcome) -> Iterator[Finding]:
+def check_kernels(kernels: ProbeResult) -> Iterator[Finding]:
     for line, problem in kernels.facts.get("paths", []):
         if problem:
             fix = "for more speed, install the Triton that this torch requires, and a C compiler"
@@ -45,17 +45,17 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def check_rendezvous(ranks: list[Outcome]) -> Finding:
-    # A rank that timed out was only waiting for the one that has the cause.
+def check_rendezvous(ranks: list[ProbeResult]) -> Finding:
+    # A rank that timed out was only waiting for the one that failed.
     errors = sorted((rank.error for rank in ranks if rank.error), key=_is_timeout)
     if not errors:
         nccl = ", and NCCL is built in" if ranks[0].facts["nccl"] else ""
-        return Finding("rendezvous", "ok", f"two processes met on 127.0.0.1 over gloo{nccl}")
+        return Finding("rendezvous", "ok", f"two processes connected on 127.0.0.1 over gloo{nccl}")
     if "GLOO_SOCKET_IFNAME" in os.environ:
         fix = "unset GLOO_SOCKET_IFNAME, or set it to one of this machine's interfaces"
     else:
         fix = "let Python through the firewall on 127.0.0.1; one process works without this"
-    detail = f"two processes could not meet on 127.0.0.1: {errors[0]}"
+    detail = f"two processes could not connect on 127.0.0.1: {errors[0]}"
     return Finding("rendezvous", "fail", detail, "rendezvous", fix)
 
 
@@ -63,11 +63,11 @@ def _is_timeout(error: str) -> bool:
     return any(words in error.lower() for words in ("no answer", "timed out", "timeout"))
 
 
-def check_room() -> Iterator[Finding]:
+def check_free_space() -> Iterator[Finding]:
     if _SHARED_MEMORY.is_dir():
         free = shutil.disk_usage(_SHARED_MEMORY).free
         detail = f"{format_bytes(free)} free in {_SHARED_MEMORY}"
-        if free < _LEAST_SHARED_MEMORY:
+        if free < _MIN_SHARED_MEMORY:
             detail += "\nDataLoader workers die of a bus error when it fills"
             fix = "start the container with --shm-size=8g, or use num_workers=0"
             yield Finding("shared memory", "warn", detail, "shared-memory-low", fix)
@@ -81,7 +81,7 @@ def check_room() -> Iterator[Finding]:
 def _check_disk(folder: Path) -> Finding:
     free = shutil.disk_usage(folder).free
     detail = f"{format_bytes(free)} free in {folder}"
-    if free >= _LITTLE_DISK:
+    if free >= _DISK_WARN_BELOW:
         return Finding("disk", "ok", detail)
     fix = "free some space, or point run.dir and TMPDIR at another disk"
-    return Finding("disk", "fail" if free < _NO_DISK else "warn", detail, "disk-low", fix)
+    return Finding("disk", "fail" if free < _DISK_FAIL_BELOW else "warn", detail, "disk-low", fix)

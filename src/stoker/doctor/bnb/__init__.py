@@ -1,1 +1,1 @@
-"""Why a bitsandbytes install doesn't work, and its repair."""
+"""Diagnose and repair a bitsandbytes install."""

@@ -1,4 +1,4 @@
-"""The findings for a bitsandbytes install: its fault, the ways to mend it, and warnings."""
+"""The findings for a bitsandbytes install: its fault, the ways to fix it, and warnings."""
 
 import re
 from collections.abc import Iterator
@@ -28,24 +28,24 @@ def check_bitsandbytes(install: Install) -> Iterator[Finding]:
 
 
 def _remedies(install: Install, fault: Fault) -> Iterator[str]:
-    """The best first."""
+    """The ways to fix the fault, the best first."""
     environment = install.environment
     if release := install.replacement:
-        yield environment.doctor_line("--fix")
+        yield environment.doctor_command("--fix")
         yield shell_line(*install.install_command(release))
     elif not install.has_wheels:
         yield f"build it from source, as {environment.system} {environment.machine} has no wheel"
     elif install.working_release is None:
         yield "move to Python 3.10 and torch 2.4 or later, which 0.50 needs"
-    if patch.suits(install):
-        yield f"to stay on {patch.RELEASE}, {environment.doctor_line('--fix', '--dll', 'FILE')}"
-    if other := _keeping_the_release(install, fault):
+    if patch.applies_to(install):
+        yield f"to stay on {patch.RELEASE}, {environment.doctor_command('--fix', '--dll', 'FILE')}"
+    if other := _fix_for_same_release(install, fault):
         yield other
     if not release:
         yield "use stoker.AdamW8bit instead"
 
 
-def _keeping_the_release(install: Install, fault: Fault) -> str | None:
+def _fix_for_same_release(install: Install, fault: Fault) -> str | None:
     match fault.code:
         case "missing-dependency" if fault.subject in ("numpy", "packaging", "scipy"):
             return shell_line(*install.environment.pip("install", fault.subject))
@@ -59,7 +59,7 @@ def _keeping_the_release(install: Install, fault: Fault) -> str | None:
 
 
 def _nearest_build(install: Install) -> int | None:
-    """Its library for the closest CUDA of torch's major version, such as 124 for 12.6."""
+    """The install's library for the closest CUDA of torch's major version: 124 for 12.6."""
     cuda = install.step.facts.get("cuda")
     if not cuda or (install.release or ()) < _FIRST_WITH_OVERRIDE:
         return None

@@ -26,7 +26,7 @@ _MANIFEST = "manifest.json"
 class _Manifest(BaseModel):
     version: Literal[1] = 1
     release: str
-    before: dict[str, str]  # each file, from the site folder, and its SHA-256
+    before: dict[str, str]  # each file's path in the site folder, and its SHA-256
     after: dict[str, str] | None = None
 
 
@@ -47,11 +47,11 @@ class Backup:
     def take(cls, site: Path, release: str) -> Self:
         latest = cls.latest(site)
         if latest and latest.manifest.after is None:
-            return latest  # it holds the install as it was before the repair that broke off
+            return latest  # it holds the install as it was before the repair that was interrupted
         folder = site / _FOLDER / str(int(latest.folder.name) + 1 if latest else 1)
         with atomic_path(folder) as partial:
             partial.mkdir()
-            manifest = _Manifest(release=release, before=_listing(site))
+            manifest = _Manifest(release=release, before=_hash_files(site))
             for name, digest in manifest.before.items():
                 shutil.copy2(site / name, partial / digest)
             (partial / _MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
@@ -62,19 +62,19 @@ class Backup:
         return self.folder.parent.parent
 
     def confirm(self) -> None:
-        """Record that the repair worked, and what it left."""
-        self._record(_listing(self.site))
+        """Record that the repair worked, and the files' hashes after it."""
+        self._record(_hash_files(self.site))
 
     def changed_since(self) -> list[str]:
-        """What restoring would discard besides the repair itself."""
+        """The files that changed after the repair. Restoring would discard those changes."""
         if self.manifest.after is None:
             return []
-        differing = _listing(self.site).items() ^ self.manifest.after.items()
+        differing = _hash_files(self.site).items() ^ self.manifest.after.items()
         return sorted({name for name, _ in differing if "__pycache__" not in name})
 
     def restore(self) -> None:
-        """Put back the exact bytes, remove what came since, and then remove this backup."""
-        before, now = self.manifest.before, _listing(self.site)
+        """Restore the exact bytes, remove the files added since, and then remove this backup."""
+        before, now = self.manifest.before, _hash_files(self.site)
         differing = {name: digest for name, digest in before.items() if now.get(name) != digest}
         for name, digest in differing.items():
             if sha256(self.folder / digest) != digest:
@@ -88,7 +88,7 @@ class Backup:
                 shutil.copy2(self.folder / digest, partial)
         for name in now.keys() - before.keys():
             _remove_file(self.site / name, self.site)
-        # Renamed first, so that a half-removed backup is never taken for a whole one.
+        # Renamed first, so that a half-removed backup is never taken for a complete one.
         shutil.rmtree(self.folder.rename(self.folder.with_suffix(f".used{os.getpid()}")))
         with suppress(OSError):
             self.folder.parent.rmdir()
@@ -105,12 +105,12 @@ def _read_manifest(path: Path) -> _Manifest:
         if isinstance(error, ValidationError) and error.errors()[0]["loc"] == ("version",):
             raise SetupError(f"{path} was written by a newer stoker. Use that one.") from None
         raise SetupError(
-            f"{path} is missing or damaged. Move its folder away, and mend bitsandbytes with pip."
+            f"{path} is missing or damaged. Move its folder away, and repair bitsandbytes with pip."
         ) from error
 
 
-def _listing(site: Path) -> dict[str, str]:
-    """The package, its metadata, and whatever else its RECORD claims, such as scripts."""
+def _hash_files(site: Path) -> dict[str, str]:
+    """The SHA-256 of each file of the package, its metadata and its RECORD, such as scripts."""
     folders = [site / "bitsandbytes", *site.glob("bitsandbytes-*.dist-info")]
     names = {path.relative_to(site).as_posix() for each in folders for path in each.rglob("*")}
     for record in site.glob("bitsandbytes-*.dist-info/RECORD"):

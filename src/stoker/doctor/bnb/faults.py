@@ -1,4 +1,4 @@
-"""Telling one fault of a bitsandbytes install from another."""
+"""Identify the fault of a bitsandbytes install from its files and its error messages."""
 
 import os
 import re
@@ -15,12 +15,12 @@ _FIRST_TO_REFUSE_EMPTY_OVERRIDE = (0, 50)
 class Fault:
     code: str
     cause: str
-    fix: str | None = None  # if installing another release won't cure it
+    fix: str | None = None  # if installing another release won't fix it
     subject: str = ""  # the module or library that is missing
 
 
-# What stops the import outright. Old releases first print guesses that mislead, so these are
-# sought in the exception alone. A cause may quote the group of its pattern.
+# Errors that stop the import. Old releases first print misleading guesses, so these patterns are
+# matched against the exception alone. A cause may quote its pattern's group as {0}.
 _EXCEPTIONS = [
     (
         r"No module named '?triton\.ops",
@@ -39,7 +39,7 @@ _EXCEPTIONS = [
         Fault("linux-wheel-on-windows", "this release has libraries for Linux only"),
     ),
 ]
-# What it may only log, before it fails in some other way. Causes come before their effects.
+# Errors that may only be logged, before a different failure. Causes are listed before effects.
 _MESSAGES = [
     (
         r"(GLIBC(?:XX)?_[\d.]+)'? not found",
@@ -75,18 +75,18 @@ def find_fault(install: Install) -> Fault | None:
     if step.error is None:
         return None
     if "torch" not in step.facts:
-        return Fault("needs-torch", "it can't be tried, as torch won't start", "mend torch first")
+        return Fault("needs-torch", "it can't be tried, as torch won't start", "fix torch first")
     return (
-        _misplaced(install)
+        _fault_in_files(install)
         or _match(_EXCEPTIONS, step.error)
         or (stale_override(install) if install.has_gpu else None)
         or _match(_MESSAGES, f"{step.error}\n{step.output}")
-        or _unexplained(install)
+        or _guess_fault(install)
     )
 
 
-def _misplaced(install: Install) -> Fault | None:
-    """Faults that the files show, whatever the error says."""
+def _fault_in_files(install: Install) -> Fault | None:
+    """A fault that the installed files show. It takes precedence over the error message."""
     system, libraries = install.environment.system, install.files.get("libraries", [])
     if install.shadow and install.release:
         cause = f"Python imports {install.shadow}, which pip didn't install"
@@ -105,6 +105,7 @@ def _misplaced(install: Install) -> Fault | None:
 
 
 def stale_override(install: Install) -> Fault | None:
+    """The fault, if BNB_CUDA_VERSION is set and names no usable library."""
     value, cuda = os.environ.get("BNB_CUDA_VERSION"), install.step.facts.get("cuda") or ""
     if value is None or (not value and (install.release or ()) < _FIRST_TO_REFUSE_EMPTY_OVERRIDE):
         return None
@@ -123,7 +124,7 @@ def _match(symptoms: list[tuple[str, Fault]], text: str) -> Fault | None:
     return None
 
 
-def _unexplained(install: Install) -> Fault:
+def _guess_fault(install: Install) -> Fault:
     if not install.files.get("libraries"):
         return Fault("unbuilt", "it has no native library, as in a checkout that was never built")
     if install.files.get("changed") and not patch.is_only_change(install):

@@ -7,7 +7,7 @@ from typing import Self
 from packaging.version import InvalidVersion, Version
 
 from stoker.doctor.environment import Environment
-from stoker.doctor.interpreter import Facts, Outcome
+from stoker.doctor.interpreter import Facts, ProbeResult
 
 FIRST_WITH_CPU_OPTIMIZERS = (0, 50)
 
@@ -30,7 +30,7 @@ _PLATFORMS = {
 class Install:
     environment: Environment
     files: Facts
-    step: Outcome
+    step: ProbeResult
 
     @classmethod
     def examine(cls, environment: Environment) -> Self:
@@ -68,8 +68,8 @@ class Install:
         torch = _release(self.step.facts.get("torch", ""))
         if torch is None or not self.has_wheels:
             return None
-        for name, oldest_python, oldest_torch in _RELEASES:
-            fits = self.environment.version >= oldest_python and torch >= oldest_torch
+        for name, min_python, min_torch in _RELEASES:
+            fits = self.environment.version >= min_python and torch >= min_torch
             if fits and (self.has_gpu or Version(name).release >= FIRST_WITH_CPU_OPTIMIZERS):
                 return name
         return None
@@ -77,15 +77,15 @@ class Install:
     @property
     def replacement(self) -> str | None:
         """The release to install, unless that would only bring the same files again."""
-        is_whole = self.files.get("libraries") and not self.files.get("changed")
+        is_intact = self.files.get("libraries") and not self.files.get("changed")
         is_same = (
-            is_whole and not self.files.get("is_editable") and self.name == self.working_release
+            is_intact and not self.files.get("is_editable") and self.name == self.working_release
         )
         return None if is_same else self.working_release
 
     @property
     def site(self) -> Path:
-        """Where a new release goes. One in a folder that other environments share is left alone."""
+        """The folder to install into. An install that other environments share is left alone."""
         own, user = self.environment.site, self.environment.user_site
         return Path(user if user and self.files.get("site") == user else own)
 

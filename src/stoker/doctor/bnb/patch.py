@@ -23,12 +23,12 @@ class _Edit:
     change: Callable[[bytes], bytes]
 
 
-def _load_by_text(source: bytes) -> bytes:
+def _pass_path_as_str(source: bytes) -> bytes:
     return source.replace(b"(binary_path)", b"(str(binary_path))")
 
 
 def _skip_detection(source: bytes) -> bytes:
-    """A later definition takes the place of the first, so no line needs finding."""
+    """Append a definition that replaces the original, so that no line has to be found."""
     return source + (
         b"\n\n# Added by `stoker doctor --fix`. `stoker doctor --undo` removes it.\n"
         b'def evaluate_cuda_setup():\n    return "%b"\n' % Path(DLL).name.encode()
@@ -40,7 +40,7 @@ _EDITS = [
         "bitsandbytes/cextension.py",
         "e9217646ac43e5ebf461dc2549f9fea47be677a72299e0977830c391b9984e23",
         "1388c7b10f8e2fb023b19a4083c27e4058123a56051930fb341f17739129dc92",
-        _load_by_text,
+        _pass_path_as_str,
     ),
     _Edit(
         "bitsandbytes/cuda_setup/main.py",
@@ -60,7 +60,7 @@ def sha256(path: Path) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def suits(install: Install) -> bool:
+def applies_to(install: Install) -> bool:
     return install.name == RELEASE and install.environment.system == "Windows"
 
 

@@ -23,7 +23,7 @@ Ask = Callable[[list[str]], None]
 class _Plan:
     site: Path
     steps: list[str]
-    carry_out: Callable[[], None]
+    apply: Callable[[], None]
 
 
 def fix(environment: Environment, dll: Path | None, ask: Ask) -> Install:
@@ -36,7 +36,7 @@ def fix(environment: Environment, dll: Path | None, ask: Ask) -> Install:
     ask([f"Back up bitsandbytes {install.name} in {plan.site}.", *plan.steps, check])
     backup = Backup.take(plan.site, install.name)
     try:
-        plan.carry_out()
+        plan.apply()
         repaired = Install.examine(environment)
         if fault := find_fault(repaired):
             raise SetupError(f"That didn't help: {fault.cause} ({repaired.step.error}).")
@@ -45,7 +45,7 @@ def fix(environment: Environment, dll: Path | None, ask: Ask) -> Install:
         say("Rolled back: bitsandbytes is as it was.")
         raise
     backup.confirm()
-    say(f"Repaired. To go back: {environment.doctor_line('--undo')}")
+    say(f"Repaired. To go back: {environment.doctor_command('--undo')}")
     return repaired
 
 
@@ -65,14 +65,14 @@ def undo(environment: Environment) -> None:
 
 
 def check_last_repair(environment: Environment) -> Iterator[Finding]:
-    """One that was killed may have left no bitsandbytes to examine, or half of one."""
+    """Warn of a repair that was killed. It may have left bitsandbytes missing or incomplete."""
     try:
         backup = _latest_backup(environment)
     except SetupError:
         return  # a damaged backup matters only to --fix and --undo, which report it
     if backup and backup.manifest.after is None:
         detail = f"a repair of {backup.manifest.release} began, and has not finished"
-        fix = environment.doctor_line("--undo")
+        fix = environment.doctor_command("--undo")
         yield Finding("bitsandbytes", "warn", detail, "repair-unfinished", fix)
 
 
@@ -87,7 +87,7 @@ def _plan_install(install: Install) -> _Plan | None:
         say(f"bitsandbytes {install.name} works. No fix or patch is needed.")
         return None
     if fault.fix or install.shadow or release is None:
-        say("Installing another release would not mend this, so nothing was changed.")
+        say("Installing another release would not fix this, so nothing was changed.")
         return None
     say(f"bitsandbytes {install.name}: {fault.cause}.")
     command = install.install_command(release)
@@ -111,7 +111,7 @@ def _run_installer(command: list[str]) -> None:
 
 
 def _plan_patch(install: Install, dll: Path) -> _Plan | None:
-    if not patch.suits(install):
+    if not patch.applies_to(install):
         say(
             f"No patch is needed: it is for {patch.RELEASE} on Windows, and this is "
             f"{install.name} on {install.environment.system}. Nothing was changed."
