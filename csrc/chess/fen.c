@@ -1,6 +1,7 @@
 #include "chess/fen.h"
 
-static const Fault BAD_BOARD = "a FEN whose board is not eight ranks of eight squares";
+const Fault BAD_BOARD = "a FEN whose board is not eight ranks of eight squares";
+const Fault BAD_SIDE = "a FEN without w or b after its board";
 
 static Fault take_board(Scanner *s, Position *p, Bitboard *all, Bitboard *black) {
     static const uint8_t type_plus_1[256] = {
@@ -92,7 +93,7 @@ static void take_counters(Scanner *s, Position *p) {
     }
 }
 
-Fault take_fen(Scanner *s, Position *position) {
+Fault take_board_and_side(Scanner *s, Position *position) {
     *position = (Position){.ply = NO_PLY};
     Bitboard all = 0, black = 0;
     Fault fault = take_board(s, position, &all, &black);
@@ -103,8 +104,15 @@ Fault take_fen(Scanner *s, Position *position) {
     skip_any_of(s, " \t");
     int side = take_word(s, "w") ? WHITE : take_word(s, "b") ? BLACK : -1;
     if (side < 0)
-        return "a FEN without w or b after its board";
+        return BAD_SIDE;
     set_sides(position, all, black, side);
+    return NULL;
+}
+
+Fault take_fen(Scanner *s, Position *position) {
+    Fault fault = take_board_and_side(s, position);
+    if (fault)
+        return fault;
     if (take_castling_and_en_passant(s, position))
         take_counters(s, position);
     return board_fault(position);

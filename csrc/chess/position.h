@@ -62,9 +62,14 @@ INLINE int ply_of(int full_move, int side) { return 2 * (full_move ? full_move -
 
 INLINE Bitboard en_passant_rank(int side) { return rank_of(side == WHITE ? 40 : 16); }
 
+INLINE Fault king_fault(const Position *p) {
+    bool one_each = is_one_bit(kings(p) & p->ours) && is_one_bit(kings(p) & p->theirs);
+    return one_each ? NULL : "a board without exactly one king a side";
+}
+
 INLINE Fault board_fault(const Position *p) {
-    if (!is_one_bit(kings(p) & p->ours) || !is_one_bit(kings(p) & p->theirs))
-        return "a board without exactly one king a side";
+    if (king_fault(p))
+        return king_fault(p);
     return pawns(p) & BACK_RANKS ? "a pawn on the first or last rank" : NULL;
 }
 

@@ -93,6 +93,15 @@ STOKER_API DecodeReport stoker_decode(const DecodeOptions *options, const uint8_
 // Returns 0 if there is none. For viriformat the cut must be at a multiple of four.
 STOKER_API size_t stoker_find_boundary(ChessFormat format, const uint8_t *bytes, size_t size);
 
+typedef struct {
+    const char *fault; // a description of what is wrong, or NULL
+    int rank;          // from 1 to 8 if the fault is in a rank, and otherwise 0
+} FenReport;
+
+// Read exactly a FEN's board and side to move, as a sample without labels. Unlike the decoders,
+// this allows pawns on the first and last ranks: a network can evaluate them.
+STOKER_API FenReport stoker_read_fen(const uint8_t *bytes, size_t size, ChessSample *sample);
+
 // Write entries `first` to `first + count` of the permutation of 0 to `size` that `seed` picks.
 STOKER_API void stoker_permutation(uint32_t size, uint64_t seed, uint32_t first, uint32_t count,
                                    uint32_t *indices);

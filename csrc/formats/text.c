@@ -204,3 +204,17 @@ size_t find_text_boundary(const uint8_t *bytes, size_t size) {
     take_line(&text);
     return at_end(&text) ? 0 : (size_t)(text.at - bytes);
 }
+
+FenReport stoker_read_fen(const uint8_t *bytes, size_t size, ChessSample *sample) {
+    Scanner text = {bytes, bytes + size};
+    Position position;
+    FenReport report = {take_board_and_side(&text, &position), 0};
+    if (!report.fault)
+        report.fault = at_end(&text) ? king_fault(&position) : BAD_SIDE;
+    if (!report.fault)
+        write_sample(sample, &position, (Label){NO_SCORE, NO_RESULT});
+    if (report.fault == BAD_BOARD)
+        for (report.rank = 8; bytes < text.at; bytes++)
+            report.rank -= *bytes == '/';
+    return report;
+}

@@ -7,16 +7,16 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
-from stoker.nnue.data.fen import inputs_of
 from stoker.nnue.export.evaluate import evaluate
 from stoker.nnue.export.file import write_net
 from stoker.nnue.export.layout import Constants
+from stoker.nnue.model.features import features_of
 from tests.nnue.export.nets import ARCHITECTURES, MIRRORED_TABLE, random_fens, random_net
 
 TABLE = " ".join(map(str, MIRRORED_TABLE))
 NET = random_net(ARCHITECTURES["everything"], Constants(qa=181, qc=2048, scale=300))
 FENS = random_fens()[::10]
-EXPECTED = "".join(f"{evaluate(NET, *inputs_of(fen))}\n" for fen in FENS)
+EXPECTED = "".join(f"{evaluate(NET, *features_of(fen))}\n" for fen in FENS)
 
 
 def run_eval(*arguments, input=None):
@@ -71,7 +71,7 @@ def test_lines_are_read_as_people_save_them(path, shape, encoding):
 def test_inputs_are_those_of_the_board():
     for fen in random_fens():
         board = chess.Board(fen)
-        for view, inputs in zip([board.turn, not board.turn], inputs_of(fen), strict=True):
+        for view, inputs in zip([board.turn, not board.turn], features_of(fen), strict=True):
             pieces = (board if view == chess.WHITE else board.mirror()).piece_map().items()
             expected = [384 * (not p.color) + 64 * (p.piece_type - 1) + s for s, p in pieces]
             assert sorted(inputs) == sorted(expected)
@@ -80,12 +80,12 @@ def test_inputs_are_those_of_the_board():
 @pytest.mark.parametrize(
     ("fen", "message"),
     [
-        ("hello", "8 ranks"),
-        ("4k3/8/8/8/8/8/8/4K3", "w or b after the board, found nothing"),
-        ("4k3/8/8/8/8/8/8/4K4 w", "8 squares on rank 1"),
-        ("4k3/8/8/8/8/7x/8/4K3 w", "8 squares on rank 3"),
-        ("8/8/8/8/8/8/8/3KK3 w", "one king a side, found 2 and 0"),
-        ("4k3/" + "pppppppp/" * 6 + "4K3 b", "at most 32 pieces, found 50"),
+        ("hello", "not eight ranks"),
+        ("4k3/8/8/8/8/8/8/4K3", "without w or b after its board"),
+        ("4k3/8/8/8/8/8/8/4K4 w", "eight squares (see rank 1)"),
+        ("4k3/8/8/8/8/7x/8/4K3 w", "eight squares (see rank 3)"),
+        ("8/8/8/8/8/8/8/3KK3 w", "one king a side: '8/8/8/8/8/8/8/3KK3 w'"),
+        ("4k3/" + "pppppppp/" * 6 + "4K3 b", "more than 32 pieces"),
     ],
 )
 def test_a_bad_fen_is_refused_with_its_line(path, fen, message):

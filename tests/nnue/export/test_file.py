@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from stoker.errors import WeightsError
-from stoker.nnue.data.fen import inputs_of
 from stoker.nnue.export.evaluate import evaluate
 from stoker.nnue.export.file import Description, read_description, read_net, write_net
 from stoker.nnue.export.layout import Constants, quantise
 from stoker.nnue.model.architecture import Architecture
+from stoker.nnue.model.features import features_of
 from tests.nnue.export.nets import ARCHITECTURES, random_net, random_weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -124,4 +124,4 @@ def test_a_version_1_net_evaluates_as_it_always_did():
     net = read_net(path, read_description(path))
     assert net.architecture == Architecture(8, "screlu", True, None, 2, True, (4, 4))
     for line in (FIXTURES / "version1.evals").read_text().splitlines():
-        assert evaluate(net, *inputs_of(line)) == int(line.split("|")[1])
+        assert evaluate(net, *features_of(line)) == int(line.split("|")[1])

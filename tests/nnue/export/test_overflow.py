@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from stoker.nnue.data.fen import inputs_of
 from stoker.nnue.export.overflow import find_overflow
 from stoker.nnue.model.architecture import Architecture
+from stoker.nnue.model.features import features_of
 from tests.nnue.export.nets import ARCHITECTURES, random_fens, random_net
 
 START = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w"
@@ -28,7 +28,7 @@ def test_no_net_clipped_as_usual_is_refused(name, sign):
 @pytest.mark.parametrize(("weight", "last_bias"), [(1000, 767), (-1000, -768)])
 def test_the_bound_is_exact_where_a_position_reaches_it(weight, last_bias):
     net = zero_net(ARCHITECTURES["buckets"])
-    net.arrays["input.weight"][2 * 768 + np.array(inputs_of(START)[0]), 5] = weight
+    net.arrays["input.weight"][2 * 768 + np.array(features_of(START)[0]), 5] = weight
     net.arrays["input.bias"][5] = last_bias
     assert find_overflow(net) is None
     net.arrays["input.bias"][5] += np.sign(weight)
@@ -39,7 +39,7 @@ def test_no_position_passes_the_bound():
     net = random_net(Architecture(8))
     net.arrays["input.weight"][:] = np.random.default_rng(0).integers(900, 1000, (768, 8))
     rows = net.arrays["input.weight"][:, 0].astype(int)
-    net.arrays["input.bias"][0] = 32768 - max(rows[inputs_of(f)[0]].sum() for f in random_fens())
+    net.arrays["input.bias"][0] = 32768 - max(rows[features_of(f)[0]].sum() for f in random_fens())
     assert "input.weight[:, 0]" in find_overflow(net)
 
 

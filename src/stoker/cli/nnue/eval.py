@@ -8,7 +8,6 @@ from typing import Any, cast, get_args
 import click
 
 from stoker.errors import DataError, WeightsError
-from stoker.nnue.data.fen import inputs_of
 from stoker.nnue.export.evaluate import evaluate
 from stoker.nnue.export.file import (
     FLOAT_SUFFIXES,
@@ -19,6 +18,7 @@ from stoker.nnue.export.file import (
 )
 from stoker.nnue.export.layout import Constants
 from stoker.nnue.model.architecture import Activation, Architecture, read_numbers
+from stoker.nnue.model.features import features_of
 from stoker.reading import lines_of
 
 
@@ -56,7 +56,7 @@ def command(net: Path, fens: tuple[str, ...], **options: Any) -> None:
     quantised = read_net(path, _describe(path, options))
     for place, fen in _positions(fens):
         try:
-            stm, nstm = inputs_of(fen)
+            stm, nstm = features_of(fen)
         except DataError as error:
             remedy = "Put each FEN in quotes" if fens else "Give one FEN a line"
             raise DataError(f"{place}: {error}. {remedy}.") from error

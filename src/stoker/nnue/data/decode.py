@@ -1,5 +1,6 @@
 """Call the C decoders. Their records are described in csrc/formats/formats_api.h."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -7,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import native
+from stoker.errors import DataError
+from stoker.messages import shorten
 from stoker.nnue.data.formats import Dialect, Format
 from stoker.nnue.data.settings import FilterSettings, Part, ReadingSettings
 
@@ -119,6 +122,21 @@ def find_boundary(format: Format, data: memoryview) -> int:
     library = native.load()
     pointer = library.ffi.from_buffer("uint8_t[]", data)
     return int(library.c.stoker_find_boundary(c_enum("format", format.name), pointer, len(data)))
+
+
+def read_fen(fen: str) -> Records:
+    """An array of one ChessSample, without labels.
+
+    Only the board and the side to move are read, so EPD and lines of text data will do too.
+    """
+    fields = " ".join(re.split(r"[\s|;,]+", fen.strip().strip("\"'"), maxsplit=2)[:2])
+    library, text, sample = native.load(), fields.encode(errors="replace"), empty_samples(1)
+    pointer = library.ffi.from_buffer("ChessSample[]", sample.data)
+    report = library.c.stoker_read_fen(text, len(text), pointer)
+    if report.fault:
+        found = _fault_text(report.fault) + (f" (see rank {report.rank})" if report.rank else "")
+        raise DataError(f"expected a position, found {found}: {shorten(fields)!r}")
+    return sample
 
 
 def empty_samples(count: int) -> Records:

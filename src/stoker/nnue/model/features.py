@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker import native
 from stoker.errors import ConfigError
+from stoker.nnue.data.decode import read_fen
 
 if TYPE_CHECKING:
     import torch
@@ -154,6 +155,13 @@ class Chess768(FeatureSet):
 
 
 BATCH_FEATURES: FeatureSet = Chess768()  # whose indices a BatchLoader gives
+
+
+def features_of(fen: str) -> tuple[list[int], list[int]]:
+    """A FEN's active features for the side to move and for the other side, as a batch has them."""
+    stm, nstm = np.empty((2, 1, BATCH_FEATURES.max_active), np.int16)
+    BATCH_FEATURES.write_indices(read_fen(fen), stm, nstm)
+    return stm[stm >= 0].tolist(), nstm[nstm >= 0].tolist()
 
 
 def look_up(table: tuple[Any, ...], indices: Indices) -> Indices:

@@ -6,9 +6,8 @@ from datetime import timedelta
 import torch
 
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.data.fen import inputs_of
 from stoker.nnue.model.architecture import Architecture
-from stoker.nnue.model.features import BATCH_FEATURES
+from stoker.nnue.model.features import BATCH_FEATURES, features_of
 from stoker.nnue.model.network import Network
 from stoker.terminal import format_count, format_table
 
@@ -52,6 +51,6 @@ def format_evaluations(network: Network, scale: float) -> str:
 def batch_of(fens: Sequence[str]) -> SparseBatch:
     inputs = torch.full((2, len(fens), BATCH_FEATURES.max_active), -1, dtype=torch.int16)
     for row, fen in enumerate(fens):
-        views = torch.tensor(inputs_of(fen))
+        views = torch.tensor(features_of(fen))
         inputs[:, row, : views.shape[1]] = views
     return SparseBatch(inputs[0], inputs[1], target=torch.zeros(len(fens)))

@@ -1,0 +1,24 @@
+"""`read_fen`, where it must differ from the decoder of text files."""
+
+import pytest
+
+from stoker.errors import DataError
+from stoker.nnue.data.decode import read_fen
+
+BOARD = "4k3/8/8/8/8/8/8/4K3"
+
+
+def test_pawns_may_stand_on_the_first_and_last_ranks():
+    [sample] = read_fen("P3k3/8/8/8/8/8/8/4K2p w")
+    assert sample["occupied"] == sum(1 << square for square in (4, 7, 56, 60))
+
+
+@pytest.mark.parametrize("shape", ["{},b,35", "'{} B'", "{}\xa0b", "{}|b|é", "\t{} ; b x y z\n"])
+def test_any_separator_will_do_and_later_fields_are_ignored(shape):
+    assert read_fen(shape.format(BOARD)).tobytes() == read_fen(f"{BOARD} b").tobytes()
+
+
+@pytest.mark.parametrize("side", ["w-", "white", "w\0", "\udcff"])
+def test_the_side_to_move_is_a_whole_field(side):
+    with pytest.raises(DataError, match="without w or b"):
+        read_fen(f"{BOARD} {side}")
