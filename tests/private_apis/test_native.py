@@ -1,0 +1,19 @@
+"""The private API that stoker.native uses. The test fails if it changes."""
+
+import sys
+import threading
+
+import pytest
+import torch
+
+from stoker.native import threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems use the thread pool")
+def test_gomp_parallel_in_libtorch(monkeypatch):
+    """Without it, run_in_threads silently falls back on a slower thread pool."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    team, ran_on = threads._openmp_team(), set()
+    assert team is not None
+    team(lambda: ran_on.add(threading.get_ident()))
+    assert len(ran_on) == 3

@@ -1,0 +1,107 @@
+"""The private or unstable APIs that stoker.weights uses. Each test fails if its API changes."""
+
+import io
+import os
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from stoker.errors import WeightsError
+from stoker.weights import VarBuilder, names
+
+
+@pytest.fixture
+def vit():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 2}
+    return transformers.ViTModel(transformers.ViTConfig(**sizes, num_hidden_layers=1))
+
+
+def test_tensor_make_subclass():
+    class Marked(nn.Parameter):
+        pass
+
+    data = torch.ones(2)
+    made = torch.Tensor._make_subclass(Marked, data, True)
+    assert (type(made), made.requires_grad, made.is_leaf) == (Marked, True, True)
+    assert made.data_ptr() == data.data_ptr()
+
+
+def test_module_parameters_and_buffers():
+    layer, weight, mean = nn.BatchNorm1d(2), nn.Parameter(torch.ones(2)), torch.ones(2)
+    assert (layer._parameters | layer._buffers).keys() == layer.state_dict().keys()
+    layer._parameters["weight"], layer._buffers["running_mean"] = weight, mean
+    assert layer.weight is weight
+    assert layer.running_mean is mean
+
+
+def test_multihead_attention_reset_parameters():
+    attention = nn.MultiheadAttention(4, 2)
+    nn.init.zeros_(attention.in_proj_weight)
+    nn.MultiheadAttention._reset_parameters(attention)
+    assert attention.in_proj_weight.any()
+
+
+def test_optimized_module_and_orig_mod():
+    compiled = torch.compile(nn.Linear(1, 1, bias=False), backend="eager")
+    assert isinstance(compiled, sys.modules["torch._dynamo.eval_frame"].OptimizedModule)
+    assert list(compiled.state_dict()) == ["_orig_mod.weight"]
+
+
+def test_weak_id_key_dictionary():
+    table, kept, dropped = WeakIdKeyDictionary(), torch.ones(2), torch.ones(2)
+    assert [table.setdefault(key, n) for n, key in enumerate([kept, dropped, kept])] == [0, 1, 0]
+    del dropped
+    assert len(table) == 1
+
+
+def torch_save(content, **options):
+    torch.save(content, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (torch_save({"w": os.getcwd}), r"wants to run code \(\w+\.getcwd\)"),
+        (torch_save({"w": 1}, pickle_protocol=4), "default pickle protocol"),
+    ],
+    ids=["GLOBAL", "Unsupported operand"],
+)
+def test_text_of_torch_load_errors(tmp_path, content, message):
+    (tmp_path / "w.pt").write_bytes(content)
+    with pytest.raises(WeightsError, match=message):
+        VarBuilder.open(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_text_of_torch_load_error_for_torchscript(tmp_path):
+    torch.jit.trace(nn.Linear(1, 1), torch.ones(1)).save(tmp_path / "w.pt")
+    with pytest.raises(WeightsError, match="is a TorchScript program"):
+        VarBuilder.open(tmp_path)
+
+
+def test_text_of_torch_load_error_for_the_format_before_zip(tmp_path):
+    """Only newer versions of torch refuse the format."""
+    torch.save({"w": torch.ones(1)}, tmp_path / "w.pt", _use_new_zipfile_serialization=False)
+    try:
+        assert VarBuilder.open(tmp_path).names() == ["w"]
+    except WeightsError as error:
+        assert "a file from before torch 1.6" in str(error)
+
+
+def test_transformers_conversion_mapping_and_core_model_loading(vit):
+    """load_weights ignores a failure of this function, so it is called directly."""
+    old = "encoder.layer.0.attention.attention.query.weight"
+    [new] = names._transformers_renames(vit, [old]).values()
+    assert new != old
+    assert new in vit.state_dict()
+
+
+def test_transformers_init_weights(vit):
+    token = vit.embeddings.cls_token = nn.Parameter(torch.full((1, 1, 4), torch.nan))
+    vit._init_weights(vit.embeddings)
+    assert token.isfinite().all()
