@@ -1,4 +1,4 @@
-// What Python asks of a library before it trusts it.
+// The checks that Python makes before it uses a build of the library.
 //
 // cffi parses every *_api.h, so these headers hold only declarations, integer #defines and enums.
 #pragma once

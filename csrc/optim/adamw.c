@@ -1,13 +1,13 @@
-// A block is read, stepped and written while it is in the first-level cache, so a step crosses
+// A block is read, stepped and written while it is in the L1 cache, so a step crosses
 // main memory once.
 #include "optim/adamw_api.h"
 
 #include "optim/halves.h"
 #include "optim/lanes.h"
 
-// optim/moments.py and optim/twin.py give the reasons for these.
-enum { BLOCK = 256, M_TOP = 127, R_TOP = 255 };
-#define LEAST_M_SCALE 0x1p-80f
+// optim/moments.py and optim/step.py give the reasons for these.
+enum { BLOCK = 256, MAX_M_CODE = 127, MAX_R_CODE = 255 };
+#define MIN_M_SCALE 0x1p-80f
 #define GRADIENT_LIMIT 0x1p63f
 #define INDEX_STRIDE 0xc13fa9a9u
 #define CODE_STRIDE 0x9e3779b9u
@@ -130,26 +130,26 @@ INLINE void prefetch(const StokerAdamwUpdate *update, int64_t index) {
     __builtin_prefetch((const void *)((uintptr_t)update->v + index));
 }
 
-// The magnitude of the code for `x`, which is not negative. `factor` is top^2 over the scale.
-INLINE Floats code_of(Floats x, float factor, Floats dither, float top) {
-    return minimum(square_root(x * factor) + dither, broadcast(top));
+// The magnitude of the code for `x`, which is not negative. `factor` is max_code^2 / scale.
+INLINE Floats code_of(Floats x, float factor, Floats dither, float max_code) {
+    return minimum(square_root(x * factor) + dither, broadcast(max_code));
 }
 
 INLINE void encode(const StokerAdamwUpdate *update, Span span, const Block *m, const Block *r) {
     const float m_scale = update->m_scales[span.first / BLOCK];
     const float r_scale = update->r_scales[span.first / BLOCK];
-    const float m_factor = m_scale > 0 ? M_TOP * M_TOP / m_scale : 0;
-    const float r_factor = r_scale > 0 ? R_TOP * R_TOP / r_scale : 0;
+    const float m_factor = m_scale > 0 ? MAX_M_CODE * MAX_M_CODE / m_scale : 0;
+    const float r_factor = r_scale > 0 ? MAX_R_CODE * MAX_R_CODE / r_scale : 0;
     Bits noise = lane_numbers() * INDEX_STRIDE + first_noise(update, span, CODE_STRIDE);
     Codes m_codes, r_codes;
     for (int i = 0; i < VECTORS; i++, noise += LANES * INDEX_STRIDE) {
         prefetch(update, span.first + PREFETCH_DISTANCE + i * LANES);
         const Floats dither = to_floats((Ints)(noise >> 8)) * 0x1p-24f;
-        const Floats m_code = code_of(absolute(m->vectors[i]), m_factor, dither, M_TOP);
-        const Floats r_code = code_of(r->vectors[i], r_factor, dither, R_TOP);
-        const Floats least_r_code = (Floats)((r->vectors[i] > 0) & (Ints)broadcast(1));
+        const Floats m_code = code_of(absolute(m->vectors[i]), m_factor, dither, MAX_M_CODE);
+        const Floats r_code = code_of(r->vectors[i], r_factor, dither, MAX_R_CODE);
+        const Floats min_r_code = (Floats)((r->vectors[i] > 0) & (Ints)broadcast(1));
         m_codes.vectors[i] = truncated(with_sign_of(m->vectors[i], m_code));
-        r_codes.vectors[i] = truncated(maximum(r_code, least_r_code));
+        r_codes.vectors[i] = truncated(maximum(r_code, min_r_code));
     }
     write_codes(update->m, span, &m_codes);
     write_codes(update->v, span, &r_codes);
@@ -160,8 +160,8 @@ INLINE void step_8bit(const StokerAdamwUpdate *update, Span span, float *weights
     const StokerAdamwCoefficients c = update->coefficients;
     float *m_scale = update->m_scales + span.first / BLOCK;
     float *r_scale = update->r_scales + span.first / BLOCK;
-    const float m_unit = *m_scale * (1.0f / (M_TOP * M_TOP));
-    const float r_unit = *r_scale * (1.0f / (R_TOP * R_TOP));
+    const float m_unit = *m_scale * (1.0f / (MAX_M_CODE * MAX_M_CODE));
+    const float r_unit = *r_scale * (1.0f / (MAX_R_CODE * MAX_R_CODE));
     char m_copy[BLOCK], r_copy[BLOCK];
     const char *m_codes = read_codes(update->m, span, m_copy);
     const char *r_codes = read_codes(update->v, span, r_copy);
@@ -179,7 +179,7 @@ INLINE void step_8bit(const StokerAdamwUpdate *update, Span span, float *weights
         largest_r = maximum(largest_r, new.r);
     }
     const float new_m_scale = largest_lane(largest_m);
-    *m_scale = new_m_scale < LEAST_M_SCALE ? 0 : new_m_scale;
+    *m_scale = new_m_scale < MIN_M_SCALE ? 0 : new_m_scale;
     *r_scale = largest_lane(largest_r);
     encode(update, span, &m, &r);
 }

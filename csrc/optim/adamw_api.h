@@ -1,6 +1,6 @@
 // One step of AdamW for many tensors, each with 8-bit or float32 moments.
 //
-// optim/moments.py defines the 8-bit format, and optim/twin.py is the same step in plain PyTorch.
+// optim/moments.py defines the 8-bit format, and optim/step.py has the PyTorch reference.
 #pragma once
 
 #include <stdint.h>
@@ -18,7 +18,7 @@ typedef struct {
     uint32_t step; // chooses the dither
 } StokerAdamwCoefficients;
 
-// A contiguous run of one parameter's elements. optim/update.py packs these records.
+// A contiguous range of one parameter. pack() in optim/step.py lists these fields in order.
 typedef struct {
     void *weights;              // need not be aligned
     const void *gradient;       // need not be aligned
@@ -32,6 +32,6 @@ typedef struct {
 } StokerAdamwUpdate;
 
 // Step the blocks from `begin` up to `end`, counted through all the records. Blocks are
-// independent, so threads may share them out in any way. It cannot fail.
+// independent, so threads may divide them in any way. It cannot fail.
 STOKER_API void stoker_adamw_step(const StokerAdamwUpdate *updates, int64_t count, int64_t begin,
                                   int64_t end);

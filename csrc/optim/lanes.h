@@ -23,7 +23,7 @@ INLINE Bits lane_numbers(void) {
     return numbers;
 }
 
-// No lane may be negative or NaN: the others are ordered as their bits are.
+// No lane may be negative or NaN, so that the lanes can be compared as integers.
 INLINE float largest_lane(Floats x) {
     int32_t lanes[LANES], largest = 0;
     memcpy(lanes, &x, sizeof lanes);

@@ -84,7 +84,7 @@ def test_no_python_and_a_broken_one(scratch):
 
 
 def test_the_self_test_catches_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr("stoker.optim.cpu.step", lambda updates: None)
+    monkeypatch.setattr("stoker.optim.adamw.cpu_step", lambda updates: None)
     with pytest.raises(ArithmeticError, match="100% off"):
         list(probes.kernels())
 

@@ -11,7 +11,7 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def cpu_as_a_card(monkeypatch):
+def cpu_as_a_gpu(monkeypatch):
     monkeypatch.setattr(gpu, "_TRITON_DEVICES", ("cpu",))
     monkeypatch.setattr(gpu, "_choices", {})
 
@@ -46,13 +46,13 @@ def test_a_failure_warns_once_with_its_reason():
     )
 
 
-def test_without_triton_the_twin_runs(monkeypatch):
+def test_without_triton_the_reference_runs(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(StokerWarning, match="Triton could not be imported"):
         assert not gpu.Kernel("Sum", pytest.fail).runs_on(CPU)
 
 
-def test_other_devices_take_the_twin_in_silence():
+def test_other_devices_take_the_reference_without_a_warning():
     with warnings.catch_warnings(action="error"):
         choice = gpu.Kernel("Sum", pytest.fail).choice(torch.device("mps"))
     assert str(choice) == "Sum on mps: plain PyTorch"

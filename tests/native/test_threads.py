@@ -7,17 +7,17 @@ import torch
 from stoker.native import run_in_threads, threads
 
 
-@pytest.fixture(params=["torch's", "our own"], autouse=True)
-def whose(request, monkeypatch):
-    if request.param == "our own":
-        monkeypatch.setattr(threads, "_torchs_team", lambda: None)
+@pytest.fixture(params=["openmp", "pool"], autouse=True)
+def backend(request, monkeypatch):
+    if request.param == "pool":
+        monkeypatch.setattr(threads, "_openmp_team", lambda: None)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield request.param
     torch.set_num_threads(before)
 
 
-def test_tasks_run_side_by_side(whose):
+def test_tasks_run_in_parallel(backend):
     barrier = threading.Barrier(3, timeout=60)
 
     def task(index):
@@ -25,7 +25,7 @@ def test_tasks_run_side_by_side(whose):
         return threading.current_thread().name
 
     ours = [name for name in run_in_threads(task, 3) if name.startswith("stoker")]
-    assert len(ours) == (0 if whose == "torch's" and sys.platform == "linux" else 2)
+    assert len(ours) == (0 if backend == "openmp" and sys.platform == "linux" else 2)
 
 
 @pytest.mark.parametrize("count", [1, 2, 7])

@@ -16,7 +16,7 @@ def test_other_devices_get_an_ordinary_move():
     assert send(tensor, "meta").is_meta
 
 
-def test_the_order_of_a_transfer_to_a_made_up_card(monkeypatch):
+def test_the_order_of_a_transfer_to_a_mock_gpu(monkeypatch):
     calls = []
 
     @dataclass
@@ -38,7 +38,7 @@ def test_the_order_of_a_transfer_to_a_made_up_card(monkeypatch):
         yield
         streams.pop()
 
-    class Card(TorchFunctionMode):
+    class MockGpu(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             kwargs = dict(kwargs or {})
             if kwargs.pop("pin_memory", False):
@@ -55,7 +55,7 @@ def test_the_order_of_a_transfer_to_a_made_up_card(monkeypatch):
         torch.Tensor, "record_stream", lambda _, s: calls.append(f"keep for {s.name}")
     )
     original = torch.arange(3)
-    with Card():
+    with MockGpu():
         under_way = Transfer([original], "cuda")
         original.zero_()
         assert calls == ["pin", "copy on side, {'non_blocking': True}"]
@@ -64,7 +64,7 @@ def test_the_order_of_a_transfer_to_a_made_up_card(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_no_buffer_is_reused_while_a_busy_card_needs_it():
+def test_no_buffer_is_reused_while_a_busy_gpu_needs_it():
     host, sums = torch.empty(1 << 18, dtype=torch.int32), []
     send(host, "cuda")
     with never_waiting():

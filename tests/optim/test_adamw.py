@@ -42,13 +42,13 @@ def test_takes_adamws_arguments():
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize(("state_bits", "most_drift"), [(32, 1e-5), (8, 0.02)])
-def test_follows_adamw(settings, state_bits, most_drift):
+@pytest.mark.parametrize(("state_bits", "max_drift"), [(32, 1e-5), (8, 0.02)])
+def test_follows_adamw(settings, state_bits, max_drift):
     ours = train(AdamW8bit(parameters(), state_bits=state_bits, **settings), 30)
-    assert drift(ours, train(AdamW(parameters(), **settings), 30), parameters()) < most_drift
+    assert drift(ours, train(AdamW(parameters(), **settings), 30), parameters()) < max_drift
 
 
-def test_only_large_tensors_in_8bit_groups_are_coded():
+def test_only_large_tensors_in_8bit_groups_get_8bit_state():
     large, small, exempt = parameters([(1024, 65), (4095,), (1024, 65)])
     state = train(
         AdamW8bit([{"params": [large, small]}, {"params": exempt, "state_bits": 32}]), 1
@@ -195,16 +195,18 @@ def test_bad_settings_are_refused_by_name(setting):
         AdamW8bit([{"params": parameters([(3,)]), **setting}])
 
 
-@pytest.mark.parametrize("fault", ["sparse", "float64", "complex64", "resizing"])
-def test_bad_tensors_are_refused_before_anything_moves(fault):
+@pytest.mark.parametrize("problem", ["sparse", "float64", "complex64", "resizing"])
+def test_bad_tensors_are_refused_before_anything_moves(problem):
     good, bad = parameters([(5000,), (4, 4)])
     optimizer = AdamW8bit([("good", good), ("bad", bad)])
     set_gradients(optimizer, 0)
-    if fault == "sparse":
+    if problem == "sparse":
         bad.grad = bad.grad.to_sparse()
     else:
-        bad.data = torch.zeros(5, 4) if fault == "resizing" else bad.data.to(getattr(torch, fault))
-    with pytest.raises(ConfigError, match=fault) as refusal:
+        bad.data = (
+            torch.zeros(5, 4) if problem == "resizing" else bad.data.to(getattr(torch, problem))
+        )
+    with pytest.raises(ConfigError, match=problem) as refusal:
         optimizer.step()
     assert "parameter 'bad'" in str(refusal.value)
     assert torch.equal(good, flat(parameters([(5000,)])))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from stoker.optim import paths
+from stoker.optim import adamw
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-# Whole blocks, a short last block, the least 8-bit size and one less, a scalar, and nothing.
+# Whole blocks, a short last block, the smallest 8-bit size and one less, a scalar, and nothing.
 SHAPES = [(64, 128), (5001,), (4096,), (4095,), (3, 7), (), (0, 5)]
 
 
@@ -30,10 +30,10 @@ def set_gradients(optimizer, step):
 
 
 def train(optimizer, steps, path=None):
-    """Take `steps` (a count or a range), on `path` if given, or else on the usual one."""
+    """Take `steps` (a count or a range), on `path` if given, or else on the default one."""
     with pytest.MonkeyPatch.context() as patch:
         if path:
-            patch.setattr(paths, "_path_for", lambda device: path)
+            patch.setattr(adamw, "_path_for", lambda device: path)
         for step in range(steps) if isinstance(steps, int) else steps:
             set_gradients(optimizer, step)
             optimizer.step()
@@ -66,7 +66,7 @@ def assert_identical(found, expected):
 
 
 def assert_agree(found, expected):
-    """Two snapshots, a step after the same state, differ only where a rounding was tipped."""
+    """Two snapshots, a step after the same state, differ only by an occasional rounding."""
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.keys() == theirs.keys()
         for key, value in ours.items():

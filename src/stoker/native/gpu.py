@@ -1,8 +1,8 @@
-"""Whether a Triton kernel or its PyTorch twin runs on a device.
+"""Choose between a Triton kernel and its PyTorch reference, for each device.
 
-Triton is optional, and a kernel may meet a card or a compiler that it has never met. So each
-checks itself against its twin when it is first used on a device, and the twin takes over if it
-cannot compile or disagrees.
+Triton is optional, and a kernel may run on a GPU or a compiler that it was never tested with. So
+each is compared with its reference on first use, and the reference is used instead if the kernel
+can't compile or disagrees.
 """
 
 import warnings
@@ -20,12 +20,12 @@ _TRITON_DEVICES = ("cuda",)  # ROCm's devices have this type too
 
 @dataclass(frozen=True)
 class Choice:
-    """Which path does a kernel's work on a device. As text, it is a line for a log."""
+    """Whether Triton or the reference runs on a device. `str` gives a line for a log."""
 
     kernel: str
     device: torch.device
-    triton_version: str | None = None  # None where the twin runs
-    problem: str | None = None  # why it does, on a device that Triton serves
+    triton_version: str | None = None  # None where the reference runs
+    problem: str | None = None  # why Triton isn't used, on a device that it supports
 
     def __str__(self) -> str:
         path = f"Triton {self.triton_version}" if self.triton_version else "plain PyTorch"
@@ -35,10 +35,10 @@ class Choice:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A Triton kernel, known by what it serves.
+    """A Triton kernel, named for the class that uses it.
 
-    `self_check(device)` runs the kernel and its twin on a small input, and raises if they differ.
-    It imports the kernel's module itself, and leaves torch's global random generators alone.
+    `self_check(device)` raises if the kernel and its reference differ on a small input.
+    It imports the kernel's module itself, and leaves torch's global RNGs alone.
     It runs outside the caller's modes, such as no_grad, autocast and activation checkpointing.
     """
 
@@ -89,7 +89,7 @@ def choices() -> list[Choice]:
 
 
 def _summary(error: BaseException) -> str:
-    """One line. Triton's errors quote the kernel's source, and end in what went wrong."""
+    """One line. Triton's errors quote the kernel's source, and end with the cause."""
     while error.__cause__:
         error = error.__cause__
     lines = str(error).strip().splitlines() or [""]

@@ -26,16 +26,17 @@ class Library:
     """One build. `c` holds the functions and constants of the `csrc/**/*_api.h` headers."""
 
     isa: str
-    ffi: Any  # a cffi.FFI, whose stubs know nothing of the structs that it makes
+    ffi: Any  # a cffi.FFI; Any, because its type stubs don't cover struct fields
     c: Any
 
     def pointer(self, ctype: str, address: int) -> Any:
         """A `ctype *` to memory that the caller keeps alive, such as a tensor's `data_ptr()`."""
         return self.ffi.cast(f"{ctype} *", address)
 
-    def dtype(self, struct_name: str) -> "np.dtype[Any]":
+    @staticmethod
+    def dtype(struct_name: str) -> "np.dtype[Any]":
         """The NumPy dtype with the layout of a struct in the headers. Pointers are addresses."""
-        return _dtype(self.ffi.typeof(struct_name))
+        return _dtype(_interface().typeof(struct_name))
 
 
 def load() -> Library:
@@ -86,7 +87,7 @@ def _library_path(isa: str) -> str | None:
 
 @cache
 def _interface() -> FFI:
-    """Declare to cffi what the headers declare to C, less what only a preprocessor understands."""
+    """Parse the headers with cffi, without the preprocessor lines that it doesn't support."""
     ffi = FFI()
     for header in _installed():
         if header.name.endswith("_api.h"):

@@ -1,8 +1,8 @@
-"""Worker threads for C calls. cffi releases the GIL during each, so they run side by side.
+"""Worker threads for C calls. cffi releases the GIL during each, so they run in parallel.
 
-The library has no threads of its own: a second OpenMP runtime beside torch's can crash. And after
-each operation torch's workers spin for milliseconds, on the cores that any other threads would
-need. So where they can be reached, the calls are made on those same workers.
+The library has no threads of its own, since a second OpenMP runtime beside torch's can crash. After
+each operation torch's workers spin for milliseconds, on the cores that other threads would need.
+So the calls run on torch's own OpenMP workers where possible, and on a thread pool otherwise.
 """
 
 import os
@@ -16,13 +16,13 @@ from typing import Any, TypeVar
 from cffi import FFI
 
 T = TypeVar("T")
-Team = Callable[[Callable[[], None]], None]  # calls its argument on each of its threads
+Team = Callable[[Callable[[], None]], None]  # calls a function on each thread of an OpenMP team
 
-_MOST_THREADS = 1024  # a pool starts a thread only when all of its others are busy
+MAX_THREADS = 1024  # a pool starts a thread only when all of its others are busy
 
 
 def run_in_threads(task: Callable[[int], T], count: int) -> list[T]:
-    """Return `[task(0), ..., task(count - 1)]`, computed side by side. None may wait for another.
+    """Return `[task(0), ..., task(count - 1)]`, computed in parallel. None may wait for another.
 
     It returns or raises only once all have ended, since they may use the caller's memory.
     """
@@ -35,16 +35,16 @@ def run_in_threads(task: Callable[[int], T], count: int) -> list[T]:
         for index in waiting:
             results[index] = task(index)
 
-    if team := _torchs_team():
+    if team := _openmp_team():
         team(work)
     else:
-        _on_own_threads(work, count)
+        _run_in_pool(work, count)
     return [results[index] for index in range(count)]
 
 
 @cache
-def _torchs_team() -> Team | None:
-    """torch's OpenMP threads, by way of the entry point that gcc's `omp parallel` compiles to."""
+def _openmp_team() -> Team | None:
+    """torch's OpenMP threads, through the entry point that gcc's `omp parallel` compiles to."""
     import torch
 
     if sys.platform != "linux" or "backend: OpenMP" not in torch.__config__.parallel_info():
@@ -55,7 +55,7 @@ def _torchs_team() -> Team | None:
     try:
         runtime = ffi.dlopen(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         entry = ffi.callback("void(void *)", lambda handle: _catching(*ffi.from_handle(handle)))
-    except (OSError, MemoryError):  # the second, where the system forbids callbacks
+    except (OSError, MemoryError):  # cffi raises MemoryError if the system forbids callbacks
         return None
     if not hasattr(runtime, "GOMP_parallel"):
         return None
@@ -73,11 +73,11 @@ def _torchs_team() -> Team | None:
 def _catching(work: Callable[[], None], errors: list[BaseException]) -> None:
     try:
         work()
-    except BaseException as error:  # it can't pass through C
+    except BaseException as error:  # an exception can't propagate through C
         errors.append(error)
 
 
-def _on_own_threads(work: Callable[[], None], count: int) -> None:
+def _run_in_pool(work: Callable[[], None], count: int) -> None:
     others = [_pool(os.getpid()).submit(work) for _ in range(1, count)]
     try:
         work()
@@ -90,4 +90,4 @@ def _on_own_threads(work: Callable[[], None], count: int) -> None:
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool for each process, because a forked child inherits no threads."""
-    return ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix=f"stoker-{process}")
+    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix=f"stoker-{process}")

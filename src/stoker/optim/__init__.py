@@ -1,4 +1,4 @@
-"""AdamW with a quarter of the state."""
+"""AdamW with 8-bit moments: a quarter of the optimizer state."""
 
 from stoker.optim.adamw import AdamW8bit
 

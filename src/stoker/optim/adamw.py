@@ -1,6 +1,7 @@
-"""The optimizer that users see."""
+"""AdamW8bit, and the choice of a kernel for each parameter."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import overload
 
@@ -8,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
-from stoker.optim import convert as conversion
-from stoker.optim import moments, paths
+from stoker.optim import convert, gpu, moments
 from stoker.optim.moments import Moments, State
-from stoker.optim.options import Group, check_options, check_tensors
-from stoker.optim.step import Coefficients, Update
+from stoker.optim.options import ParamGroup, check_options, check_tensors
+from stoker.optim.step import Coefficients, Update, cpu_step, reference_step, split_update
 
 
 class AdamW8bit(Optimizer):
@@ -57,7 +57,7 @@ class AdamW8bit(Optimizer):
         check_options(defaults)
         super().__init__(params, defaults)
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else
             check_options(self.defaults | param_group)
         super().add_param_group(param_group)
@@ -69,7 +69,7 @@ class AdamW8bit(Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update each parameter that has a gradient. A step that is refused changes none."""
+        """Update each parameter that has a gradient. If it raises, no parameter changes."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         # The kernels work on addresses, which torch.compile cannot trace.
@@ -78,14 +78,14 @@ class AdamW8bit(Optimizer):
 
     @torch.no_grad()
     def _step(self) -> None:
-        due = [each for group in self.param_groups for each in self._updates(group)]
-        paths.step([update for _, update in due])
-        for state, _ in due:
+        pending = [each for group in self.param_groups for each in self._updates(group)]
+        _dispatch([update for _, update in pending])
+        for state, _ in pending:
             state["step"] += 1
         # Autograd did not see the kernels write, and must still notice a graph that is now stale.
-        torch.autograd.graph.increment_version([update.weights for _, update in due])
+        torch.autograd.graph.increment_version([update.weights for _, update in pending])
 
-    def _updates(self, group: Group) -> Iterator[tuple[State, Update]]:
+    def _updates(self, group: ParamGroup) -> Iterator[tuple[State, Update]]:
         coefficients_at = cache(partial(Coefficients.of, group))
         # A parameter that is listed twice must not be given to two threads.
         for parameter in {id(each): each for each in group["params"]}.values():
@@ -102,10 +102,10 @@ class AdamW8bit(Optimizer):
         """
         states: dict[Tensor, State] = {}
 
-        # torch would cast codes and scales to the parameter's dtype, so the states go round it:
-        # out after the user's own pre-hooks, and in before their post-hooks.
+        # torch would cast codes and scales to the parameter's dtype, so the states bypass it: they
+        # are taken out after the user's own pre-hooks, and put in before their post-hooks.
         def take_out(_: Optimizer, saved: StateDict) -> StateDict:
-            groups, converted = conversion.convert_state_dict(saved, self.param_groups)
+            groups, converted = convert.convert_state_dict(saved, self.param_groups)
             states.update(converted)
             return {"state": {}, "param_groups": groups}
 
@@ -119,16 +119,43 @@ class AdamW8bit(Optimizer):
 
     def float32_state_dict(self) -> StateDict:
         """A copy of the state that `torch.optim.AdamW.load_state_dict` takes."""
-        return conversion.to_torch(self.state_dict(), self.param_groups)
+        return convert.to_torch(self.state_dict(), self.param_groups)
 
 
-def _moments_for(group: Group, parameter: Tensor, state: State) -> Moments:
-    """The state's tensors, as the kernels need them. Users can edit state, and C trusts it."""
+def _moments_for(group: ParamGroup, parameter: Tensor, state: State) -> Moments:
+    """The state's tensors, as the kernels need them. Users can edit state; C can't check it."""
     layout, device = moments.layout_of(parameter, group["state_bits"]), parameter.device
     if not state:
         state.update(step=0, **moments.zeros(layout, device))
     elif not moments.fits(state, layout, device):
-        converted = conversion.convert_state(state, group, parameter)
+        converted = convert.convert_state(state, group, parameter)
         state.clear()
         state.update(converted)
     return [state[key] for key in layout]
+
+
+def _dispatch(updates: Sequence[Update]) -> None:
+    """Give each update to the fastest path that can take it: C, Triton or the reference."""
+    by_device: defaultdict[torch.device, list[Update]] = defaultdict(list)
+    for update in updates:
+        weights, gradient = update.weights, update.gradient
+        if not (_has_memory(weights) and _has_memory(gradient)):
+            reference_step([update])
+        elif weights.is_contiguous() and gradient.is_contiguous():
+            by_device[weights.device].append(update)
+        else:
+            for chunk in split_update(update):
+                _path_for(weights.device)([chunk])
+    for device, contiguous in by_device.items():
+        _path_for(device)(contiguous)
+
+
+def _path_for(device: torch.device) -> Callable[[Sequence[Update]], None]:
+    if device.type == "cpu":
+        return cpu_step
+    return gpu.step if gpu.KERNEL.runs_on(device) else reference_step
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Fake and meta tensors have no address, nor have the zeros that some backward passes give."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.data_ptr() != 0

@@ -1,6 +1,6 @@
-"""Saved state: check it, convert it to the form a parameter needs, and give it back to torch."""
+"""Check saved optimizer state, and convert it: from torch or bitsandbytes, and back to torch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,12 @@ from torch.optim.optimizer import StateDict
 
 from stoker.errors import CheckpointError, ConfigError
 from stoker.optim import moments
-from stoker.optim.moments import FORMAT_VERSION, Layout, State
-from stoker.optim.options import Group, check_options, describe
-from stoker.optim.sources import open_source
+from stoker.optim.moments import FORMAT_VERSION, State, StateLayout
+from stoker.optim.options import ParamGroup, check_options, describe
+from stoker.optim.step import flat_chunk
 
 _OWN_OPTIONS = ("state_bits", "state_version")
-# These say how another implementation ran, or are settings of bitsandbytes' other optimizers.
+# Implementation switches of torch's AdamW, and settings of bitsandbytes' other optimizers.
 _IGNORED_OPTIONS = (
     "foreach",
     "fused",
@@ -27,12 +27,17 @@ _IGNORED_OPTIONS = (
 )
 _ADVICE = "Build the optimizer as it was when the state was saved, or start with a fresh one."
 
+MomentReader = Callable[[slice], tuple[Tensor, Tensor]]  # m and v of a chunk, in float32
+
+_BITSANDBYTES_WRAPPER = "__bnb_optimizer_quant_state__"  # holds all but the step, from 0.49.2
+_BITSANDBYTES_BLOCKS = (256, 2048)  # from 0.44.0, and before. The size is not stored.
+
 
 def convert_state_dict(
-    saved: StateDict, groups: Sequence[Group]
-) -> tuple[list[Group], dict[Tensor, State]]:
+    saved: StateDict, groups: Sequence[ParamGroup]
+) -> tuple[list[ParamGroup], dict[Tensor, State]]:
     """The saved groups' settings, and a copy of each parameter's state on its device."""
-    _check_outline(saved, groups)
+    _check_structure(saved, groups)
     settings = [
         _settings(theirs, ours) for theirs, ours in zip(saved["param_groups"], groups, strict=True)
     ]
@@ -45,7 +50,7 @@ def convert_state_dict(
     return settings, states
 
 
-def convert_state(state: object, group: Group, parameter: Tensor) -> State:
+def convert_state(state: object, group: ParamGroup, parameter: Tensor) -> State:
     """A copy of any known optimizer's state for the parameter, in the form its group asks for."""
     try:
         if not isinstance(state, Mapping):
@@ -57,26 +62,22 @@ def convert_state(state: object, group: Group, parameter: Tensor) -> State:
         raise CheckpointError(f"{where}: {error}. {_ADVICE}") from None
 
 
-def to_torch(saved: StateDict, groups: Sequence[Group]) -> StateDict:
+def to_torch(saved: StateDict, groups: Sequence[ParamGroup]) -> StateDict:
+    """A copy of a `state_dict` in the form that `torch.optim.AdamW` loads."""
     states = {}
-    for key, group, parameter in _parameters(saved, groups):
-        if saved["state"].get(key):
-            state = convert_state(saved["state"][key], group | {"state_bits": 32}, parameter)
-            states[key] = state | {"step": torch.tensor(float(state["step"]), device="cpu")}
+    for saved_group, group in zip(saved["param_groups"], groups, strict=True):
+        for key, parameter in zip(saved_group["params"], group["params"], strict=True):
+            if state := saved["state"].get(key):
+                state = convert_state(state, group | {"state_bits": 32}, parameter)
+                states[key] = state | {"step": torch.tensor(float(state["step"]), device="cpu")}
     settings = [_without(group, _OWN_OPTIONS) for group in saved["param_groups"]]
     return {"state": states, "param_groups": settings}
 
 
-def _parameters(saved: StateDict, groups: Sequence[Group]) -> Iterator[tuple[int, Group, Tensor]]:
-    for saved_group, group in zip(saved["param_groups"], groups, strict=True):
-        for key, parameter in zip(saved_group["params"], group["params"], strict=True):
-            yield key, group, parameter
-
-
-def _check_outline(saved: StateDict, groups: Sequence[Group]) -> None:
+def _check_structure(saved: StateDict, groups: Sequence[ParamGroup]) -> None:
     try:
         keys = [list(group["params"]) for group in saved["param_groups"]]
-        strays = saved["state"].keys() - {key for group in keys for key in group}
+        unlisted = saved["state"].keys() - {key for group in keys for key in group}
     except (AttributeError, LookupError, TypeError):
         raise CheckpointError(
             "Expected an optimizer's state, with 'state' and 'param_groups', but found the keys "
@@ -88,14 +89,14 @@ def _check_outline(saved: StateDict, groups: Sequence[Group]) -> None:
             f"The optimizer's groups hold {expected} parameters, but the saved ones hold {found}. "
             f"{_ADVICE}"
         )
-    if strays:
+    if unlisted:
         raise CheckpointError(
-            f"The optimizer state has an entry {min(map(repr, strays))} that none of its groups "
+            f"The optimizer state has an entry {min(map(repr, unlisted))} that none of its groups "
             "lists. Pass what state_dict() returned, with its keys unchanged."
         )
 
 
-def _settings(saved: Group, ours: Group) -> Group:
+def _settings(saved: ParamGroup, ours: ParamGroup) -> ParamGroup:
     version = saved.get("state_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise CheckpointError(
@@ -110,19 +111,21 @@ def _settings(saved: Group, ours: Group) -> Group:
     return settings | {"betas": tuple(settings["betas"])}
 
 
-def _copy_moments(state: Mapping[str, Any], parameter: Tensor, layout: Layout) -> dict[str, Tensor]:
-    source = open_source(state, parameter)
+def _copy_moments(
+    state: Mapping[str, Any], parameter: Tensor, layout: StateLayout
+) -> dict[str, Tensor]:
+    read = _reader_for(state, parameter)
     copy = moments.zeros(layout, parameter.device)
     # Codes are copied as they are: decoding and encoding again need not give the same bits.
     same_form = layout.keys() <= state.keys()
     for chunk in moments.chunks(parameter.numel()):
-        m, v = source(chunk)
+        m, v = read(chunk)
         if not (m.is_meta or (m.isfinite() & v.isfinite() & (v >= 0)).all()):
             raise CheckpointError(
                 "expected finite moments, but found NaN, inf or a negative square"
             )
         if not same_form:
-            part = moments.part_of(list(copy.values()), chunk)
+            part = moments.chunk_of(list(copy.values()), chunk)
             moments.write(part, m.to(parameter.device), v.to(parameter.device))
     if same_form:
         for key, tensor in copy.items():
@@ -139,5 +142,75 @@ def _step_of(state: Mapping[str, Any]) -> int:
     return int(step)
 
 
-def _without(group: Group, keys: Sequence[str]) -> Group:
+def _without(group: ParamGroup, keys: Sequence[str]) -> ParamGroup:
     return {key: value for key, value in group.items() if key not in keys}
+
+
+def _reader_for(state: Mapping[str, Any], parameter: Tensor) -> MomentReader:
+    """Recognise which optimizer wrote the state, and check its tensors."""
+    if isinstance(state.get(_BITSANDBYTES_WRAPPER), Mapping):
+        state = state[_BITSANDBYTES_WRAPPER]
+    keys = set(state) - {"step"}
+    if keys == set(moments.KEYS_8BIT):
+        layout = moments.layout_8bit(parameter.shape)
+        stored = [
+            _tensor(state, key, shape, dtype).contiguous() for key, (dtype, shape) in layout.items()
+        ]
+        return lambda chunk: moments.read(moments.chunk_of(stored, chunk))
+    if keys == set(moments.KEYS_FLOAT32):
+        return _floats(*(_tensor(state, key, parameter.shape) for key in moments.KEYS_FLOAT32))
+    if keys >= {"state1", "state2"}:
+        return _bitsandbytes(state, parameter)
+    raise CheckpointError(
+        "expected the moments of AdamW8bit, torch.optim.AdamW or bitsandbytes' AdamW, but found "
+        f"{', '.join(sorted(map(str, keys))) or 'none'}"
+    )
+
+
+def _floats(m: Tensor, v: Tensor) -> MomentReader:
+    return lambda chunk: (flat_chunk(m, chunk).float(), flat_chunk(v, chunk).float())
+
+
+def _bitsandbytes(state: Mapping[str, Any], parameter: Tensor) -> MomentReader:
+    if "max1" in state:
+        raise CheckpointError(
+            "expected blockwise state, but found bitsandbytes' per-tensor form (block_wise=False)"
+        )
+    if "qmap1" not in state:
+        return _floats(*(_tensor(state, key, parameter.shape) for key in ("state1", "state2")))
+    m, v = (_bitsandbytes_moment(state, number, parameter) for number in (1, 2))
+    return lambda chunk: (m(chunk), v(chunk))
+
+
+def _bitsandbytes_moment(
+    state: Mapping[str, Any], number: int, parameter: Tensor
+) -> Callable[[slice], Tensor]:
+    """Element i is qmap[codes[i]] * absmax[i // block]."""
+    codes = _tensor(state, f"state{number}", parameter.shape, torch.uint8)
+    qmap = _tensor(state, f"qmap{number}", (256,)).to(codes.device, torch.float32)
+    blocks = {(-(-parameter.numel() // block),): block for block in _BITSANDBYTES_BLOCKS}
+    found = tuple(getattr(state.get(f"absmax{number}"), "shape", ()))
+    shape = found if found in blocks else next(iter(blocks))
+    absmax = _tensor(state, f"absmax{number}", shape).to(codes.device, torch.float32)
+
+    def read(chunk: slice) -> Tensor:
+        index = torch.arange(chunk.start, chunk.stop, device=codes.device)
+        return qmap[flat_chunk(codes, chunk).int()] * absmax[index // blocks[shape]]
+
+    return read
+
+
+def _tensor(
+    state: Mapping[str, Any], key: str, shape: tuple[int, ...], dtype: torch.dtype | None = None
+) -> Tensor:
+    """`state[key]`, checked. Without `dtype`, any floating type will do."""
+    value = state.get(key)
+    if isinstance(value, Tensor):
+        if value.shape == shape and (value.dtype == dtype if dtype else value.is_floating_point()):
+            return value.detach()
+        found = f"{value.dtype} of shape {list(value.shape)}"
+    else:
+        found = "nothing" if value is None else type(value).__name__
+    raise CheckpointError(
+        f"expected {key} to be {dtype or 'floats'} of shape {list(shape)}, but found {found}"
+    )

@@ -9,39 +9,38 @@ from torch import Tensor
 
 from stoker.native.gpu import Kernel
 from stoker.optim import moments
-from stoker.optim import reference as twin
-from stoker.optim.step import Coefficients, Update, pack
+from stoker.optim.step import Coefficients, Update, pack, reference_step
 
 TILE = 8  # blocks for each program: with four warps, a thread takes 16 elements
-_WIDE = 16  # bytes in a GPU's widest load
+MAX_LOAD_BYTES = 16  # a GPU's widest load
 
 
-class _Kind(NamedTuple):
-    """What the kernel is compiled for."""
+class _Variant(NamedTuple):
+    """The compile-time arguments of the kernel."""
 
     weight_type: torch.dtype
     gradient_type: torch.dtype
-    coded: bool
+    is_8bit: bool
     alignment: int
 
 
 def step(updates: Sequence[Update]) -> None:
-    """Step contiguous updates, none empty and all on one device, without waiting for it."""
-    kinds: defaultdict[_Kind, list[Update]] = defaultdict(list)
+    """Step contiguous updates, none empty and all on one device, without synchronising."""
+    variants: defaultdict[_Variant, list[Update]] = defaultdict(list)
     for update in updates:
-        kinds[_kind_of(update)].append(update)
-    for kind, alike in kinds.items():
-        _launch(kind, alike)
+        variants[_variant_of(update)].append(update)
+    for variant, group in variants.items():
+        _launch(variant, group)
 
 
-def _kind_of(update: Update) -> _Kind:
+def _variant_of(update: Update) -> _Variant:
     weights, gradient, (m, v, *_) = update.weights, update.gradient, update.moments
     bits = weights.numel() | weights.data_ptr() | gradient.data_ptr() | m.data_ptr() | v.data_ptr()
-    alignment = 1 if bits % _WIDE else _WIDE
-    return _Kind(weights.dtype, gradient.dtype, moments.is_coded(update.moments), alignment)
+    alignment = 1 if bits % MAX_LOAD_BYTES else MAX_LOAD_BYTES
+    return _Variant(weights.dtype, gradient.dtype, moments.is_8bit(update.moments), alignment)
 
 
-def _launch(kind: _Kind, updates: Sequence[Update]) -> None:
+def _launch(variant: _Variant, updates: Sequence[Update]) -> None:
     import triton.language as tl
 
     from stoker.optim.triton_kernel import adamw_step
@@ -56,27 +55,27 @@ def _launch(kind: _Kind, updates: Sequence[Update]) -> None:
         adamw_step[(blocks // TILE,)](
             table,
             len(updates),
-            WEIGHT_TYPE=types[kind.weight_type],
-            GRADIENT_TYPE=types[kind.gradient_type],
-            CODED=kind.coded,
-            ALIGNMENT=kind.alignment,
+            WEIGHT_TYPE=types[variant.weight_type],
+            GRADIENT_TYPE=types[variant.gradient_type],
+            IS_8BIT=variant.is_8bit,
+            ALIGNMENT=variant.alignment,
             TILE=TILE,
         )
 
 
 def _self_check(device: torch.device) -> None:
-    found, expected = _samples(device), _samples(device)
+    found, expected = _test_updates(device), _test_updates(device)
     step(found)
-    twin.step(expected)
+    reference_step(expected)
     for ours, theirs in zip(found, expected, strict=True):
         _compare("weights", ours.weights, theirs.weights)
-        keys = moments.CODED_KEYS if moments.is_coded(ours.moments) else moments.FLOAT32_KEYS
+        keys = moments.KEYS_8BIT if moments.is_8bit(ours.moments) else moments.KEYS_FLOAT32
         for key, mine, other in zip(keys, ours.moments, theirs.moments, strict=True):
             _compare(key, mine, other)
 
 
-def _samples(device: torch.device) -> list[Update]:
-    """Updates in mid-run that take each of the kernel's branches, in only four compilations."""
+def _test_updates(device: torch.device) -> list[Update]:
+    """Updates with nonzero moments that take every branch of the kernel, in four compilations."""
     generator = torch.Generator().manual_seed(0)
     group = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.5, "maximize": False}
     updates: list[Update] = []
@@ -98,12 +97,14 @@ def _samples(device: torch.device) -> list[Update]:
 
 
 def _compare(name: str, found: Tensor, expected: Tensor) -> None:
-    """A last bit that differs may tip a rounding, but seldom, and only by one place."""
+    """Allow float noise, and the rare rounding that it changes by one code or ULP."""
     error, size = (found.float() - expected.float()).abs(), expected.float().abs()
     noise = 1e-5 * (1 + size)
-    one_place = torch.finfo(found.dtype).eps * size if found.is_floating_point() else 1
-    if not (error <= noise + one_place).all() or (error > noise).float().mean() > 0.01:
-        raise ArithmeticError(f"{name} differ from the twin's by up to {error.max().item():.3g}")
+    one_ulp = torch.finfo(found.dtype).eps * size if found.is_floating_point() else 1
+    if not (error <= noise + one_ulp).all() or (error > noise).float().mean() > 0.01:
+        raise ArithmeticError(
+            f"{name} differ from the reference's by up to {error.max().item():.3g}"
+        )
 
 
 KERNEL = Kernel("AdamW8bit", _self_check)

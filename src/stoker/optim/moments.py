@@ -16,51 +16,51 @@ from torch import Tensor
 
 FORMAT_VERSION = 1
 BLOCK = 256
-M_TOP = 127
-R_TOP = 255
-LEAST_8BIT_SIZE = 4096  # smaller tensors, such as biases and norms, have little to save
-LEAST_M_SCALE = 2.0**-80  # less is stored as zero: m would decay into denormals, which are slow
-CHUNK = 1 << 20  # elements worked on at a time wherever temporaries are needed
+MAX_M_CODE = 127
+MAX_R_CODE = 255
+MIN_8BIT_SIZE = 4096  # smaller tensors, such as biases and norms, have little to save
+MIN_M_SCALE = 2.0**-80  # less is stored as zero, or m would decay into slow denormals
+CHUNK = 1 << 20  # elements processed at a time, which bounds the size of temporaries
 
-FLOAT32_KEYS = ("exp_avg", "exp_avg_sq")  # torch's names for m and v
-CODED_KEYS = ("m_codes", "r_codes", "m_scales", "r_scales")
+KEYS_FLOAT32 = ("exp_avg", "exp_avg_sq")  # torch's names for m and v
+KEYS_8BIT = ("m_codes", "r_codes", "m_scales", "r_scales")
 
 State = dict[str, Any]  # of one parameter: "step", and the tensors under one set of keys
 Moments = Sequence[Tensor]  # those tensors, in the order of the keys
-Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
+StateLayout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
-def is_coded(moments: Moments) -> bool:
-    return len(moments) == len(CODED_KEYS)
+def is_8bit(moments: Moments) -> bool:
+    return len(moments) == len(KEYS_8BIT)
 
 
 def block_count(size: int) -> int:
     return -(-size // BLOCK)
 
 
-def layout_of(parameter: Tensor, state_bits: int) -> Layout:
+def layout_of(parameter: Tensor, state_bits: int) -> StateLayout:
     """The type and shape of each tensor in the parameter's state."""
-    if state_bits == 32 or parameter.numel() < LEAST_8BIT_SIZE:
-        return dict.fromkeys(FLOAT32_KEYS, (torch.float32, parameter.shape))
-    return coded_layout(parameter.shape)
+    if state_bits == 32 or parameter.numel() < MIN_8BIT_SIZE:
+        return dict.fromkeys(KEYS_FLOAT32, (torch.float32, parameter.shape))
+    return layout_8bit(parameter.shape)
 
 
 @lru_cache(maxsize=1024)  # each step asks again for each parameter
-def coded_layout(shape: torch.Size) -> Layout:
+def layout_8bit(shape: torch.Size) -> StateLayout:
     scales = (torch.float32, (block_count(shape.numel()),))
     tensors = [(torch.int8, shape), (torch.uint8, shape), scales, scales]
-    return dict(zip(CODED_KEYS, tensors, strict=True))
+    return dict(zip(KEYS_8BIT, tensors, strict=True))
 
 
-def zeros(layout: Layout, device: torch.device) -> dict[str, Tensor]:
+def zeros(layout: StateLayout, device: torch.device) -> dict[str, Tensor]:
     return {
         key: torch.zeros(shape, dtype=dtype, device=device)
         for key, (dtype, shape) in layout.items()
     }
 
 
-def fits(state: State, layout: Layout, device: torch.device) -> bool:
-    """Whether a kernel can take the state as it is."""
+def fits(state: State, layout: StateLayout, device: torch.device) -> bool:
+    """Whether a kernel can use the state without conversion."""
     for key, (dtype, shape) in layout.items():
         tensor = state.get(key)
         if tensor is None or tensor.dtype is not dtype or tensor.shape != shape:
@@ -74,45 +74,47 @@ def chunks(size: int) -> Iterator[slice]:
     return (slice(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
 
 
-def part_of(moments: Moments, chunk: slice) -> Moments:
-    """Flat views of the moments of a run of elements that starts at a block's edge."""
+def chunk_of(moments: Moments, chunk: slice) -> Moments:
+    """Flat views of the moments of a chunk, which must start at a block boundary."""
     blocks = slice(chunk.start // BLOCK, block_count(chunk.stop))
     return [each.view(-1)[chunk] for each in moments[:2]] + [each[blocks] for each in moments[2:]]
 
 
 def read(moments: Moments) -> tuple[Tensor, Tensor]:
     """m and v in float32, from flat moments of either form."""
-    if not is_coded(moments):
+    if not is_8bit(moments):
         return moments[0], moments[1]
     m_codes, r_codes, m_scales, r_scales = moments
-    return _decode(m_codes, m_scales, M_TOP), _decode(r_codes, r_scales, R_TOP).square_()
+    return _decode(m_codes, m_scales, MAX_M_CODE), _decode(r_codes, r_scales, MAX_R_CODE).square_()
 
 
 def write(moments: Moments, m: Tensor, v: Tensor, dither: Tensor | float = 0.5) -> None:
     """Store m and v. Codes are rounded down after adding `dither`, which lies in [0, 1)."""
-    if not is_coded(moments):
+    if not is_8bit(moments):
         moments[0].copy_(m)
         moments[1].copy_(v)
         return
     m_codes, r_codes, m_scales, r_scales = moments
     magnitude, r = m.abs(), v.sqrt()
     m_scales.copy_(_blocks(magnitude).amax(dim=1))
-    m_scales.masked_fill_(m_scales < LEAST_M_SCALE, 0)
+    m_scales.masked_fill_(m_scales < MIN_M_SCALE, 0)
     r_scales.copy_(_blocks(r).amax(dim=1))
-    m_codes.copy_(_encode(magnitude, m_scales, M_TOP, dither).copysign_(m))
+    m_codes.copy_(_encode(magnitude, m_scales, MAX_M_CODE, dither).copysign_(m))
     # An r that was rounded to zero beside an m that was not would make a huge step.
-    r_codes.copy_(_encode(r, r_scales, R_TOP, dither).clamp_(min=r.sign()))
+    r_codes.copy_(_encode(r, r_scales, MAX_R_CODE, dither).clamp_(min=r.sign()))
 
 
-def _decode(codes: Tensor, scales: Tensor, top: int) -> Tensor:
+def _decode(codes: Tensor, scales: Tensor, max_code: int) -> Tensor:
     values = _blocks(codes).float()
-    return values.mul_(values.abs()).mul_(scales[:, None] * (1 / top**2)).view(-1)[: len(codes)]
+    return (
+        values.mul_(values.abs()).mul_(scales[:, None] * (1 / max_code**2)).view(-1)[: len(codes)]
+    )
 
 
-def _encode(values: Tensor, scales: Tensor, top: int, dither: Tensor | float) -> Tensor:
-    factors = torch.where(scales > 0, top**2 / scales, 0)
+def _encode(values: Tensor, scales: Tensor, max_code: int, dither: Tensor | float) -> Tensor:
+    factors = torch.where(scales > 0, max_code**2 / scales, 0)
     roots = (_blocks(values) * factors[:, None]).sqrt_().view(-1)[: len(values)]
-    return roots.add_(dither).floor_().clamp_(max=top)
+    return roots.add_(dither).floor_().clamp_(max=max_code)
 
 
 def _blocks(flat: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The settings of a parameter group, and the tensors that the optimizer can take."""
+"""Check a parameter group's settings and tensors."""
 
 import math
 from collections.abc import Mapping
@@ -10,16 +10,18 @@ from torch import Tensor
 from stoker.errors import ConfigError
 from stoker.optim.step import TYPE_NUMBERS
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 _UNSUPPORTED = ("amsgrad", "capturable", "differentiable")
-_OTHERWISE = "or use torch.optim.AdamW for it"
+_ALTERNATIVE = "or use torch.optim.AdamW for it"
 
 
 def check_options(group: Mapping[str, Any]) -> None:
     for name in _UNSUPPORTED:
         if group[name]:
-            raise ConfigError(f"AdamW8bit does not support {name}=True. Turn it off, {_OTHERWISE}.")
+            raise ConfigError(
+                f"AdamW8bit does not support {name}=True. Turn it off, {_ALTERNATIVE}."
+            )
     for name in ("lr", "eps", "weight_decay"):
         if not _is_number_below(group[name], math.inf):
             raise _unexpected(group, name, "a finite number, 0 or more")
@@ -31,7 +33,7 @@ def check_options(group: Mapping[str, Any]) -> None:
         raise _unexpected(group, "state_bits", "8 or 32")
 
 
-def check_tensors(group: Group, parameter: Tensor, gradient: Tensor) -> None:
+def check_tensors(group: ParamGroup, parameter: Tensor, gradient: Tensor) -> None:
     if gradient.layout is not torch.strided:
         raise ConfigError(
             f"AdamW8bit does not support sparse gradients, and {describe(group, parameter)} has "
@@ -40,7 +42,7 @@ def check_tensors(group: Group, parameter: Tensor, gradient: Tensor) -> None:
     if parameter.dtype not in TYPE_NUMBERS or gradient.dtype not in TYPE_NUMBERS:
         raise ConfigError(
             f"AdamW8bit takes float32, bfloat16 and float16, but {describe(group, parameter)} is "
-            f"{parameter.dtype} with a {gradient.dtype} gradient. Convert it, {_OTHERWISE}."
+            f"{parameter.dtype} with a {gradient.dtype} gradient. Convert it, {_ALTERNATIVE}."
         )
     if gradient.shape != parameter.shape or gradient.device != parameter.device:
         raise ConfigError(
@@ -51,11 +53,11 @@ def check_tensors(group: Group, parameter: Tensor, gradient: Tensor) -> None:
     if hasattr(parameter, "placements"):
         raise ConfigError(
             f"AdamW8bit does not support DTensor, and {describe(group, parameter)} is one. "
-            f"Keep it whole, as DistributedDataParallel does, {_OTHERWISE}."
+            f"Keep it whole, as DistributedDataParallel does, {_ALTERNATIVE}."
         )
 
 
-def describe(group: Group, parameter: Tensor) -> str:
+def describe(group: ParamGroup, parameter: Tensor) -> str:
     """Name a parameter for a message."""
     index = next(index for index, each in enumerate(group["params"]) if each is parameter)
     name = repr(group["param_names"][index]) if "param_names" in group else f"{index} of its group"

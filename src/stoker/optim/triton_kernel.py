@@ -1,25 +1,25 @@
 """The step as a Triton kernel. Importing this imports Triton, so only gpu.py does, on first use.
 
-It reads the C pass's records (StokerAdamwUpdate in adamw_api.h), and follows twin.py line by line.
+It reads the C kernel's records (StokerAdamwUpdate), and follows `reference_step` line by line.
 """
 
 import triton
 import triton.language as tl
 
 BLOCK = tl.constexpr(256)
-M_TOP = tl.constexpr(127.0)
-R_TOP = tl.constexpr(255.0)
-LEAST_M_SCALE = tl.constexpr(2.0**-80)
+MAX_M_CODE = tl.constexpr(127.0)
+MAX_R_CODE = tl.constexpr(255.0)
+MIN_M_SCALE = tl.constexpr(2.0**-80)
 GRADIENT_LIMIT = tl.constexpr(2.0**63)
 INDEX_STRIDE = tl.constexpr(0xC13FA9A9)
 CODE_STRIDE = tl.constexpr(0x9E3779B9)
 WEIGHT_STRIDE = tl.constexpr(0x6A09E667)
 
-# Places in a record, in 8-byte words.
+# Offsets in a record, in 8-byte words. A test compares them with adamw_api.h.
 WEIGHTS, GRADIENT, M, V, M_SCALES, R_SCALES, SIZE, START, FIRST_BLOCK = map(tl.constexpr, range(9))
 COEFFICIENTS = tl.constexpr(10)
 RECORD_WORDS = tl.constexpr(14)
-# Places among the coefficients, in 4-byte words.
+# Offsets among the coefficients, in 4-byte words.
 BETA1, M_GAIN, BETA2, V_GAIN, DECAY, STEP_SIZE, EPS, STEP = map(tl.constexpr, range(8))
 
 
@@ -29,7 +29,7 @@ def adamw_step(
     count,
     WEIGHT_TYPE: tl.constexpr,
     GRADIENT_TYPE: tl.constexpr,
-    CODED: tl.constexpr,
+    IS_8BIT: tl.constexpr,
     ALIGNMENT: tl.constexpr,  # divides every size and address, so that loads can be wide
     TILE: tl.constexpr,  # blocks for each program; it divides each record's first block
 ):
@@ -41,15 +41,15 @@ def adamw_step(
     inside, block_inside = index < size, block * BLOCK < size
     c = (record + COEFFICIENTS).to(tl.pointer_type(tl.float32))
 
-    m_at = _pointer(record + M, tl.int8 if CODED else tl.float32, ALIGNMENT) + index
-    v_at = _pointer(record + V, tl.uint8 if CODED else tl.float32, ALIGNMENT) + index
+    m_at = _pointer(record + M, tl.int8 if IS_8BIT else tl.float32, ALIGNMENT) + index
+    v_at = _pointer(record + V, tl.uint8 if IS_8BIT else tl.float32, ALIGNMENT) + index
     m = tl.load(m_at, inside, 0).to(tl.float32)
     v = tl.load(v_at, inside, 0).to(tl.float32)
-    if CODED:
+    if IS_8BIT:
         m_scale_at = _pointer(record + M_SCALES, tl.float32, 4) + block
         r_scale_at = _pointer(record + R_SCALES, tl.float32, 4) + block
-        m = _decode(m, tl.load(m_scale_at, block_inside, 0), M_TOP)
-        r = _decode(v, tl.load(r_scale_at, block_inside, 0), R_TOP)
+        m = _decode(m, tl.load(m_scale_at, block_inside, 0), MAX_M_CODE)
+        r = _decode(v, tl.load(r_scale_at, block_inside, 0), MAX_R_CODE)
         v = r * r
 
     g = tl.load(_pointer(record + GRADIENT, GRADIENT_TYPE, ALIGNMENT) + index, inside, 0.0)
@@ -66,7 +66,7 @@ def adamw_step(
     noise = (tl.load(record + START) + index).to(tl.uint32) * INDEX_STRIDE
     tl.store(weights_at, _rounded(weights, noise + step * WEIGHT_STRIDE, WEIGHT_TYPE), inside)
 
-    if CODED:
+    if IS_8BIT:
         m, v, m_scale, r_scale = _encode(m, r, noise + step * CODE_STRIDE)
         tl.store(m_scale_at, m_scale, block_inside)
         tl.store(r_scale_at, r_scale, block_inside)
@@ -91,25 +91,25 @@ def _pointer(field, TYPE: tl.constexpr, ALIGNMENT: tl.constexpr):
 
 
 @triton.jit
-def _decode(codes, scale, TOP: tl.constexpr):
-    return codes * tl.abs(codes) * (scale * (1 / (TOP * TOP)))
+def _decode(codes, scale, MAX_CODE: tl.constexpr):
+    return codes * tl.abs(codes) * (scale * (1 / (MAX_CODE * MAX_CODE)))
 
 
 @triton.jit
 def _encode(m, r, noise):
     dither = (noise >> 8).to(tl.float32) * 2.0**-24
     m_scale = tl.max(tl.abs(m), axis=1, keep_dims=True)
-    m_scale = tl.where(m_scale < LEAST_M_SCALE, 0.0, m_scale)
+    m_scale = tl.where(m_scale < MIN_M_SCALE, 0.0, m_scale)
     r_scale = tl.max(r, axis=1, keep_dims=True)
-    m_codes = _code_of(tl.abs(m), m_scale, dither, M_TOP)
-    r_codes = tl.maximum(_code_of(r, r_scale, dither, R_TOP), (r > 0).to(tl.int32))
+    m_codes = _code_of(tl.abs(m), m_scale, dither, MAX_M_CODE)
+    r_codes = tl.maximum(_code_of(r, r_scale, dither, MAX_R_CODE), (r > 0).to(tl.int32))
     return tl.where(m < 0, -m_codes, m_codes), r_codes, m_scale, r_scale
 
 
 @triton.jit
-def _code_of(magnitude, scale, dither, TOP: tl.constexpr):
-    factor = tl.where(scale > 0, TOP * TOP / scale, 0.0)
-    return tl.minimum(tl.sqrt(magnitude * factor) + dither, TOP).to(tl.int32)
+def _code_of(magnitude, scale, dither, MAX_CODE: tl.constexpr):
+    factor = tl.where(scale > 0, MAX_CODE * MAX_CODE / scale, 0.0)
+    return tl.minimum(tl.sqrt(magnitude * factor) + dither, MAX_CODE).to(tl.int32)
 
 
 @triton.jit

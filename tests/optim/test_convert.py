@@ -1,4 +1,4 @@
-"""State: its round trips, its sources, and the way back to float32."""
+"""Optimizer state: round trips, and conversion from and to torch and bitsandbytes."""
 
 import copy
 import io

@@ -1,4 +1,4 @@
-"""The numbers: what the C pass and the twin each promise, and that they agree."""
+"""The arithmetic of the C kernel and of the reference, and their agreement."""
 
 import copy
 
@@ -8,9 +8,8 @@ from torch.optim import AdamW
 
 from benchmarks.optimizer import temporary_bytes
 from stoker import AdamW8bit, native
-from stoker.optim import cpu, moments
-from stoker.optim import reference as twin
-from stoker.optim.step import flat_chunk
+from stoker.optim import adamw, moments
+from stoker.optim.step import flat_chunk, reference_step
 from tests.optim.training import (
     DTYPES,
     assert_agree,
@@ -23,10 +22,10 @@ from tests.optim.training import (
 )
 
 
-@pytest.fixture(params=[*native.supported_isas(), "twin"])
+@pytest.fixture(params=[*native.supported_isas(), "reference"])
 def each_path(request, monkeypatch):
-    if request.param == "twin":
-        monkeypatch.setattr(cpu, "step", twin.step)
+    if request.param == "reference":
+        monkeypatch.setattr(adamw, "cpu_step", reference_step)
     else:
         monkeypatch.setenv("STOKER_ISA", request.param)
 
@@ -43,10 +42,10 @@ def moment(optimizer, key):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_c_agrees_with_the_twin(isa, dtype):
+def test_c_agrees_with_the_reference(isa, dtype):
     optimizer = AdamW8bit(parameters(dtype=dtype), lr=0.01, weight_decay=0.1)
     for step in range(4):
-        expected = train(copy.deepcopy(optimizer), [step], twin.step)
+        expected = train(copy.deepcopy(optimizer), [step], reference_step)
         assert_agree(snapshot(train(optimizer, [step])), snapshot(expected))
 
 
@@ -64,12 +63,12 @@ def test_c_reads_and_writes_every_16bit_number(isa, dtype, monkeypatch):
         return parameters_of(step_with(optimizer, torch.zeros(len(numbers))))[0]
 
     found = scaled()
-    monkeypatch.setattr(cpu, "step", twin.step)
+    monkeypatch.setattr(adamw, "cpu_step", reference_step)
     torch.testing.assert_close(found, scaled(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_threads_change_nothing(isa, monkeypatch):
-    monkeypatch.setattr(cpu, "_LEAST_BLOCKS_PER_THREAD", 1)
+    monkeypatch.setattr("stoker.optim.step.MIN_BLOCKS_PER_THREAD", 1)
     results = []
     for threads in (1, 2, 7, 40):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
