@@ -59,7 +59,7 @@ def test_the_order_of_a_transfer_to_a_mock_gpu(monkeypatch):
         under_way = Transfer([original], "cuda")
         original.zero_()
         assert calls == ["pin", "copy on side, {'non_blocking': True}"]
-        assert under_way.arrive()[0].tolist() == [0, 1, 2]
+        assert under_way.result()[0].tolist() == [0, 1, 2]
     assert calls[2:] == ["main waits for the copies on side", "keep for main"]
 
 

@@ -25,7 +25,7 @@ class Transfer:
             self._tensors = [_pinned(t).to(stream.device, non_blocking=True) for t in originals]
         self._copied = stream.record_event()
 
-    def arrive(self) -> list[Tensor]:
+    def result(self) -> list[Tensor]:
         """The copied tensors. The current stream waits for them; the host does not."""
         if self._copied is not None:
             stream = torch.cuda.current_stream(self._tensors[0].device)
@@ -37,7 +37,7 @@ class Transfer:
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:
     """`tensor.to(device)`, without waiting for the device's queued work."""
-    return Transfer([tensor], device).arrive()[0]
+    return Transfer([tensor], device).result()[0]
 
 
 def _can_pin(tensor: Tensor) -> bool:

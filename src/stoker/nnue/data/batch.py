@@ -58,7 +58,7 @@ class SparseBatch:
 
     def to(self, device: torch.device | str) -> "SparseBatch":
         """The batch on a device. The host does not wait for a copy to a GPU."""
-        return SparseBatch(*Transfer((self.stm, self.nstm, self.target), device).arrive())
+        return SparseBatch(*Transfer((self.stm, self.nstm, self.target), device).result())
 
 
 def _as_matrix(indices: Tensor) -> Tensor:

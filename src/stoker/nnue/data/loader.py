@@ -241,7 +241,7 @@ class _Prefetcher:
         if device.type != "cpu":
             self._state_before_ahead = self._stream.get_state()
             self._ahead = self._read(number + 1, device)
-        return SparseBatch(*transfer.arrive())
+        return SparseBatch(*transfer.result())
 
     def get_state(self) -> list[list[int]]:
         return self._state_before_ahead if self._ahead else self._stream.get_state()
