@@ -1,5 +1,7 @@
 """`read_fen`, where it must differ from the decoder of text files."""
 
+import gc
+
 import pytest
 
 from stoker.errors import DataError
@@ -22,3 +24,12 @@ def test_any_separator_will_do_and_later_fields_are_ignored(shape):
 def test_the_side_to_move_is_a_whole_field(side):
     with pytest.raises(DataError, match="without w or b"):
         read_fen(f"{BOARD} {side}")
+
+
+def test_an_error_in_a_reference_cycle_can_be_collected():
+    """CPython can crash when it collects a memoryview that cffi still borrows."""
+    try:
+        read_fen("hello")
+    except DataError as error:
+        error.cycle = error
+    gc.collect()

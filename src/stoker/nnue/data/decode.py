@@ -131,7 +131,7 @@ def read_fen(fen: str) -> Records:
     """
     fields = " ".join(re.split(r"[\s|;,]+", fen.strip().strip("\"'"), maxsplit=2)[:2])
     library, text, sample = native.load(), fields.encode(errors="replace"), empty_samples(1)
-    pointer = library.ffi.from_buffer("ChessSample[]", sample.data)
+    pointer = library.pointer("ChessSample", sample.ctypes.data)
     report = library.c.stoker_read_fen(text, len(text), pointer)
     if report.fault:
         found = _fault_text(report.fault) + (f" (see rank {report.rank})" if report.rank else "")
