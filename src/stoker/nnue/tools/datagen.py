@@ -90,7 +90,7 @@ def _play_in_parallel(settings: SelfPlaySettings, games: int, jobs: int) -> Iter
         joblib.delayed(play_games)(settings, range(first, min(first + size, games)))
         for first in range(0, games, size)
     )
-    for played in joblib.Parallel(jobs, return_as="rng", batch_size=1)(tasks):
+    for played in joblib.Parallel(jobs, return_as="generator", batch_size=1)(tasks):
         yield from played
 
 
