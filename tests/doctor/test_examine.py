@@ -26,7 +26,7 @@ def test_this_environment_is_healthy(tmp_path):
     assert (result.exit_code, report["ok"], report["version"]) == (0, True, 1), result.stdout
     assert details["C library"].startswith(f"{native.load().isa} build")
     assert "AdamW8bit on cpu: C; self-test passed" in result.stdout
-    assert "two processes met" in details["rendezvous"]
+    assert "two processes connected" in details["rendezvous"]
     assert not list(tmp_path.iterdir())
 
 

@@ -63,7 +63,7 @@ def _failed_matmul(detail: str, torch: ProbeResult, reinstall: str) -> Finding:
     if "out of memory" in torch.output:
         return Finding("torch", "warn", detail, "gpu-full", "see in nvidia-smi what is using it")
     if "no kernel image" in torch.output:
-        fix = "install a build for this GPU's generation: https://pytorch.org/get-started/locally"
+        fix = "install a build for this card's generation: https://pytorch.org/get-started/locally"
         return Finding("torch", "fail", detail, "torch-lacks-card", fix)
     return Finding("torch", "fail", detail, "torch-broken", reinstall)
 
