@@ -1,4 +1,4 @@
-"""Six checks on what the ranks were given. They ask for no particular order or seeding."""
+"""Six checks on the batches that the ranks got. They ask for no particular order or seeding."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ from benchmarks.sharding.loaders import Kind
 from benchmarks.sharding.parts import ID
 
 CHECKS = ("runs", "sampling", "once", "equal steps", "resume", "resize")
-STOP = 6  # batches of the second epoch, over all ranks, before the stop: whole rounds on 1, 2 or 3
+STOP = 6  # batches of the second epoch, over all ranks, before the stop: divisible by 1, 2 and 3
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Record:
 
 
 class Stoker:
-    """A contestant gives epochs of batches, and goes on from a state in a new process."""
+    """Like `peers.Peer`, it gives epochs of batches, and resumes from a state in a new process."""
 
     def __init__(self, kind: Kind, size: int, rank: int, world_size: int):
         seed_globals(random.SystemRandom().getrandbits(32))  # nothing may depend on these
@@ -55,20 +55,20 @@ def rows(batch):
     return batch.reshape(-1, 4).tolist()
 
 
-def record(contestant, world_size) -> Record:
-    first, second = list(contestant.epoch(0)), contestant.epoch(1)
+def record(library, world_size) -> Record:
+    first, second = list(library.epoch(0)), library.epoch(1)
     head = list(itertools.islice(second, STOP // world_size if len(first) > 1 else 0))
-    state = contestant.state() if head else None
+    state = library.state() if head else None
     return Record([first, head + list(second)], head, state)
 
 
 def score(kind: Kind, size: int, records: list[Record], resumed, resized) -> dict[str, bool]:
-    """The last three have an entry for each rank, which is None where the contestant raised."""
+    """The last three have an entry for each rank, which is None where the library raised."""
     if None in records:
         return dict.fromkeys(CHECKS, False)
     epochs = [[record.epochs[epoch] for record in records] for epoch in (0, 1)]
     heads = [record.head for record in records]
-    is_short = records[0].state is None  # one round an epoch: there is no middle to stop in
+    is_short = records[0].state is None  # one batch a rank: there is no mid-epoch to stop in
     return {
         "runs": True,
         "sampling": _keeps_sampling(kind, size, epochs),
@@ -80,8 +80,8 @@ def score(kind: Kind, size: int, records: list[Record], resumed, resized) -> dic
 
 
 def real_batches(ranks):
-    """In turn from each rank."""
-    return [batch for hand in itertools.zip_longest(*ranks) for batch in hand if batch is not None]
+    """Interleave the ranks' batches, without fillers."""
+    return [batch for row in itertools.zip_longest(*ranks) for batch in row if batch is not None]
 
 
 def _ids(ranks):

@@ -24,7 +24,7 @@ def batched(sampler):
 
 
 class LengthBuckets(Sampler):
-    """Shuffles its buckets in place, with a generator of its own."""
+    """Shuffles its buckets in place, with an RNG of its own."""
 
     def __init__(self, size):
         self.rng, self.buckets = np.random.RandomState(5), collections.defaultdict(list)
@@ -73,7 +73,7 @@ class Rotating(Sampler):
 
 
 class RankBatches(Sampler):
-    """Deals whole batches to the ranks, padded to an equal number."""
+    """Assigns whole batches to the ranks, padded to an equal number."""
 
     def __init__(self, size, rank, num_replicas):
         self.size, self.rank, self.num_replicas, self.epoch = size, rank, num_replicas, None
@@ -194,8 +194,8 @@ class RoundRobin:
         self.loaders = {"one": one, "other": other}
 
     def __iter__(self):
-        hands = itertools.zip_longest(*self.loaders.values())
-        return (batch for hand in hands for batch in hand if batch is not None)
+        groups = itertools.zip_longest(*self.loaders.values())
+        return (batch for group in groups for batch in group if batch is not None)
 
 
 class Prefetcher:
@@ -263,7 +263,7 @@ PROJECTS = {
     "token budget": kind(batched(TokenBudget)),
     "sampler with a deque": kind(lambda n: sampled(n, Rotating(n))),
     "batch sampler with a rank": Kind(
-        lambda n, *seat: DataLoader(Rows(n), batch_sampler=RankBatches(n, *seat))
+        lambda n, *ranks: DataLoader(Rows(n), batch_sampler=RankBatches(n, *ranks))
     ),
     "transformers' LengthGroupedSampler": kind(length_grouped),
     "transformers' DistributedLengthGroupedSampler": Kind(distributed_length_grouped),
@@ -276,7 +276,7 @@ PROJECTS = {
     "dataset of no base class": kind(lambda n: shuffled(Untyped(n))),
     "module as transform": kind(lambda n: shuffled(Transformed(n))),
     "dataset with a cache": kind(lambda n: shuffled(ShardCache(n))),
-    "collator with a generator": kind(lambda n: shuffled(Rows(n), collate_fn=Masking())),
+    "collator with an RNG": kind(lambda n: shuffled(Rows(n), collate_fn=Masking())),
     "ChainDataset": kind(
         lambda n: DataLoader(data.ChainDataset(halves(Span, n)), 4), shuffles=False
     ),

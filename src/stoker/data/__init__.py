@@ -1,8 +1,15 @@
 """Shard and resume any DataLoader.
 
-An epoch is the sequence of batches that one process would see for a seed. One of the `sources`
-makes a loader give that sequence again at will, `dealing` hands it to the ranks in turn, and
-`sharding` keeps the position in it.
+An epoch is the sequence of batches that one process would see for a seed. To follow a batch, read:
+
+    sharded_loader   `shard`, and the state that is saved and loaded
+    assignment       which rank takes which batch, and the `EpochReader` interface
+    map_style        the reader for a map-style dataset; `sampler` gives it the indices
+    iterable         the reader for an IterableDataset or a plain iterable
+    subclass         wraps either for a DataLoader subclass, which `overrides` classifies
+    presharded       wraps any of them for a loader that gives only this rank's batches
+
+The readers share `workers`, `rng` and `introspection`.
 """
 
 from stoker.data.sharded_loader import ShardedLoader, shard

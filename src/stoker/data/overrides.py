@@ -1,7 +1,8 @@
-"""Judge from its source what a DataLoader subclass's `__iter__` does with the batches.
+"""Classify a DataLoader subclass's `__iter__` by parsing its source.
 
-Only the cost of sharding hangs on the verdict, as long as it errs towards `Override.OTHER`: such
-a loader is run in full on every rank, which is right whatever it does.
+When in doubt the answer is `Override.OTHER`: such a loader runs in full on every rank, which is
+slower but always correct. The answer decides the seeds of a subclass's batches and the form of its
+saved state, so changing it for any class breaks that class's checkpoints.
 """
 
 import ast
@@ -15,7 +16,7 @@ from types import FunctionType
 
 from torch.utils.data import DataLoader
 
-_PARENT = re.compile(
+_PARENT_ITER = re.compile(
     r"(iter\()?(super\([\w, ]*\)\.__iter__\(\)|[\w.]*DataLoader\.__iter__\(self\))\)?"
 )
 _ENDLESS = re.compile(r"for \w+ in range\(len\(self\)\):\s+yield next\(self\.\w+\)")
@@ -24,34 +25,36 @@ _JUMPS = (ast.Yield, ast.YieldFrom, ast.Return, ast.Break, ast.Continue, ast.Glo
 
 
 class Override(Enum):
-    NONE = auto()
-    EACH = auto()  # gives one batch for each of DataLoader's, made from that one alone
+    NONE = auto()  # DataLoader's own `__iter__`
+    ONE_TO_ONE = auto()  # yields one batch for each of its parent's, made from that batch alone
     ENDLESS = auto()  # takes len(self) batches from an iterator that it keeps, as timm's does
     OTHER = auto()
 
 
-def judge(kind: type) -> Override:
-    if overrides_internals(kind):
+def classify_override(cls: type) -> Override:
+    if overrides_internals(cls):
         return Override.OTHER
-    namespaces = map(vars, _subclasses(kind))
+    namespaces = map(vars, _classes_below_dataloader(cls))
     bodies = [_body(own["__iter__"]) for own in namespaces if "__iter__" in own]
     if not bodies:
         return Override.NONE
     if len(bodies) == 1 and _ENDLESS.fullmatch("\n".join(map(ast.unparse, bodies[0]))):
         return Override.ENDLESS
-    return Override.EACH if all(_maps_each(body, kind) for body in bodies) else Override.OTHER
+    is_one_to_one = all(_is_one_to_one(body, cls) for body in bodies)
+    return Override.ONE_TO_ONE if is_one_to_one else Override.OTHER
 
 
-def overrides_internals(kind: type) -> bool:
-    return any(name in vars(each) for each in _subclasses(kind) for name in _INTERNALS)
+def overrides_internals(cls: type) -> bool:
+    """Whether the class replaces a private part of DataLoader that `SubclassReader` bypasses."""
+    return any(name in vars(c) for c in _classes_below_dataloader(cls) for name in _INTERNALS)
 
 
-def _subclasses(kind: type) -> tuple[type, ...]:
-    return kind.__mro__[: kind.__mro__.index(DataLoader)]
+def _classes_below_dataloader(cls: type) -> tuple[type, ...]:
+    return cls.__mro__[: cls.__mro__.index(DataLoader)]
 
 
 def _body(method: FunctionType) -> list[ast.stmt]:
-    """Without its docstring. Empty if the source can't be had, or is not the whole story."""
+    """The statements after the docstring. Empty if the method has no source, or is decorated."""
     try:
         function = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0]
     except (OSError, TypeError, SyntaxError):
@@ -61,49 +64,50 @@ def _body(method: FunctionType) -> list[ast.stmt]:
     return function.body[1:] if ast.get_docstring(function) else function.body
 
 
-def _maps_each(body: list[ast.stmt], kind: type) -> bool:
-    around = [statement for statement in body if _is_bookkeeping(statement)]
-    core = [statement for statement in body if statement not in around]
+def _is_one_to_one(body: list[ast.stmt], cls: type) -> bool:
+    setup = [statement for statement in body if _is_bookkeeping(statement)]
+    core = [statement for statement in body if statement not in setup]
     match core:
         case [ast.Return(ast.expr() as batches)] | [ast.Expr(ast.YieldFrom(batches))]:
-            return _is_mapped_parent(batches, around, kind)
+            return _maps_parent_iter(batches, setup, cls)
         case [ast.For(iter=batches, target=target, body=work, orelse=[])]:
-            is_one_to_one = _is_parent(batches) and _count_yields(work) == 1
-            return is_one_to_one and _is_stateless([target, *work], around, kind)
+            yields_once = _is_parent_iter(batches) and _count_yields(work) == 1
+            return yields_once and _is_stateless([target, *work], setup, cls)
     return False
 
 
 def _is_bookkeeping(statement: ast.stmt) -> bool:
-    """Such as counting epochs. Any other call might change the dataset for good."""
+    """Whether a statement only assigns or calls harmless functions, as in counting epochs."""
     match statement:
         case ast.If(test, body, orelse):
-            return _calls_little(test) and all(map(_is_bookkeeping, body + orelse))
+            return _calls_are_harmless(test) and all(map(_is_bookkeeping, body + orelse))
         case ast.Assign() | ast.AugAssign() | ast.AnnAssign() | ast.Expr(ast.Call()):
-            return _calls_little(statement) and not _contains([statement], *_JUMPS)
+            return _calls_are_harmless(statement) and not _contains([statement], *_JUMPS)
     return False
 
 
-def _calls_little(node: ast.AST) -> bool:
+def _calls_are_harmless(node: ast.AST) -> bool:
+    """Any call but these might change the dataset permanently."""
     calls = (ast.unparse(part.func) for part in ast.walk(node) if isinstance(part, ast.Call))
     harmless = ("set_epoch", "hasattr", "getattr", "isinstance", "len", "print")
     return all(call.rpartition(".")[2] in harmless for call in calls)
 
 
-def _is_parent(node: ast.expr) -> bool:
-    return _PARENT.fullmatch(ast.unparse(node)) is not None
+def _is_parent_iter(node: ast.expr) -> bool:
+    return _PARENT_ITER.fullmatch(ast.unparse(node)) is not None
 
 
-def _is_mapped_parent(node: ast.expr, around: list[ast.stmt], kind: type) -> bool:
+def _maps_parent_iter(node: ast.expr, setup: list[ast.stmt], cls: type) -> bool:
     match node:
         case ast.GeneratorExp(work, [ast.comprehension(target, batches, [])]):
-            return _is_parent(batches) and _is_stateless([target, work], around, kind)
+            return _is_parent_iter(batches) and _is_stateless([target, work], setup, cls)
         case ast.Call(ast.Name("map"), [work, batches]):
-            return _is_parent(batches) and _is_stateless([work], around, kind)
-    return _is_parent(node)
+            return _is_parent_iter(batches) and _is_stateless([work], setup, cls)
+    return _is_parent_iter(node)
 
 
 def _count_yields(statements: list[ast.stmt]) -> int | None:
-    """None unless every path through the statements yields as often, and runs to their end."""
+    """The number of yields, or None if it differs between paths or a path leaves early."""
     total = 0
     for statement in statements:
         match statement:
@@ -122,31 +126,33 @@ def _count_yields(statements: list[ast.stmt]) -> int | None:
     return total
 
 
-def _is_stateless(work: list[ast.AST], around: list[ast.stmt], kind: type) -> bool:
-    """Whether nothing in sight is carried from one batch to the next."""
-    outer = {node.id for node in _walk(around) if isinstance(node, ast.Name) and _is_stored(node)}
+def _is_stateless(work: list[ast.AST], setup: list[ast.stmt], cls: type) -> bool:
+    """Whether the per-batch `work` visibly keeps no state from one batch to the next."""
+    outer = {node.id for node in _walk(setup) if isinstance(node, ast.Name) and _is_stored(node)}
     local = {node.id for node in _walk(work) if isinstance(node, ast.Name) and _is_stored(node)}
     for node in _walk(work):
         match node:
             case ast.Name(name) if name in outer or name in ("next", "super", "setattr"):
                 return False
-            case ast.Attribute() | ast.Subscript() if _is_stored(node) and _root(node) not in local:
+            case ast.Attribute() | ast.Subscript() if (
+                _is_stored(node) and _root_name(node) not in local
+            ):
                 return False
-            case ast.Expr(ast.Call(function)) if _root(function) not in local:
-                return False  # called for its effect
-            case ast.Attribute(ast.Name("self"), name) if _sets_attributes(kind, name):
+            case ast.Expr(ast.Call(function)) if _root_name(function) not in local:
+                return False  # called for its side effect
+            case ast.Attribute(ast.Name("self"), name) if _sets_attributes(cls, name):
                 return False
     return True
 
 
-def _sets_attributes(kind: type, name: str) -> bool:
-    method = inspect.getattr_static(kind, name, None)
+def _sets_attributes(cls: type, name: str) -> bool:
+    method = inspect.getattr_static(cls, name, None)
     return isinstance(method, FunctionType) and any(
         instruction.opname == "STORE_ATTR" for instruction in dis.get_instructions(method)
     )
 
 
-def _root(node: ast.expr) -> str | None:
+def _root_name(node: ast.expr) -> str | None:
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else None
@@ -160,5 +166,5 @@ def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     return (part for node in nodes for part in ast.walk(node))
 
 
-def _contains(nodes: Iterable[ast.AST], *kinds: type) -> bool:
-    return any(isinstance(node, kinds) for node in _walk(nodes))
+def _contains(nodes: Iterable[ast.AST], *types: type) -> bool:
+    return any(isinstance(node, types) for node in _walk(nodes))

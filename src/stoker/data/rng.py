@@ -1,28 +1,25 @@
-"""Seed, save and restore the global random state, cheaply enough to do it for every batch.
+"""Seed, save and restore RNGs, cheaply enough to do it for every batch.
 
-That state is Python's, NumPy's, torch's on the CPU and, once CUDA is in use, the current GPU's.
+The global RNGs are Python's, NumPy's, torch's on the CPU and, once CUDA is used, the current GPU's.
 """
 
 import hashlib
 import os
 import random
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
-from stoker.errors import ConfigError
+from stoker.data.introspection import reachable
+from stoker.errors import ConfigError, StokerWarning
 
-
-class RandomState(TypedDict):
-    """Made of tuples, lists, dicts, numbers, strings and CPU tensors."""
-
-    python: tuple[Any, ...]
-    numpy: dict[str, Any]
-    torch: list[torch.Tensor]
+_RNG_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def seed_everything(
@@ -51,23 +48,27 @@ def seed_everything(
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on every part and their order, the same on every machine."""
+    """A 63-bit seed that depends on every part and their order, the same on every machine.
+
+    Data order depends on this function, and on the exact parts that each caller passes.
+    """
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def seed_random(seed: int) -> None:
-    """Seed every global generator from the result of `derive_seed`."""
+    """Seed the global RNGs with the result of `derive_seed`."""
     random.seed(seed)
     # NumPy and torch run one algorithm from 32 bits: given the same bits they would draw alike.
     np.random.seed(seed >> 31)
-    for generator in torch_generators():  # torch.manual_seed visits every backend, slowly
-        generator.manual_seed(seed)
+    for rng in _torch_rngs():  # torch.manual_seed visits every backend, slowly
+        rng.manual_seed(seed)
 
 
-def get_random_state() -> RandomState:
+def get_rng_state() -> dict[str, Any]:
+    """The state of the global RNGs, as plain containers, numbers, strings and CPU tensors."""
     numpy: dict[str, Any] = dict(np.random.get_state(legacy=False))
-    # NumPy restores a list many times faster than the array that it hands out.
+    # NumPy restores a list many times faster than the array that it returns.
     numpy["state"] = {
         name: value.tolist() if isinstance(value, np.ndarray) else value
         for name, value in numpy["state"].items()
@@ -75,30 +76,110 @@ def get_random_state() -> RandomState:
     return {
         "python": random.getstate(),
         "numpy": numpy,
-        "torch": [generator.get_state() for generator in torch_generators()],
+        "torch": [rng.get_state() for rng in _torch_rngs()],
     }
 
 
-def set_random_state(state: RandomState) -> None:
-    """Restore a state, even if its tuples were stored as lists, or it was saved beside a GPU."""
+def set_rng_state(state: dict[str, Any]) -> None:
+    """Restore a state, even if its tuples were stored as lists, or it includes an unused GPU's."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(state["numpy"])
-    for generator, saved in zip(torch_generators(), state["torch"], strict=False):
-        generator.set_state(saved)
+    for rng, saved in zip(_torch_rngs(), state["torch"], strict=False):
+        rng.set_state(saved)
 
 
 @contextmanager
-def kept_random_state() -> Iterator[None]:
-    """Whatever the block seeds or draws, the code around it draws as if it had not run."""
-    state = get_random_state()
+def preserve_rng_state() -> Iterator[None]:
+    """Restore the global RNGs after the block, so that later draws are as if it had not run."""
+    state = get_rng_state()
     try:
         yield
     finally:
-        set_random_state(state)
+        set_rng_state(state)
 
 
-def torch_generators() -> list[torch.Generator]:
+def _torch_rngs() -> list[torch.Generator]:
     if torch.cuda.is_initialized():  # never so in a forked worker
         return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
     return [torch.default_generator]
+
+
+class RngSet:
+    """The global RNGs, and the RNGs that the `owners` (a dataset, say) hold or their code names.
+
+    `len`, `get_state` and `set_state` cover only the owners' RNGs.
+    """
+
+    def __init__(self, *owners: object, skip: Iterable[object] = ()) -> None:
+        self._owned: dict[str, Any] = {}
+        self._scratch = np.random.MT19937(0)
+        for path, obj in reachable(*owners, skip=skip):
+            if issubclass(type(obj), random.SystemRandom):
+                warnings.warn(
+                    f"{type(owners[0]).__name__} uses a SystemRandom, which can't be seeded, so "
+                    "its draws won't repeat after a resume. Use random.Random.",
+                    StokerWarning,
+                    stacklevel=2,
+                )
+            elif issubclass(type(obj), _RNG_TYPES):
+                self._owned[path] = obj
+
+    def __len__(self) -> int:
+        return len(self._owned)
+
+    def seed(self, seed: int) -> None:
+        for path, rng in self._owned.items():
+            _seed(rng, derive_seed(seed, path))
+        seed_random(seed)
+
+    def get_state(self) -> list[Any]:
+        return [_get_state(rng) for rng in self._owned.values()]
+
+    def set_state(self, states: list[Any]) -> None:
+        for rng, state in zip(self._owned.values(), states, strict=True):
+            _set_state(rng, state)
+
+    @contextmanager
+    def preserve(self) -> Iterator[None]:
+        """Restore every RNG after the block, which must seed them before it draws.
+
+        Reading NumPy's global state costs more than all the rest, so its bit generator is swapped
+        out instead. That drops the spare value which it keeps after an odd count of normal draws.
+        """
+        owned, python = self.get_state(), random.getstate()
+        torch_states = [(rng, rng.get_state()) for rng in _torch_rngs()]
+        numpy = mtrand.get_bit_generator()
+        mtrand.set_bit_generator(self._scratch)
+        try:
+            yield
+        finally:
+            mtrand.set_bit_generator(numpy)
+            self.set_state(owned)
+            random.setstate(python)
+            for rng, state in torch_states:
+                rng.set_state(state)
+
+
+def _seed(rng: Any, seed: int) -> None:
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = type(rng.bit_generator)(seed).state
+    elif isinstance(rng, torch.Generator):
+        rng.manual_seed(seed)
+    else:
+        rng.seed(seed >> 31)  # RandomState takes 32 bits
+
+
+def _get_state(rng: Any) -> Any:
+    if isinstance(rng, np.random.Generator):
+        return rng.bit_generator.state
+    return rng.getstate() if isinstance(rng, random.Random) else rng.get_state()
+
+
+def _set_state(rng: Any, state: Any) -> None:
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = state
+    elif isinstance(rng, random.Random):
+        rng.setstate(state)
+    else:
+        rng.set_state(state)

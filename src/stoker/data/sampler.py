@@ -1,107 +1,108 @@
-"""The indices of each batch of an epoch, as the user's sampler would give them to one process."""
+"""Run the user's sampler repeatably, as one process would, undoing any sharding of its own."""
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
-from stoker.data.assignment import Terms, length_of
-from stoker.data.copying import Copy, tell_epoch
-from stoker.data.dice import Dice
-from stoker.data.digest import digest
-from stoker.data.introspection import is_library
-from stoker.data.rng import (
-    derive_seed,
-    get_random_state,
-    kept_random_state,
-    set_random_state,
+from stoker.data.assignment import ReadOptions, StepSplit
+from stoker.data.introspection import (
+    WorkingCopy,
+    checksum,
+    declared_world_size,
+    is_library,
+    length_of,
+    propagate_epoch,
+    set_single_rank,
 )
-from stoker.data.unsharding import unshard
-from stoker.errors import StokerWarning
+from stoker.data.rng import RngSet, derive_seed, get_rng_state, preserve_rng_state, set_rng_state
+from stoker.errors import DataError, StokerWarning
 
-CHUNK = 64  # batches drawn at a time: a sampler may never end, and swapping random state is slow
+CHUNK_BATCHES = 64  # sampled at a time: a sampler may never end, and swapping RNG states is slow
+_MAX_COUNTED = 1 << 18  # items; beyond this a sampler's `len` is trusted
 
 
-class Plan:
-    """Runs a working copy of a loader's samplers, under random state of their own.
+class RepeatableSampler:
+    """Runs a working copy of a loader's sampler and batch sampler, with RNG states of their own.
 
-    The copy lives from epoch to epoch, since a sampler may count them or shuffle in place. It is
-    made anew, and taken through the earlier epochs, on a jump or when the user changes a sampler.
+    The copy lives from epoch to epoch, since a sampler may count epochs or shuffle in place. After
+    a jump, or when the user changes a sampler, a new copy is run through the earlier epochs.
     """
 
-    def __init__(self, loader: DataLoader[Any], terms: Terms, *, ends_at_length: bool) -> None:
-        self.longest = 0  # batches in the longest epoch so far: replaying one stops after that many
-        self._loader, self._terms, self._ends_at_length = loader, terms, ends_at_length
-        self._epoch, self._is_used, self._is_spent = -1, False, False
-        self._original_digest: int | None = None
+    def __init__(
+        self, loader: DataLoader[Any], options: ReadOptions, *, ends_at_length: bool
+    ) -> None:
+        """`ends_at_length` stops an endless sampler after `len(loader)` batches."""
+        self.longest_epoch = 0  # in batches: bounds the replay of an earlier epoch
+        self._loader, self._options, self._ends_at_length = loader, options, ends_at_length
+        self._epoch, self._is_started, self._is_exhausted = -1, False, False
+        self._originals_checksum: int | None = None
         self._length: int | None = None
 
     @property
     def name(self) -> str:
-        """Of the sampler that a message should blame."""
-        custom = [old for old, _ in self._samplers.twins if not is_library(type(old))]
+        """The sampler class for messages to name: the user's own, if there is one."""
+        custom = [original for original, _ in self._copy.pairs if not is_library(type(original))]
         return type(custom[0] if custom else self._loader.sampler).__name__
 
     def prepare(self, epoch: int) -> None:
-        """Bring the samplers to the start of an epoch."""
-        original_digest = self._digest(self._originals())
-        is_current = original_digest == self._original_digest
-        if is_current and epoch == self._epoch and not self._is_used:
+        """Bring the copied samplers to the start of an epoch."""
+        originals_checksum = self._checksum(self._originals())
+        is_unchanged = originals_checksum == self._originals_checksum
+        if is_unchanged and epoch == self._epoch and not self._is_started:
             return
-        if not (is_current and epoch == self._epoch + 1 and self._is_spent):
-            self._restart(epoch)
-        self._original_digest = original_digest
-        self._enter(epoch)
+        if not (is_unchanged and epoch == self._epoch + 1 and self._is_exhausted):
+            self._copy_and_replay(epoch)
+        self._originals_checksum = originals_checksum
+        self._set_epoch(epoch)
 
-    def loader(self) -> Copy:
+    def copy_loader(self) -> WorkingCopy:
         """A working copy of the loader that holds the prepared samplers."""
-        dataset = self._loader.dataset
-        return Copy(self._loader, [(dataset, dataset), *self._samplers.twins])
+        return WorkingCopy(self._loader, share=self._loader.dataset, reuse=self._copy.pairs)
 
     def length(self) -> int | None:
         if not self._length:
-            dataset = self._loader.dataset
-            with self._own_randomness(advance=False):  # __len__ may run the sampler, to count
-                spare = Copy(self.loader().root, [(dataset, dataset)])
+            with self._sampler_rng_state(advance=False):  # __len__ may run the sampler, to count
+                spare = WorkingCopy(self.copy_loader().root, share=self._loader.dataset)
                 self._length = length_of(spare.root)
         return self._length
 
-    def use(self) -> None:
-        """Note that the samplers no longer stand at the epoch's start."""
-        self._is_used, self._is_spent = True, False
+    def set_started(self) -> None:
+        """Record that the copied samplers are no longer at the epoch's start."""
+        self._is_started, self._is_exhausted = True, False
 
-    def draw(self) -> Iterator[Any]:
-        """One pass over the sampler."""
-        self.use()
+    def index_batches(self) -> Iterator[Any]:
+        """One pass over the sampler: the sample indices of each batch."""
+        self.set_started()
         limit = self.length() if self._ends_at_length else None
-        sampler, batch_sampler = self._samplers.root.samplers
-        with self._own_randomness():
+        sampler, batch_sampler = self._copy.root.samplers
+        with self._sampler_rng_state():
             batches = islice(sampler if batch_sampler is None else batch_sampler, limit)
         while True:
-            with self._own_randomness():
-                chunk = [_kept(indices) for indices in islice(batches, CHUNK)]
+            with self._sampler_rng_state():
+                chunk = [_snapshot(indices) for indices in islice(batches, CHUNK_BATCHES)]
             yield from chunk
-            if len(chunk) < CHUNK:
-                self._is_spent = True
+            if len(chunk) < CHUNK_BATCHES:
+                self._is_exhausted = True
                 return
 
     def is_repeatable(self) -> bool:
-        """Whether two fresh copies open an epoch alike. Call `prepare` afterwards."""
+        """Whether two fresh copies give the same first batches. Call `prepare` afterwards."""
         self.prepare(0)
-        if self._is_stock() or self._holds_iterator():
+        if self._is_from_torch() or self._holds_iterator():
             return True
-        first = digest(list(islice(self.draw(), CHUNK)))
+        first = checksum(list(islice(self.index_batches(), CHUNK_BATCHES)))
         self.prepare(0)
-        return first == digest(list(islice(self.draw(), CHUNK)))
+        return first == checksum(list(islice(self.index_batches(), CHUNK_BATCHES)))
 
     def warn_if_changed(self) -> None:
-        if self._original_digest is None or self._is_stock():
+        if self._originals_checksum is None or self._is_from_torch():
             return
-        if self._digest(self._originals()) != self._original_digest:
+        if self._checksum(self._originals()) != self._originals_checksum:
             warnings.warn(
                 f"{self.name} was changed during an epoch. An epoch's order is fixed when it "
                 "starts, so the change takes effect in the next. Make it on every rank, and again "
@@ -110,67 +111,116 @@ class Plan:
                 stacklevel=2,
             )
 
-    def _restart(self, epoch: int) -> None:
+    def _copy_and_replay(self, epoch: int) -> None:
+        """Copy the user's samplers, and run the copies through the epochs before `epoch`."""
         dataset = self._loader.dataset
-        self._samplers = Copy(_Samplers(self._originals()), [(dataset, dataset)])
-        if self._terms.own_rank is None:
-            unshard((twin for _, twin in self._samplers.twins), dataset)
-        if self._is_stock():
+        self._copy = WorkingCopy(_SamplerPair(self._originals()), share=dataset)
+        if self._options.presharded_rank is None:
+            _unshard((copied for _, copied in self._copy.pairs), dataset)
+        if self._is_from_torch():
             return
-        has_memory = True
+        is_stateful = True  # until an epoch leaves the samplers unchanged
         for earlier in range(epoch):
-            self._enter(earlier)
-            if has_memory:
-                before = self._digest(self._samplers.root.samplers)
-                for _ in islice(self.draw(), max(self.longest, self.length() or 0) + 1):
+            self._set_epoch(earlier)
+            if is_stateful:
+                before = self._checksum(self._copy.root.samplers)
+                limit = max(self.longest_epoch, self.length() or 0) + 1
+                for _ in islice(self.index_batches(), limit):
                     pass
-                after = self._digest(self._samplers.root.samplers)
-                has_memory = before != after or self._holds_iterator()
+                after = self._checksum(self._copy.root.samplers)
+                is_stateful = before != after or self._holds_iterator()
 
-    def _enter(self, epoch: int) -> None:
-        self._epoch, self._is_used, self._is_spent = epoch, False, False
+    def _set_epoch(self, epoch: int) -> None:
+        self._epoch, self._is_started, self._is_exhausted = epoch, False, False
         self._length = None
-        samplers, skip = self._samplers.root.samplers, [self._loader.dataset]
-        self._dice = Dice(*samplers, skip=skip)
-        with kept_random_state(), self._dice.borrowed():
-            self._dice.seed(derive_seed(self._terms.seed, epoch, "plan"))
-            tell_epoch(samplers, epoch, skip)
-            self._random_state = get_random_state(), self._dice.get_state()
+        samplers, skip = self._copy.root.samplers, [self._loader.dataset]
+        self._rngs = RngSet(*samplers, skip=skip)
+        with preserve_rng_state(), self._rngs.preserve():
+            self._rngs.seed(derive_seed(self._options.seed, epoch, "plan"))
+            propagate_epoch(samplers, epoch, skip)
+            self._rng_state = get_rng_state(), self._rngs.get_state()
 
     @contextmanager
-    def _own_randomness(self, *, advance: bool = True) -> Iterator[None]:
-        with kept_random_state(), self._dice.borrowed():
-            set_random_state(self._random_state[0])
-            self._dice.set_state(self._random_state[1])
+    def _sampler_rng_state(self, *, advance: bool = True) -> Iterator[None]:
+        """Swap in the samplers' RNG states. Without `advance`, the block's draws are undone."""
+        with preserve_rng_state(), self._rngs.preserve():
+            set_rng_state(self._rng_state[0])
+            self._rngs.set_state(self._rng_state[1])
             yield
             if advance:
-                self._random_state = get_random_state(), self._dice.get_state()
+                self._rng_state = get_rng_state(), self._rngs.get_state()
 
     def _originals(self) -> list[Any]:
         return [self._loader.sampler, self._loader.batch_sampler]
 
-    def _digest(self, samplers: list[Any]) -> int:
-        return digest(samplers, skip=[self._loader.dataset])
+    def _checksum(self, samplers: list[Any]) -> int:
+        return checksum(samplers, skip=[self._loader.dataset])
 
-    def _is_stock(self) -> bool:
-        """torch's own samplers remember nothing, and draw only from what `Dice` seeds."""
-        twins = self._samplers.twins
-        return all(is_library(type(old)) for old, _ in twins) and not self._holds_iterator()
+    def _is_from_torch(self) -> bool:
+        """torch's own samplers are stateless, and draw only from RNGs that `RngSet` seeds."""
+        classes = (type(original) for original, _ in self._copy.pairs)
+        return all(map(is_library, classes)) and not self._holds_iterator()
 
     def _holds_iterator(self) -> bool:
-        are_iterators = (isinstance(part, Iterator) for part in self._samplers.root.samplers)
-        return any(are_iterators) or self._samplers.holds_iterator()
+        are_iterators = (isinstance(sampler, Iterator) for sampler in self._copy.root.samplers)
+        return any(are_iterators) or self._copy.holds_iterator()
 
 
-class _Samplers(Sampler[Any]):
-    """Lets one `Copy` take a sampler and a batch sampler, which may hold each other."""
+class _SamplerPair(Sampler[Any]):
+    """Lets one `WorkingCopy` take a sampler and a batch sampler, which may hold each other."""
 
     def __init__(self, samplers: list[Any]) -> None:
         self.samplers = samplers
 
 
-def _kept(indices: Any) -> Any:
-    """Batch samplers may refill the list that they last gave, or give lazy ones."""
+def _snapshot(indices: Any) -> Any:
+    """Copy a batch's indices: a batch sampler may refill the same list, or yield iterators."""
     if type(indices) is list:
         return indices.copy()
     return list(indices) if isinstance(indices, Iterator) else copy.deepcopy(indices)
+
+
+def warn_if_sharded(dataset: object, split: StepSplit) -> None:
+    """Unlike a sampler's, a dataset's own sharding can't be undone, nor known for sure."""
+    if split.world_size > 1 and declared_world_size(dataset) > 1:
+        warnings.warn(
+            f"{type(dataset).__name__} has a rank and a world size of its own. If it gives only "
+            "this rank's part, pass presharded=True: sharding it again would drop samples.",
+            StokerWarning,
+            stacklevel=2,
+        )
+
+
+def unshard_nested_samplers(working: WorkingCopy) -> None:
+    """Undo the sharding of any sampler inside an iterable, which may wrap a whole DataLoader."""
+    _unshard(copied for _, copied in working.pairs if isinstance(copied, Sampler))
+
+
+def _unshard(samplers: Iterable[Any], dataset: object = None) -> None:
+    """Make copies of distributed samplers give the whole epoch, with the same shuffle."""
+    sharded = [(s, size) for s in samplers if (size := declared_world_size(s)) > 1]
+    shares = [_count_items(sampler, dataset) for sampler, _ in sharded]
+    for sampler, world_size in sharded:
+        set_single_rank(sampler, world_size, dataset)
+    for (sampler, world_size), share in zip(sharded, shares, strict=True):
+        whole = _count_items(sampler, dataset)
+        # A share may end in padding, and batches of varying size pack differently in the whole.
+        if share and whole is not None and whole < 0.75 * (share - 1) * world_size:
+            raise DataError(
+                f"{type(sampler).__name__} divides the data among {world_size} ranks in a way that "
+                f"can't be undone: set to one rank it gives {whole} items, not about "
+                f"{share * world_size}. Build it for rank 0 of 1, or pass presharded=True."
+            )
+
+
+def _count_items(sampler: Any, dataset: object) -> int | None:
+    """Count by running a spare copy: `__len__` may use the world size where `__iter__` doesn't."""
+    if type(sampler) is DistributedSampler:
+        return len(sampler)
+    spare = WorkingCopy(sampler, share=dataset).root
+    rngs = RngSet(spare, skip=[dataset])
+    with rngs.preserve():
+        rngs.seed(0)
+        propagate_epoch(spare, 0, [dataset])
+        counted = sum(1 for _ in islice(spare, _MAX_COUNTED))
+        return counted if counted < _MAX_COUNTED else length_of(spare)

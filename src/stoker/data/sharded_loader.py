@@ -11,24 +11,29 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker.data.assignment import Position, Seat, Source, Terms, Turn
-from stoker.data.iterable import StreamSource
-from stoker.data.map_style import IndexedSource
-from stoker.data.overrides import Override, judge
-from stoker.data.presharded import PreshardedSource
-from stoker.data.state import VERSION, check_state, describe
-from stoker.data.subclass import SubclassSource
-from stoker.errors import ConfigError, StokerWarning
+from stoker.data.assignment import AssignedBatch, EpochReader, LoaderState, ReadOptions, StepSplit
+from stoker.data.introspection import length_of
+from stoker.data.iterable import IterableReader
+from stoker.data.map_style import MapStyleReader
+from stoker.data.overrides import Override, classify_override
+from stoker.data.presharded import PreshardedReader
+from stoker.data.subclass import SubclassReader
+from stoker.errors import CheckpointError, ConfigError, StokerWarning
+from stoker.messages import check_version, shorten
 
 T = TypeVar("T")
 
+STATE_VERSION = 1
+# "mark" is a LoaderState's `resume_info`, "carried" a reader's `carryover`.
+_FIELDS = {"seed": int, "epoch": int, "cursor": int, "mark": object, "carried": dict, "data": dict}
+
 
 class ShardedLoader(Generic[T]):
-    """One rank's share of a loader. Each iteration runs from where it stands to the epoch's end.
+    """One rank's share of a loader. An iteration runs from the current batch to the epoch's end.
 
     An epoch is the sequence of batches that one process would see. A step is `batches_per_step`
-    consecutive batches of it (the epoch's last may be short), dealt in rounds of one batch a rank.
-    A rank that a round leaves out gets a filler, so every rank has as many batches in each step:
+    consecutive batches of it (the epoch's last may be short), which the ranks take in rank order.
+    A rank that is left without a batch gets a filler, so every rank has as many in each step:
     4 batches on 3 ranks are [0, 3], [1, filler], [2, filler].
 
     Attributes:
@@ -36,9 +41,9 @@ class ShardedLoader(Generic[T]):
         epoch: how many epochs are over. It rises when an iteration is exhausted, not at its last
             batch, so resuming a state saved at that batch first gives an empty iteration.
         cursor: how many batches of this epoch all the ranks together have been given.
-        is_filler: the batch just given repeats another rank's, and must get no weight.
-        ends_step: it is this rank's last of the step.
-        batch_index: its place in the epoch. Sorting real batches by it restores their order.
+        is_filler: the latest batch repeats another rank's, and must get no weight.
+        ends_step: the latest batch is this rank's last of the step.
+        batch_index: the latest batch's index in the epoch. Sort by it to restore the order.
 
     Any other attribute, such as `dataset`, is the loader's.
     """
@@ -59,28 +64,28 @@ class ShardedLoader(Generic[T]):
         self.is_filler = self.ends_step = False
         self._stack = LoaderStack()
         self._presharded = presharded
-        self._data = describe(loader, world_size if presharded else None)
-        self._source = self._make_source()
-        self._mark: Any = None
-        self._open: tuple[Seat, Iterator[Turn]] | None = None  # outlives a `break`
+        self._data = _describe_data(loader, world_size if presharded else None)
+        self._reader = self._make_reader()
+        self._resume_info: Any = None
+        self._reading: tuple[StepSplit, Iterator[AssignedBatch]] | None = None  # outlives a `break`
 
     @property
     def batches_per_epoch(self) -> int | None:
-        """Of all ranks together, without fillers. None if the loader doesn't know."""
-        return self._source.length(self.epoch)
+        """The batches of all ranks together, without fillers. None if the loader has no length."""
+        return self._reader.length(self.epoch)
 
     def __len__(self) -> int:
         """How many batches this rank gets in a whole epoch."""
         batches = self.batches_per_epoch
         if batches is None:
             raise TypeError(f"this {self._name} has no length")
-        steps, rest = divmod(batches, self._seat().batches_per_step)
+        steps, rest = divmod(batches, self._split().batches_per_step)
         first = 0 if self.fill else self.rank
         in_step = len(range(first, self.batches_per_step, self.world_size))
         return steps * in_step + len(range(first, rest, self.world_size))
 
     def __bool__(self) -> bool:
-        return True  # or `if loader:` would ask a stream for its length
+        return True  # or `if loader:` would call __len__, which may raise
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or hasattr(type(self), name):
@@ -88,70 +93,72 @@ class ShardedLoader(Generic[T]):
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[T]:
-        seat, epoch = self._seat(), self.epoch
+        split, epoch = self._split(), self.epoch
         while self.epoch == epoch:
-            turn = self._next_turn(seat)
-            if turn is None:
+            assigned = self._next_batch(split)
+            if assigned is None:
                 if self.cursor == 0:
-                    self._warn_of_emptiness()
+                    self._warn_empty()
                 self.set_epoch(epoch + 1)
                 return
-            self.cursor, self._mark, self.batch_index = turn.cursor, turn.mark, turn.place
-            self.is_filler, self.ends_step = turn.is_filler and self.fill, turn.ends_step
-            if self.fill or not turn.is_filler:
+            self.cursor, self._resume_info = assigned.cursor, assigned.resume_info
+            self.batch_index, self.ends_step = assigned.batch_index, assigned.ends_step
+            self.is_filler = assigned.is_filler and self.fill
+            if self.fill or not assigned.is_filler:
                 self._stack.push(self)
-                yield turn.batch
+                yield assigned.batch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. Naming the current one changes nothing."""
+        """Go to the start of another epoch. Passing the current epoch changes nothing."""
         epoch = _whole_number("epoch", epoch, minimum=0)
         if epoch != self.epoch:
-            self._source.leave_epoch()
-            self.epoch, self.cursor, self._mark, self._open = epoch, 0, None, None
+            self._reader.end_epoch()
+            self.epoch, self.cursor, self._resume_info, self._reading = epoch, 0, None, None
             self.is_filler = False
             self._stack.remove(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position: the same on every rank, and free of the world size.
+        """The state to resume from: the same on every rank, and independent of the world size.
 
-        It is JSON data, but for the state of a stream that has a `state_dict` of its own.
+        It is JSON data, apart from the state of a dataset that has a `state_dict` of its own.
         """
-        position = {"seed": self.seed, "epoch": self.epoch, "cursor": self.cursor}
-        details = {"mark": self._mark, "carried": self._source.carried, "data": self._data}
-        return {"version": VERSION, **position, **copy.deepcopy(details)}
+        state = {"seed": self.seed, "epoch": self.epoch, "cursor": self.cursor}
+        details = {"mark": self._resume_info, "carried": self._reader.carryover, "data": self._data}
+        return {"version": STATE_VERSION, **state, **copy.deepcopy(details)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position, under its seed.
+        """Resume from a saved state, whose seed replaces this loader's.
 
-        Raises CheckpointError if it is one in other data, here or at the first batch.
+        A state of other data raises CheckpointError, here or at the first batch.
         """
-        check_state(state, self._data, self._name)
+        _check_state(state, self._data, self._name)
         self.seed, self.epoch, self.cursor = state["seed"], state["epoch"], state["cursor"]
-        self._mark, self._open = copy.deepcopy(state["mark"]), None
+        self._resume_info, self._reading = copy.deepcopy(state["mark"]), None
         self.is_filler = False
-        self._source = self._make_source()
-        self._source.carried = copy.deepcopy(state["carried"])
+        self._reader = self._make_reader()
+        self._reader.carryover = copy.deepcopy(state["carried"])
 
-    def _seat(self) -> Seat:
+    def _split(self) -> StepSplit:
         batches_per_step = _whole_number("batches_per_step", self.batches_per_step, minimum=1)
-        return Seat(self.rank, self.world_size, batches_per_step)
+        return StepSplit(self.rank, self.world_size, batches_per_step)
 
-    def _make_source(self) -> Source:
-        terms = Terms(self.seed, self.rank if self._presharded else None)
-        source = _source_for(self._loader, terms)
+    def _make_reader(self) -> EpochReader:
+        options = ReadOptions(self.seed, self.rank if self._presharded else None)
+        reader = _reader_for(self._loader, options)
         if self._presharded:
-            return PreshardedSource(self._name, source, self._seat(), fill=self.fill)
-        return source
+            return PreshardedReader(self._name, reader, self._split(), fill=self.fill)
+        return reader
 
-    def _next_turn(self, seat: Seat) -> Turn | None:
-        opened, self._open = self._open, None  # after an error, the same batch is tried again
-        if opened is None or opened[0] != seat:
-            opened = seat, self._source.turns(Position(self.epoch, self.cursor, self._mark), seat)
-        turn = next(opened[1], None)
-        self._open = opened
-        return turn
+    def _next_batch(self, split: StepSplit) -> AssignedBatch | None:
+        reading, self._reading = self._reading, None  # after an error, the batch is tried again
+        if reading is None or reading[0] != split:
+            start = LoaderState(self.epoch, self.cursor, self._resume_info)
+            reading = split, self._reader.read(start, split)
+        assigned = next(reading[1], None)
+        self._reading = reading
+        return assigned
 
-    def _warn_of_emptiness(self) -> None:
+    def _warn_empty(self) -> None:
         advice = "Check that it has data."
         if self.epoch > 0:
             advice = "A generator can be read only once: pass an object whose __iter__ starts over."
@@ -162,7 +169,7 @@ class ShardedLoader(Generic[T]):
 
 
 class LoaderStack:
-    """The loaders that are amid an epoch, with the one that gave a batch last on top.
+    """The loaders that are in mid-epoch, with the one that gave the latest batch on top.
 
     A run's loaders share one, because a validation loop may run inside the training loop.
     """
@@ -198,8 +205,12 @@ def shard(
 ) -> ShardedLoader[T]:
     """This rank's share of a DataLoader, or of any iterable of batches. Iterate it once an epoch.
 
+    Samplers and iterable datasets run as copies, but an index array over 64 MiB is not copied, so
+    one that they shuffle in place is shuffled in yours too. RNGs are seeded for you, but one in a
+    slots dataclass is missed. Either breaks an exact resume: see "Known gaps" in docs/sharding.md.
+
     Args:
-        loader: built as for one process. It is neither constructed again nor changed.
+        loader: built as for one process. Its constructor is not called again.
         rank, world_size: by default the process group's, else torchrun's, else 0 and 1.
         seed: of shuffling and augmentation. It must be the same on every rank.
         fill: give a rank that has run out a filler, so that all take the same number of batches.
@@ -226,21 +237,20 @@ def shard(
     return ShardedLoader(loader, rank, world_size, _whole_number("seed", seed), fill, presharded)
 
 
-def _source_for(loader: Iterable[Any], terms: Terms) -> Source:
+def _reader_for(loader: Iterable[Any], options: ReadOptions) -> EpochReader:
     if not isinstance(loader, DataLoader):
-        return StreamSource(loader, terms)
-    override = judge(type(loader))
-    inner: IndexedSource | StreamSource
+        return IterableReader(loader, options)
+    override = classify_override(type(loader))
+    inner: MapStyleReader | IterableReader
     if isinstance(loader.dataset, IterableDataset):
-        inner = StreamSource(loader, terms)
+        inner = IterableReader(loader, options)
     elif override is Override.ENDLESS:
-        return IndexedSource(loader, terms, ends_at_length=True)
+        return MapStyleReader(loader, options, ends_at_length=True)
     else:
-        inner = IndexedSource(loader, terms)
+        inner = MapStyleReader(loader, options)
     if override is Override.NONE and not hasattr(loader, "set_epoch"):
         return inner
-    maps_each = override in (Override.NONE, Override.EACH)
-    return SubclassSource(type(loader).__name__, inner, terms, maps_each=maps_each)
+    return SubclassReader(type(loader).__name__, inner, options, override)
 
 
 def _from_environment(name: str, default: int | None) -> Any:
@@ -258,3 +268,59 @@ def _whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ConfigError(f"{name} must be at least {minimum}, but it is {number}.")
     return number
+
+
+def _describe_data(loader: object, presharded_world_size: int | None) -> dict[str, Any]:
+    """The facts that must be equal in the loader that saves a state and the one that loads it."""
+    facts: dict[str, Any] = {"kind": "iterable", "presharded": presharded_world_size}
+    if isinstance(loader, DataLoader):
+        facts["kind"] = "stream" if isinstance(loader.dataset, IterableDataset) else "indexed"
+        facts |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+        size = {"samples": length_of(loader.dataset)}
+    else:
+        size = {"batches": len(loader) if isinstance(loader, list | tuple | range) else None}
+    return facts if presharded_world_size else facts | size  # a shard's size differs by rank
+
+
+def _check_state(state: object, data: dict[str, Any], name: str) -> None:
+    if not isinstance(state, Mapping) or type(state.get("version")) is not int:
+        raise CheckpointError(
+            f"Expected the state_dict() of a sharded {name}, but found {shorten(repr(state))}."
+        )
+    check_version(f"The saved state of {name}", state["version"], STATE_VERSION, CheckpointError)
+    for key, kind in _FIELDS.items():
+        has_type = key in state and isinstance(state[key], kind)
+        if not has_type or (key in ("epoch", "cursor") and state[key] < 0):
+            raise _damaged(state, key, name)
+    _check_same_data(state["data"], data, state["cursor"], name)
+    carryover = state["carried"].get("0") if data["presharded"] else state["carried"]
+    key, kind = ("longest", int) if data["kind"] == "indexed" else ("counters", list)
+    if not isinstance(carryover, dict) or not isinstance(carryover.get(key), kind):
+        raise _damaged(state, "carried", name)
+
+
+def _damaged(state: Mapping[str, Any], key: str, name: str) -> CheckpointError:
+    found = shorten(repr(state[key])) if key in state else "missing"
+    return CheckpointError(
+        f"The saved state of {name} is damaged: its {key} is {found}. Load an earlier one."
+    )
+
+
+def _check_same_data(saved: dict[str, Any], now: dict[str, Any], cursor: int, name: str) -> None:
+    before, after = saved.get("presharded"), now["presharded"]
+    if before and after and before != after and cursor:
+        raise CheckpointError(
+            f"{name} is presharded and was stopped mid-epoch on {before} ranks, so it can't go on "
+            f"with {after}: only it knows which rank had which samples. End the epoch on {before}."
+        )
+    saved, now = {**saved, "presharded": bool(before)}, {**now, "presharded": bool(after)}
+    differences = [
+        f"{fact} was {saved.get(fact)} and is now {value}"
+        for fact, value in now.items()
+        if saved.get(fact) != value
+    ]
+    if differences:
+        raise CheckpointError(
+            f"The saved state is for other data than this {name}: {'; '.join(differences)}. "
+            "Resume with the same data, or start again."
+        )

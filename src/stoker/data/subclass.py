@@ -1,4 +1,7 @@
-"""A DataLoader subclass with an `__iter__` of its own, which runs on a copy that we feed."""
+"""Read a DataLoader subclass that has its own `__iter__` or `set_epoch`.
+
+Its code runs on a working copy, in which `super().__iter__()` gives an inner reader's batches.
+"""
 
 import threading
 import warnings
@@ -10,118 +13,159 @@ from typing import Any, Self
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from stoker.data.assignment import ALONE, Position, Seat, Terms, Turn
-from stoker.data.copying import Copy
-from stoker.data.dice import Dice
-from stoker.data.digest import digest
-from stoker.data.introspection import attributes
-from stoker.data.iterable import StreamSource, deal_stream
-from stoker.data.map_style import IndexedSource
-from stoker.data.overrides import overrides_internals
-from stoker.data.rng import derive_seed
+from stoker.data.assignment import SINGLE_RANK, AssignedBatch, LoaderState, ReadOptions, StepSplit
+from stoker.data.introspection import Counters, WorkingCopy, attributes, checksum
+from stoker.data.iterable import IterableReader, StreamBatches, assign_stream
+from stoker.data.map_style import MapStyleReader
+from stoker.data.overrides import Override, overrides_internals
+from stoker.data.rng import RngSet, derive_seed
 from stoker.errors import DataError, StokerWarning
 
+_ParentIter = Callable[[], Iterator[Any]]  # stands in for `super().__iter__`
 
-class SubclassSource:
-    """A subclass that `maps_each` batch alone is fed this rank's. Another is read as a stream."""
+
+class SubclassReader:
+    """An EpochReader. A subclass that maps batches one to one is given only this rank's batches.
+
+    Any other is given the whole epoch on every rank, and its output is sharded as a stream.
+    """
 
     def __init__(
-        self, name: str, inner: IndexedSource | StreamSource, terms: Terms, *, maps_each: bool
+        self, name: str, inner: MapStyleReader | IterableReader, options: ReadOptions, how: Override
     ) -> None:
-        self._name, self._inner, self._terms, self._maps_each = name, inner, terms, maps_each
-        self._counters: dict[str, float] = {}
-        self._working: Copy | None = None
+        self._name, self._inner, self._options = name, inner, options
+        self._is_one_to_one = how in (Override.NONE, Override.ONE_TO_ONE)
+        self._counters: Counters = {}
+        self._working: WorkingCopy | None = None
 
     @property
-    def carried(self) -> dict[str, Any]:
-        return self._inner.carried | {"loader": self._counters}
+    def carryover(self) -> dict[str, Any]:
+        return self._inner.carryover | {"loader": self._counters}
 
-    @carried.setter
-    def carried(self, carried: dict[str, Any]) -> None:
-        self._counters, self._working = carried.get("loader", {}), None
-        self._inner.carried = {name: carried[name] for name in self._inner.carried}
+    @carryover.setter
+    def carryover(self, carryover: dict[str, Any]) -> None:
+        self._counters, self._working = carryover.get("loader", {}), None
+        self._inner.carryover = {key: carryover[key] for key in self._inner.carryover}
 
     def length(self, epoch: int) -> int | None:
         return self._inner.length(epoch)
 
-    def turns(self, start: Position, seat: Seat) -> Iterator[Turn]:
-        self._working = self._inner.open_epoch(start.epoch, seat)
+    def read(self, start: LoaderState, split: StepSplit) -> Iterator[AssignedBatch]:
+        self._working = self._inner.begin_epoch(start.epoch, split)
         self._working.set_counters(self._counters)
-        loader = self._working.root
-        dice = Dice(loader)
-        stem = derive_seed(self._terms.seed, start.epoch, self._terms.own_rank or 0, "subclass")
+        loader, rank = self._working.root, self._options.presharded_rank or 0
+        rngs = RngSet(loader)
+        seed = derive_seed(self._options.seed, start.epoch, rank, "subclass")
         if hasattr(loader, "set_epoch"):
-            with dice.borrowed():
-                dice.seed(derive_seed(stem, "epoch"))
+            with rngs.preserve():
+                rngs.seed(derive_seed(seed, "epoch"))
                 loader.set_epoch(start.epoch)
-        if self._maps_each:
-            return self._fed_own_share(loader, dice, stem, start, seat)
-        if seat.world_size > 1 and isinstance(self._inner, IndexedSource):
+        if self._is_one_to_one:
+            return self._read_share(loader, rngs, seed, start, split)
+        if split.world_size > 1 and isinstance(self._inner, MapStyleReader):
             self._warn(
                 "may drop, add or combine batches, so every rank loads the whole epoch and keeps "
                 "its share. That is exact, but slower. To load only a share, move that work into "
                 "collate_fn, or reduce __iter__ to one yield for each of super().__iter__()."
             )
-        return deal_stream(self._name, self._fed_all(loader, dice, stem, start.epoch), start, seat)
+        batches = self._read_all(loader, rngs, seed, start.epoch)
+        return assign_stream(self._name, batches, start, split, is_at_cursor=False)
 
-    def leave_epoch(self) -> None:
-        self._inner.leave_epoch()
+    def end_epoch(self) -> None:
+        self._inner.end_epoch()
         if self._working is not None:
             self._counters, self._working = self._working.counters(), None
 
-    def _fed_own_share(
-        self, loader: DataLoader[Any], dice: Dice, stem: int, start: Position, seat: Seat
-    ) -> Iterator[Turn]:
-        taken: list[Turn] = []
-        first_digest: list[int] = []
+    def _read_share(
+        self, loader: DataLoader[Any], rngs: RngSet, seed: int, start: LoaderState, split: StepSplit
+    ) -> Iterator[AssignedBatch]:
+        taken: list[AssignedBatch] = []  # by the subclass, since it last yielded
+        attributes_before: list[int] = []  # a checksum, checked and removed at the first batch
 
-        def batches() -> Iterator[Any]:
-            for number, turn in enumerate(self._inner.turns(replace(start, lap=1), seat)):
-                taken.append(turn)
+        def parent_iter() -> Iterator[Any]:
+            share = self._inner.read(replace(start, subclass_pass=1), split)
+            for number, assigned in enumerate(share):
+                taken.append(assigned)
                 if number == 0:
-                    first_digest.append(_own_digest(loader))
-                dice.seed(derive_seed(stem, turn.place))
-                yield turn.batch
+                    attributes_before.append(_attributes_checksum(loader))
+                rngs.seed(derive_seed(seed, assigned.batch_index))
+                yield assigned.batch
 
-        for batch in _fed(loader, batches, dice, [stem]):
+        for batch in _run_subclass(loader, parent_iter, rngs, [seed]):
             if len(taken) != 1:
                 raise DataError(
                     f"{self._name}.__iter__ took {len(taken)} batches to give one, though its "
                     "source shows one for one. Restart if its file has changed since import."
                 )
-            if first_digest and first_digest.pop() != _own_digest(loader):
+            if attributes_before and attributes_before.pop() != _attributes_checksum(loader):
                 self._warn(
                     "changes an attribute with each batch. If later batches depend on it, "
                     "they will differ with the number of ranks and after a resume."
                 )
-            yield Turn(batch, *taken.pop()[1:])
+            yield AssignedBatch(batch, *taken.pop()[1:])
 
-    def _fed_all(
-        self, loader: DataLoader[Any], dice: Dice, stem: int, epoch: int
-    ) -> Iterator[tuple[Any, dict[str, Any]]]:
-        laps, thread, inner, warn = count(1), threading.get_ident(), self._inner, self._warn
+    def _read_all(
+        self, loader: DataLoader[Any], rngs: RngSet, seed: int, epoch: int
+    ) -> StreamBatches:
+        passes, thread, inner, warn = count(1), threading.get_ident(), self._inner, self._warn
 
-        def watched(turns: Iterator[Turn]) -> Iterator[Any]:
+        def check_thread(batches: Iterator[AssignedBatch]) -> Iterator[Any]:
             if threading.get_ident() != thread:
                 warn(
-                    "loads in a thread, which shares the global random state with the training "
-                    "loop, so random draws may not repeat. Use a plain DataLoader with workers."
+                    "loads in a thread, which shares the global RNGs with the training loop, so "
+                    "random draws may not repeat. Use a plain DataLoader with workers."
                 )
-            yield from (turn.batch for turn in turns)
+            yield from (assigned.batch for assigned in batches)
 
-        def batches() -> Iterator[Any]:
-            return watched(inner.turns(Position(epoch, lap=next(laps)), ALONE))
+        def parent_iter() -> Iterator[Any]:
+            start = LoaderState(epoch, subclass_pass=next(passes))
+            return check_thread(inner.read(start, SINGLE_RANK))
 
-        seeds = (derive_seed(stem, place) for place in count())
-        for batch in _fed(loader, batches, dice, seeds):
+        seeds = (derive_seed(seed, batch_index) for batch_index in count())
+        for batch in _run_subclass(loader, parent_iter, rngs, seeds):
             yield batch, {}
 
-    def _warn(self, what: str) -> None:
-        warnings.warn(f"{self._name}.__iter__ {what}", StokerWarning, stacklevel=2)
+    def _warn(self, problem: str) -> None:
+        warnings.warn(f"{self._name}.__iter__ {problem}", StokerWarning, stacklevel=2)
 
 
-class _Feed:
-    """What `super().__iter__()` returns in the working copy."""
+def _run_subclass(
+    loader: DataLoader[Any], parent_iter: _ParentIter, rngs: RngSet, seeds: Iterable[int]
+) -> Iterator[Any]:
+    """The subclass's batches. Each is made under the next of `seeds`, until those run out."""
+    if not overrides_internals(type(loader)):
+        _replace_parent_iter(loader, parent_iter)
+    output = chain(loader)
+    try:
+        for seed in chain(seeds, repeat(None)):
+            with rngs.preserve():
+                if seed is not None:
+                    rngs.seed(seed)
+                taken = list(islice(output, 1))
+            if not taken:
+                return
+            yield taken.pop()
+    finally:
+        attributes(loader).pop("_get_iterator", None)  # a reference cycle would keep workers alive
+
+
+def _replace_parent_iter(loader: DataLoader[Any], parent_iter: _ParentIter) -> None:
+    """Redirect `DataLoader.__iter__` in this copy, and any iterator that its constructor kept."""
+    own = attributes(loader)
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+    def on_first_use() -> Iterator[Any]:
+        yield from parent_iter()
+
+    for name, value in own.items():
+        if isinstance(value, _BaseDataLoaderIter):
+            own[name] = _SizedIterator(on_first_use(), sampler)
+    own["_get_iterator"] = lambda: _SizedIterator(parent_iter(), sampler)
+    own["persistent_workers"] = False  # the inner loader has the workers
+
+
+class _SizedIterator:
+    """The result of `super().__iter__()` in the working copy. Like torch's, it has a length."""
 
     def __init__(self, batches: Iterator[Any], sampler: Any) -> None:
         self._batches, self._sampler = batches, sampler
@@ -136,43 +180,5 @@ class _Feed:
         return len(self._sampler)
 
 
-def _fed(
-    loader: DataLoader[Any],
-    batches: Callable[[], Iterator[Any]],
-    dice: Dice,
-    seeds: Iterable[int],
-) -> Iterator[Any]:
-    """What the subclass makes of our `batches`, each under the next of `seeds` while they last."""
-    if not overrides_internals(type(loader)):
-        _connect(loader, batches)
-    output = chain(loader)
-    try:
-        for seed in chain(seeds, repeat(None)):
-            with dice.borrowed():
-                if seed is not None:
-                    dice.seed(seed)
-                taken = list(islice(output, 1))
-            if not taken:
-                return
-            yield taken.pop()
-    finally:
-        attributes(loader).pop("_get_iterator", None)  # a cycle, which would keep workers alive
-
-
-def _connect(loader: DataLoader[Any], batches: Callable[[], Iterator[Any]]) -> None:
-    """Have DataLoader.__iter__, and any iterator that the constructor kept from it, give ours."""
-    own = attributes(loader)
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-    def on_first_use() -> Iterator[Any]:
-        yield from batches()
-
-    for name, value in own.items():
-        if isinstance(value, _BaseDataLoaderIter):
-            own[name] = _Feed(on_first_use(), sampler)
-    own["_get_iterator"] = lambda: _Feed(batches(), sampler)
-    own["persistent_workers"] = False  # the inner loader has them
-
-
-def _own_digest(loader: DataLoader[Any]) -> int:
-    return digest(attributes(loader), skip=[loader.dataset, loader.sampler, loader.batch_sampler])
+def _attributes_checksum(loader: DataLoader[Any]) -> int:
+    return checksum(attributes(loader), skip=[loader.dataset, loader.sampler, loader.batch_sampler])

@@ -122,7 +122,7 @@ def check_presharded(ranks, make):
     assert (smaller.epoch, ids(epoch(smaller))) == (1, [0, 1])
 
 
-def test_presharded_needs_whole_rounds_and_a_group_to_fill():
+def test_presharded_needs_equal_shares_of_a_step_and_a_group_to_fill():
     sharded = stoker.shard([1, 2], rank=1, world_size=2, presharded=True)
     with pytest.warns(StokerWarning, match="no process group"):
         assert list(sharded) == [1, 2]

@@ -1,4 +1,5 @@
 import itertools
+import queue
 import random
 import sys
 import time
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks workers")
 
 
-class Made(IterableDataset):
+class FromFunction(IterableDataset):
     def __init__(self, samples):
         self.samples = samples
 
@@ -35,7 +36,7 @@ class Counting(IterableDataset):
         return iter(range(10 * self.epoch, 10 * self.epoch + 3))
 
 
-class Told(IterableDataset):
+class WithSetEpoch(IterableDataset):
     def set_epoch(self, epoch):
         self.epoch = epoch
 
@@ -43,7 +44,7 @@ class Told(IterableDataset):
         yield self.epoch
 
 
-class StartsWhereTold(IterableDataset):
+class StartsAtLoadedState(IterableDataset):
     """Its state is used up by the next iteration, and isn't rewound at the end."""
 
     start = position = 0
@@ -64,6 +65,25 @@ class ForgetsItsOrder(parts.SeekingStream):
     def __iter__(self):
         order = random.sample(range(self.size), self.size)
         return (order[int(row[0])] for row in super().__iter__())
+
+
+class FromQueue(IterableDataset):
+    """Live data: a sample can be read only once."""
+
+    def __init__(self, samples):
+        self.queue = queue.SimpleQueue()
+        for sample in samples:
+            self.queue.put(sample)
+
+    def __iter__(self):
+        while not self.queue.empty():
+            yield self.queue.get()
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
 
 class OwnShuffle(IterableDataset):
@@ -103,11 +123,14 @@ def epoch_of(loader):
     return [batch.tolist() for batch in loader]
 
 
-def test_nested_streams_are_told_the_epoch():
-    assert on_ranks(lambda: ChainDataset([Told(), Told()]), 1, epochs=2) == [[0, 0], [1, 1]]
+def test_nested_streams_get_set_epoch_calls():
+    assert on_ranks(lambda: ChainDataset([WithSetEpoch(), WithSetEpoch()]), 1, epochs=2) == [
+        [0, 0],
+        [1, 1],
+    ]
 
 
-@pytest.mark.parametrize("stream", [lambda: parts.SeekingStream(5), StartsWhereTold])
+@pytest.mark.parametrize("stream", [lambda: parts.SeekingStream(5), StartsAtLoadedState])
 @pytest.mark.parametrize("options", [{}, {"batch_size": 2}, {"batch_size": 2, "drop_last": True}])
 def test_a_stream_with_a_state_resumes_anywhere(stream, options):
     epochs = assert_resumes_anywhere(lambda: DataLoader(stream(), **options), epochs=1)
@@ -121,7 +144,7 @@ def test_a_stream_whose_state_is_incomplete_is_replayed():
 
 
 def test_hugging_faces_shuffle_buffer_is_known_to_be_left_out_of_its_state():
-    stream = StartsWhereTold()
+    stream = StartsAtLoadedState()
     stream.stage = type("BufferShuffledExamplesIterable", (), {"__iter__": None})()
     sharded = stoker.shard(stream)
     with pytest.warns(StokerWarning, match="replay the epoch instead"):
@@ -129,11 +152,18 @@ def test_hugging_faces_shuffle_buffer_is_known_to_be_left_out_of_its_state():
     assert "bookmarks" not in sharded.state_dict()["mark"]
 
 
+def test_a_stream_that_does_not_shuffle_loses_no_samples_to_a_trial_seek():
+    stream = FromQueue(range(8))
+    sharded = stoker.shard(stream)
+    assert epoch(sharded, 8) == list(range(8))
+    assert "bookmarks" in sharded.state_dict()["mark"]
+
+
 def test_a_stream_with_a_state_is_not_replayed():
     collated = []
 
     def make():
-        return DataLoader(StartsWhereTold(), collate_fn=collated.extend)
+        return DataLoader(StartsAtLoadedState(), collate_fn=collated.extend)
 
     sharded = stoker.shard(make())
     list(itertools.islice(sharded, 3))
@@ -142,7 +172,7 @@ def test_a_stream_with_a_state_is_not_replayed():
 
 
 @forks
-def test_each_worker_seeks_and_the_turn_passes_on():
+def test_each_worker_seeks_and_the_worker_order_is_kept():
     def make(workers=2):
         return DataLoader(parts.SeekingStream(13), batch_size=2, num_workers=workers)
 
@@ -181,13 +211,13 @@ def test_workers_that_divide_a_stream_give_each_sample_once(name):
 
 
 @forks
-def test_a_generator_that_worker_init_fn_seeds_is_left_to_it():
+def test_an_rng_that_worker_init_fn_seeds_is_left_to_it():
     def seed_worker(_worker):
         info = get_worker_info()
         info.dataset.rng.seed(info.seed)
 
     def make():
-        stream = Made(lambda: (stream.rng.random() for _ in range(3)))
+        stream = FromFunction(lambda: (stream.rng.random() for _ in range(3)))
         stream.rng = random.Random()
         return DataLoader(stream, None, num_workers=2, worker_init_fn=seed_worker)
 
@@ -215,8 +245,8 @@ def test_a_wrapped_loader_keeps_its_order_whatever_the_workers_timing():
     ],
 )
 def test_a_stream_that_repeats_in_each_worker_is_warned_of(samples, evidence):
-    with pytest.warns(StokerWarning, match=f"Made would repeat.*{evidence}"):
-        list(stoker.shard(DataLoader(Made(samples), batch_size=50, num_workers=2)))
+    with pytest.warns(StokerWarning, match=f"FromFunction would repeat.*{evidence}"):
+        list(stoker.shard(DataLoader(FromFunction(samples), batch_size=50, num_workers=2)))
 
 
 @pytest.mark.parametrize("kind", [parts.Stream, parts.Rows])
@@ -228,10 +258,10 @@ def test_a_dataset_that_seems_to_shard_itself_is_warned_of(kind):
 
 
 def test_live_or_shortened_data_is_not_replayed():
-    live = stoker.shard(Made(lambda: [time.perf_counter_ns(), 0]))
+    live = stoker.shard(FromFunction(lambda: [time.perf_counter_ns(), 0]))
     epoch(live, 1)
-    with pytest.raises(CheckpointError, match="Made opens epoch 0 with another batch"):
-        epoch(resumed(Made(lambda: [time.perf_counter_ns(), 0]), live))
+    with pytest.raises(CheckpointError, match="FromFunction opens epoch 0 with another batch"):
+        epoch(resumed(FromFunction(lambda: [time.perf_counter_ns(), 0]), live))
     sharded = stoker.shard(iter(range(9)))
     epoch(sharded, 5)
     with pytest.raises(CheckpointError, match="ended after 3 batches"):

@@ -35,11 +35,11 @@ class Mapped(Dataset):
 
 
 class Jitter:
-    def __init__(self, draw, generator):
-        self.draw, self.generator = draw, generator
+    def __init__(self, draw, rng):
+        self.draw, self.rng = draw, rng
 
     def __call__(self):
-        return self.draw(self.generator)
+        return self.draw(self.rng)
 
 
 class MadeOnFirstUse:
@@ -72,6 +72,17 @@ class MultiScale:
         return torch.tensor(samples) * self.scale
 
 
+class AddsPrevious:
+    """Mixes each batch with the one before, so an extra call would change the next batch."""
+
+    def __init__(self):
+        self.seen = [0]
+
+    def __call__(self, samples):
+        self.seen.append(samples[0] + self.seen[-1])
+        return self.seen[-1]
+
+
 def in_closure():
     rng = random.Random()
     return lambda: rng.random()
@@ -90,7 +101,7 @@ def in_closure():
         MadeOnFirstUse,
     ],
 )
-def test_generators_are_seeded_wherever_they_are_kept(transform):
+def test_rngs_are_seeded_wherever_they_are_kept(transform):
     def make():
         return DataLoader(ConcatDataset([Mapped(transform())]), batch_size=2)
 
@@ -99,13 +110,13 @@ def test_generators_are_seeded_wherever_they_are_kept(transform):
     assert len(np.unique(epochs)) == 12
 
 
-def test_a_generator_that_cannot_be_seeded_is_warned_of():
+def test_an_rng_that_cannot_be_seeded_is_warned_of():
     with pytest.warns(StokerWarning, match="Mapped uses a SystemRandom"):
         list(stoker.shard(DataLoader(Mapped(random.SystemRandom().random))))
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=forks)])
-def test_a_generator_made_without_a_seed_for_each_sample_is_warned_of(workers):
+def test_an_rng_made_without_a_seed_for_each_sample_is_warned_of(workers):
     dataset = Mapped(lambda: np.random.default_rng().random())
     with pytest.warns(StokerWarning, match="Mapped, or its collate_fn, gave two different"):
         assert len(list(stoker.shard(DataLoader(dataset, num_workers=workers)))) == 6
@@ -121,6 +132,11 @@ def test_a_dataset_that_ignores_the_index_for_an_iterator_is_warned_of():
 def test_a_count_of_batches_that_decides_their_content_is_warned_of():
     with pytest.warns(StokerWarning, match=r"MultiScale.batches counts what has been loaded"):
         list(stoker.shard(DataLoader(range(4), collate_fn=MultiScale())))
+
+
+def test_a_first_batch_is_loaded_once_if_its_code_is_not_suspect():
+    loader = DataLoader(range(1, 5), collate_fn=AddsPrevious())
+    assert list(stoker.shard(loader)) == [1, 3, 6, 10]
 
 
 @forks

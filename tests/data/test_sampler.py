@@ -89,7 +89,7 @@ class Strided(Sampler):
         return iter(range(self.rank, 12, self.world_size))
 
 
-class SlicedForGood(Sampler):
+class SlicedInConstructor(Sampler):
     def __init__(self, rank, world_size):
         self.rank, self.world_size, self.ids = rank, world_size, range(rank, 12, world_size)
 
@@ -119,7 +119,7 @@ def test_asking_for_the_length_changes_nothing():
     ]
 
 
-def test_a_generator_that_the_system_seeded_is_seeded_again():
+def test_an_rng_that_the_system_seeded_is_seeded_again():
     assert_resumes_anywhere(lambda: loader(SeededBySystem()), epochs=1)
 
 
@@ -134,7 +134,7 @@ def test_an_order_that_cannot_repeat_is_named():
 
 
 @pytest.mark.parametrize("sampler", [Endless, lambda: itertools.cycle(range(11))])
-def test_an_endless_sampler_is_planned_lazily(sampler):
+def test_an_endless_sampler_is_read_lazily(sampler):
     sharded = stoker.shard(loader(sampler()))
     head = epoch(sharded, 100)
     tail = epoch(resumed(loader(sampler()), sharded), 50)
@@ -171,10 +171,10 @@ def test_a_distributed_sampler_keeps_its_shuffle_and_loses_its_padding(drop_last
     )
 
 
-def test_a_home_made_distributed_sampler_is_undone_or_refused():
+def test_a_custom_distributed_sampler_is_undone_or_refused():
     assert flat(on_ranks(lambda: loader(Strided(1, 2)), 2)[0]) == list(range(12))
-    with pytest.raises(DataError, match=r"SlicedForGood divides.*presharded=True"):
-        on_ranks(lambda: loader(SlicedForGood(1, 2)), 2)
+    with pytest.raises(DataError, match=r"SlicedInConstructor divides.*presharded=True"):
+        on_ranks(lambda: loader(SlicedInConstructor(1, 2)), 2)
 
 
 def test_a_sampler_whose_length_is_undone_but_not_its_order_is_refused():

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import stoker
 from benchmarks.sharding import parts
-from stoker.data.overrides import Override, judge
+from stoker.data.overrides import Override, classify_override
 from stoker.errors import StokerWarning
 from tests.data.loaders import assert_resumes_anywhere, epoch, on_ranks
 
@@ -127,10 +127,10 @@ class Scaled(DataLoader):
             yield batch * self.scale + self.shift
 
 
-VERDICTS = {
-    Mapped: Override.EACH,
-    Comprehended: Override.EACH,
-    Branching: Override.EACH,
+OVERRIDES = {
+    Mapped: Override.ONE_TO_ONE,
+    Comprehended: Override.ONE_TO_ONE,
+    Branching: Override.ONE_TO_ONE,
     parts.MultiEpochs: Override.ENDLESS,
     Numbered: Override.OTHER,
     WithPrevious: Override.OTHER,
@@ -143,28 +143,21 @@ VERDICTS = {
 }
 
 
-@pytest.mark.parametrize("kind", VERDICTS)
+@pytest.mark.parametrize("kind", OVERRIDES)
 def test_a_subclass_gives_one_sequence_on_any_ranks_and_after_a_resume(kind):
     def make():
         return kind(parts.Rows(5), batch_size=2, shuffle=True)
 
-    assert judge(kind) is VERDICTS[kind]
+    assert classify_override(kind) is OVERRIDES[kind]
     assert on_ranks(make, 2, epochs=3) == assert_resumes_anywhere(make, epochs=2)[:3]
 
 
 @pytest.mark.parametrize("kind", [Mapped, Numbered, WithPrevious, CountsSteps, Unrelated])
-def test_a_subclass_means_what_it_means_alone(kind):
+def test_a_subclass_gives_the_batches_that_it_gives_unsharded(kind):
     alone = kind(range(7), batch_size=None if kind is not Unrelated else 1)
     expected = [[int(batch) for batch in alone] for _ in range(2)]
     epochs = on_ranks(lambda: kind(range(7)), 3, epochs=2)
     assert [[batch[0] for batch in batches] for batches in epochs] == expected
-
-
-@pytest.mark.parametrize(
-    "name", ["_get_iterator", "_index_sampler", "_auto_collation", "_iterator"]
-)
-def test_torch_still_has_the_private_names_that_are_relied_on(name):
-    assert hasattr(DataLoader([]), name)
 
 
 def test_each_pass_within_an_epoch_is_shuffled_anew():
@@ -172,14 +165,14 @@ def test_each_pass_within_an_epoch_is_shuffled_anew():
     assert len({tuple(batch) for batch in batches}) == 4
 
 
-def test_a_subclass_hears_of_the_epoch_and_of_new_attributes():
+def test_a_subclass_gets_set_epoch_calls_and_new_attributes():
     loader = Scaled([1])
     sharded = stoker.shard(loader)
     for loader.shift, expected in ((0, 1), (10, 12)):
         assert epoch(sharded) == [[expected]]
 
 
-def test_what_is_slow_or_inexact_is_warned_of():
+def test_a_slow_or_inexact_subclass_is_warned_of():
     with pytest.warns(StokerWarning, match=r"Numbered.__iter__ may drop.*every rank loads"):
         on_ranks(lambda: Numbered(range(4)), 2)
     with pytest.warns(StokerWarning, match="Threaded.__iter__ loads in a thread"):
