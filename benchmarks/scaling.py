@@ -29,6 +29,7 @@ from torch.utils.data import DataLoader
 from benchmarks.chess_data import write_file
 from stoker import load_weights, save_weights, shard
 from stoker.nnue import BatchLoader
+from stoker.run.folder import RunFolder
 from stoker.run.logs import MetricsLog
 from stoker.terminal import format_count, format_table
 from tests.esm.commands import stoker
@@ -126,7 +127,7 @@ def write_metrics(steps: int) -> None:
 
 def reopen_metrics(steps: int) -> None:
     log = MetricsLog()
-    log.open(Path(), steps, tensorboard=False)
+    log.open(RunFolder(Path()), steps, tensorboard=False)
     log.close()
 
 

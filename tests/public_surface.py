@@ -15,7 +15,7 @@ from stoker.data import ShardedLoader
 from stoker.esm.train.config import EsmConfig
 from stoker.nnue.train.config import NnueConfig
 from stoker.run import schema
-from stoker.run.steps import Step
+from stoker.run.loop import Step
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 

@@ -16,6 +16,7 @@ from stoker.nnue import BatchLoader
 from stoker.nnue.data.plugin import MAX_LIBRARY_BATCH_SIZE
 from stoker.nnue.model import architecture, features
 from stoker.nnue.train.config import NnueData, NnueModel
+from stoker.run.folder import RunFolder
 from stoker.run.logs import MetricsLog
 from stoker.run.schema import RunSettings
 from tests.oversized import CASES, MEMORY_CAP, RECORD, STATUS, memory_cap
@@ -102,7 +103,7 @@ def test_resuming_holds_no_more_than_a_row_of_the_metrics(tmp_path):
     tracemalloc.start()
     try:
         with closing(MetricsLog()) as log:
-            log.open(tmp_path, 10_000, tensorboard=False)
+            log.open(RunFolder(tmp_path), 10_000, tensorboard=False)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

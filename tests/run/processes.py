@@ -17,12 +17,12 @@ import torch
 import torch.distributed as dist
 
 from stoker.cli import main
-from stoker.run.checkpoint.checkpointer import Keeper
-from stoker.run.steps import StepWork
+from stoker.run.checkpoint.checkpointer import Checkpointer
+from stoker.run.loop import Step
 
 ROOT = Path(__file__).parents[2]
 # A process has one fork server, so whichever test starts it must load these.
-PRELOADED = ["pytest", "torch._dynamo", "stoker.run.training", "stoker.nnue.train.recipe"]
+PRELOADED = ["pytest", "torch._dynamo", "stoker.run.recipe_folder", "stoker.nnue.train.recipe"]
 _ONE_CPU_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends SIGKILL")
@@ -128,7 +128,7 @@ class Fault(NamedTuple):
 
     def arm(self):
         """Patches stoker, in a process that is about to die."""
-        owner, name = (Keeper, "_write") if self.saving else (StepWork, "__init__")
+        owner, name = (Checkpointer, "save") if self.saving else (Step, "__init__")
         original = getattr(owner, name)
         entries, calls, fatal_call = 0, 0, None
 

@@ -45,7 +45,7 @@ def test_a_second_signal_exits_at_once(tmp_path, sent, ending):
 
 def test_torchruns_echo_of_a_signal_is_not_a_second_one(tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.run.signals.under_torchrun", lambda: True)
-    monkeypatch.setattr("stoker.run.signals._ECHO_SECONDS", 1e6)
+    monkeypatch.setattr("stoker.run.signals._DUPLICATE_SECONDS", 1e6)
     with pytest.raises(SystemExit):
         train(tmp_path, signal_in(4, signal.SIGTERM, signal.SIGTERM))
     assert toy.checkpoints(tmp_path)[-1] == "step-00000004"

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from stoker.errors import ConfigError, StokerError, StokerWarning
-from stoker.run.distributed.launch import PeerError, Seat, end_with_launcher, launch
+from stoker.run.distributed.launch import PeerError, RankInfo, end_with_launcher, launch
+from stoker.run.folder import RunFolder
 from stoker.run.recipe import load_recipe
 
 
@@ -41,43 +42,47 @@ def command(
     stoker train nnue-demo
     stoker train mine.yaml optim.lr=3e-4 run.dir=runs/slow --nproc 4
     """
-    seat, launches = Seat.find(), nproc > 1 or max_restarts > 0
+    ranks, launches = RankInfo.from_environment(), nproc > 1 or max_restarts > 0
     if launches and "RANK" in os.environ:
         raise ConfigError(
             "RANK is set, so a launcher has started this process already. Give it the options "
             "instead: torchrun --nproc-per-node N --max-restarts N -m stoker train CONFIG"
         )
-    if launches or seat.world_size > 1:
+    if launches or ranks.world_size > 1:
         # torch's C++ warnings are stack traces for each lost socket, which bury the cause.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     overrides = (*_own_folder(Path(config)), *overrides)
     if launches:
         with warnings.catch_warnings(action="ignore", category=StokerWarning):
-            load_recipe(config, *overrides)  # so that a mistake is told once, and at once
+            load_recipe(config, *overrides)  # so that a mistake is reported once, and at once
         flags = ["--restart"] * restart
         sys.exit(launch(["train", *flags, "--", config, *overrides], nproc, max_restarts))
     try:
-        _train(config, overrides, restart, seat)
+        _train(config, overrides, restart, ranks)
     except StokerError as error:
-        if isinstance(error, PeerError) and seat.local_rank:
-            sys.exit(1)  # this machine's first process, or the one that failed, tells why
-        if seat.world_size > 1:
-            raise StokerError(f"[rank {seat.rank}] {error}") from error
+        if isinstance(error, PeerError) and ranks.local_rank:
+            sys.exit(1)  # this machine's first process, or the one that failed, prints why
+        if ranks.world_size > 1:
+            raise StokerError(f"[rank {ranks.rank}] {error}") from error
         raise
 
 
 def _own_folder(config: Path) -> list[str]:
     """A run that is named by its folder carries on there, even if that was moved or copied."""
-    folder = config.parent if config.name == "config.yaml" else config
-    is_run = (folder / "config.yaml").is_file() and (folder / "checkpoints").is_dir()
+    folder = RunFolder(config.parent if config == RunFolder(config.parent).config else config)
+    is_run = folder.config.is_file() and folder.checkpoints.is_dir()
     return [f"run.dir={json.dumps(str(folder), ensure_ascii=False)}"] if is_run else []
 
 
-def _train(config: str, overrides: tuple[str, ...], restart: bool, seat: Seat) -> None:
+def _train(config: str, overrides: tuple[str, ...], restart: bool, ranks: RankInfo) -> None:
     end_with_launcher()
-    if seat.rank:
+    if ranks.rank:
         warnings.simplefilter("ignore", StokerWarning)  # rank 0 gives the same ones
     recipe = load_recipe(config, *overrides)
-    from stoker.run.training import train  # imports torch, which a bad config needn't wait for
+    # These import torch, which a bad config needn't wait for.
+    from stoker.run.recipe_folder import RecipeFolder
+    from stoker.run.run import Run
 
-    train(recipe, restart=restart)
+    settings = recipe.run.model_dump(exclude={"dir"})
+    with Run(RecipeFolder(recipe, restart=restart), seed=recipe.seed, **settings) as run:
+        recipe.train(run)

@@ -1,1 +1,1 @@
-"""The run context: config, devices, seeds, logs, checkpoints and launching."""
+"""The training runtime. Read run.py, loop.py and checkpoint/checkpointer.py, in that order."""

@@ -1,4 +1,4 @@
-"""Choosing a GPU on a machine that is shared."""
+"""Choosing a GPU on a shared machine, and the device and thread count of each rank."""
 
 import os
 import tempfile
@@ -13,13 +13,15 @@ from typing import Literal
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
+from joblib import cpu_count
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stoker.errors import ConfigError, SetupError, StokerWarning
+from stoker.run.distributed.launch import RankInfo, under_torchrun
 from stoker.run.nvml import Card, all_cards, find_card
 from stoker.terminal import format_bytes, say
 
-_SECONDS_BETWEEN_LOOKS = 2.0
+_POLL_SECONDS = 2.0
 
 # A run takes seconds to fill the memory of the card that it picked, so it also holds a lock,
 # which the system releases however the process ends. By UUID.
@@ -35,9 +37,9 @@ def free_gpus(
     such as "10GB". With `idle`, no other process may be computing on it either. Those in
     `prefer` come first, in that order.
     """
-    need = _Need(_to_bytes(memory), idle, _to_indices(prefer))
+    wanted = _Requirements(_to_bytes(memory), idle, _to_indices(prefer))
     cards = _visible_cards()
-    return [index for index in need.ranked(cards) if not _is_taken(cards[index])]
+    return [index for index in wanted.ranked(cards) if not _is_taken(cards[index])]
 
 
 def pick_device(
@@ -57,13 +59,13 @@ def pick_device(
         raise ConfigError(f"otherwise: expected 'cpu', 'wait' or 'fail', found {otherwise!r}.")
     if timeout is not None and not timeout >= 0:
         raise ConfigError(f"timeout: expected seconds, at least 0, found {timeout!r}.")
-    need = _Need(_to_bytes(memory), idle, _to_indices(prefer))
+    wanted = _Requirements(_to_bytes(memory), idle, _to_indices(prefer))
     if torch.cuda.is_available():
-        patience = float("inf") if timeout is None and otherwise == "wait" else timeout or 0.0
-        index = _wait_and_claim(need, patience)
+        seconds = float("inf") if timeout is None and otherwise == "wait" else timeout or 0.0
+        index = _wait_and_claim(wanted, seconds)
         if index is not None:
             return torch.device("cuda", index)
-        problem = f"No GPU is free: {need.shortfalls(_visible_cards())}."
+        problem = f"No GPU is free: {wanted.shortfalls(_visible_cards())}."
     elif _visible_cards():
         problem = "torch can't use this machine's GPU. `stoker doctor` tells why."
     elif otherwise == "cpu":
@@ -76,8 +78,49 @@ def pick_device(
     return torch.device("cpu")
 
 
+def take_device(choice: str, ranks: RankInfo) -> torch.device:
+    """Resolve a run's `device` setting, and make a GPU the current one."""
+    if choice in ("auto", "cuda") and ranks.world_size == 1:
+        device = pick_device(otherwise="cpu" if choice == "auto" else "fail")
+    elif choice == "cuda" or (choice == "auto" and torch.cuda.is_available()):
+        device = torch.device("cuda", ranks.local_rank)
+    else:
+        device = torch.device("cpu" if choice == "auto" else choice)
+    if device.type == "mps" and not (torch.backends.mps.is_available() and ranks.world_size == 1):
+        raise SetupError("device: mps needs a Mac with a GPU, and a run of one process.")
+    if device.type == "cuda":
+        _check_gpus(choice, device, ranks)
+        torch.cuda.set_device(device)
+    return device
+
+
+def _check_gpus(choice: str, device: torch.device, ranks: RankInfo) -> None:
+    if ":" in choice and ranks.local_world_size > 1:
+        raise SetupError(
+            f"device: {choice} would put {ranks.local_world_size} processes on one GPU. Use auto, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    needed, found = max(device.index + 1, ranks.local_world_size), torch.cuda.device_count()
+    if needed > found:
+        raise SetupError(
+            f"device: {choice} needs {needed} visible GPU{'s' * (needed > 1)} here, and torch sees "
+            f"{found}. Use another device or fewer processes, or see `stoker doctor`."
+        )
+
+
+def thread_count(choice: int | str, ranks: RankInfo) -> int:
+    """`auto` keeps torch's own count, unless a machine's processes must share its cores."""
+    if isinstance(choice, int):
+        return choice
+    asked = os.environ.get("OMP_NUM_THREADS")
+    if ranks.local_world_size == 1 or (asked and not (asked == "1" and under_torchrun())):
+        return torch.get_num_threads()
+    # torchrun sets OMP_NUM_THREADS=1 where the user didn't, so that value is ignored.
+    return max(1, int(cpu_count(only_physical_cores=True)) // ranks.local_world_size)
+
+
 @dataclass(frozen=True)
-class _Need:
+class _Requirements:
     memory: int
     idle: bool
     prefer: Sequence[int]
@@ -123,21 +166,21 @@ def _to_indices(prefer: int | Iterable[int]) -> Sequence[int]:
     return indices
 
 
-def _wait_and_claim(need: _Need, seconds: float) -> int | None:
+def _wait_and_claim(wanted: _Requirements, seconds: float) -> int | None:
     deadline = time.monotonic() + seconds
     announced = False
     while True:
         cards = _visible_cards()
-        for index in need.ranked(cards):
+        for index in wanted.ranked(cards):
             if _claim(cards[index]):
                 return index
         left = deadline - time.monotonic()
         if left <= 0:
             return None
         if not announced:
-            say(f"Waiting for a GPU: {need.shortfalls(cards)}.")
+            say(f"Waiting for a GPU: {wanted.shortfalls(cards)}.")
             announced = True
-        time.sleep(min(left, _SECONDS_BETWEEN_LOOKS))
+        time.sleep(min(left, _POLL_SECONDS))
 
 
 def _visible_cards() -> dict[int, Card]:
@@ -180,9 +223,9 @@ def _claim(card: Card, *, keep: bool = True) -> bool:
     try:
         with suppress(FileExistsError):
             folder.mkdir()
-            folder.chmod(0o777)  # other users' runs take turns too
+            folder.chmod(0o777)  # shared with other users' runs
         lock = FileLock(folder / f"{card.uuid}.lock", mode=0o666, thread_local=False)
-        lock.acquire(timeout=0.1)  # long enough to outlast another process's mere look
+        lock.acquire(timeout=0.1)  # outlasts `free_gpus` in another process, which also locks
     except Timeout:
         return False
     except OSError:

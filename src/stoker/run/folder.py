@@ -3,14 +3,18 @@
 import re
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from stoker.errors import ConfigError, SetupError
 from stoker.writing import remove_partials
 
-POSITIONS = ("step", "samples", "seconds")  # that open each row of metrics.jsonl
+if TYPE_CHECKING:
+    from stoker.run.distributed.group import Group
+    from stoker.run.logs import TextLog
+
+PROGRESS_KEYS = ("step", "samples", "seconds")  # the first keys of each row of metrics.jsonl
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)(?:-(\d+))?")  # a second save at a step gets a suffix
 _LOCK_SECONDS = 2.0  # a run that was just killed needs a moment to release the lock
@@ -27,7 +31,8 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
         self.weights = path / "model.safetensors"  # a recipe's result
-        self._lock = path / ".lock"
+        self._lock_path = path / ".lock"
+        self._lock: BaseFileLock | None = None
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -69,17 +74,25 @@ class RunFolder:
         return [path for path in files if path.exists()]
 
     def was_started(self) -> bool:
-        return self._lock.exists() or self.log.exists()
+        return self._lock_path.exists() or self.log.exists()
 
     def has_results(self) -> bool:
         return bool(self.checkpoint_paths()) or self.weights.exists()
 
-    def lock(self) -> BaseFileLock:
-        """Make the folder and lock it. The system releases the lock however the process ends."""
+    def claim(self, group: "Group", log: "TextLog") -> None:
+        """Take the folder for a starting run, until `unlock`. Every rank calls it."""
+        group.on_rank_zero(self._make_and_lock)
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def _make_and_lock(self) -> None:
+        """The system releases the lock however the process ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self._lock, thread_local=False)
-            lock.acquire(timeout=_LOCK_SECONDS)
+            self._lock = FileLock(self._lock_path, thread_local=False)
+            self._lock.acquire(timeout=_LOCK_SECONDS)
         except Timeout:
             raise SetupError(
                 f"{self} is in use by a live run, whose process the last start in its log.txt "
@@ -90,11 +103,6 @@ class RunFolder:
                 f"Could not use {self} as a run's folder: {error.strerror}."
             ) from error
         remove_partials(self.path)
-        return lock
-
-
-def lock_folder(folder: Path) -> BaseFileLock:
-    return RunFolder(folder).lock()
 
 
 def move_aside(path: Path, label: str) -> Path:

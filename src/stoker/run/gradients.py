@@ -1,4 +1,4 @@
-"""Weighing each batch's loss, so that a step's gradient is the mean over its real samples."""
+"""Weighting each microbatch's loss, so that a step's gradient is the mean over its samples."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,92 +6,94 @@ from typing import Any
 import torch
 
 from stoker.errors import StokerError
-from stoker.run.distributed.group import Group, Meeting
+from stoker.run.distributed.group import Group, SyncPoint
 
 
 class MeanGradient:
-    """One pass over a step's batches.
+    """Accumulates the gradient of one pass over a step's microbatches.
 
-    The step's number of samples is known only at its last batch. Earlier ones are weighed against
-    a guess, and their gradients are corrected then, before DDP averages them, if it was wrong.
+    The step's number of samples is known only at its last microbatch. Earlier losses are weighted
+    by an estimate. If that was wrong, their gradients are rescaled before the ranks average them.
     """
 
     def __init__(
-        self, group: Group, rounds: int, parameters: Callable[[], Iterable[torch.Tensor]]
+        self, group: Group, microbatches: int, parameters: Callable[[], Iterable[torch.Tensor]]
     ) -> None:
         self.total: float | None = None  # samples on all ranks, once known
-        self._group, self._rounds, self._parameters = group, rounds, parameters
-        self._counts: dict[int, float] = {}  # by round: a batch may have several losses
-        self._guess = 0.0  # of this rank's samples
+        self._group, self._microbatches, self._parameters = group, microbatches, parameters
+        self._counts: dict[int, float] = {}  # by microbatch, since one may have several losses
+        self._estimate = 0.0  # of this rank's samples
         self._earlier: dict[torch.Tensor, torch.Tensor] = {}  # gradients from before this pass
-        self._witness: torch.Tensor | None = None  # a parameter that an earlier batch has reached
+        self._watched: torch.Tensor | None = None  # a parameter whose gradient reveals a zero_grad
 
     @property
     def is_partial(self) -> bool:
         return self.total is None and bool(self._counts)
 
-    def backward(self, loss: torch.Tensor, count: float, round_: int, is_last: bool) -> None:
-        self._note(count, round_)
+    def add(self, loss: torch.Tensor, count: float, index: int, is_last: bool) -> None:
+        """Backpropagate `loss`, the mean over the `count` samples of microbatch `index`."""
+        self._record_count(count, index)
         if is_last and self.total is None:
-            self._settle()
+            self._rescale_to_total()
         if not count:
-            _Weightless.apply(loss).backward()  # type: ignore[no-untyped-call]
+            _NoGradient.apply(loss).backward()  # type: ignore[no-untyped-call]
             return
-        if self.total is None and not self._guess:
-            self._begin(count)
-        weight = count / (self.total / self._group.world_size if self.total else self._guess)
+        if self.total is None and not self._estimate:
+            self._estimate = count * self._microbatches
+            self._set_earlier_gradients_aside()
+        weight = count / (self.total / self._group.world_size if self.total else self._estimate)
         torch.autograd.backward(loss if weight == 1 else loss * weight)
-        if self.total is None and self._witness is None:
-            self._witness = next((p for p in self._parameters() if p.grad is not None), None)
+        if self.total is None and self._watched is None:
+            self._watched = next((p for p in self._parameters() if p.grad is not None), None)
 
     def finish(self) -> None:
-        """Complete the mean if the loop skipped its last batch."""
+        """Complete the mean if the user skipped the last microbatch."""
         if self.is_partial:
             if self._group.world_size > 1:
                 raise StokerError(
                     "run.backward was not called for this step's last batch, where the ranks "
                     "share their gradients. To leave a batch out, pass count=0."
                 )
-            self._settle()
+            self._rescale_to_total()
 
-    def _note(self, count: float, round_: int) -> None:
-        if self.total is None and self._witness is not None and self._witness.grad is None:
+    def _record_count(self, count: float, index: int) -> None:
+        if self.total is None and self._watched is not None and self._watched.grad is None:
             raise StokerError(
                 "The gradients were cleared between two batches of one step. optimizer.step() and "
                 "zero_grad() belong after `for batch in step`, not inside it."
             )
-        if (first := self._counts.setdefault(round_, count)) != count:
+        if (first := self._counts.setdefault(index, count)) != count:
             raise StokerError(
                 f"run.backward got count={first:g} and then count={count:g} for one batch. Give a "
                 "mean over other things a `for batch in step` of its own."
             )
 
-    def _begin(self, count: float) -> None:
-        self._guess = count * self._rounds
+    def _set_earlier_gradients_aside(self) -> None:
+        """They must not be rescaled with those of this pass."""
         self._earlier = {p: p.grad for p in self._parameters() if p.grad is not None}
         for parameter in self._earlier:
             parameter.grad = None
 
-    def _settle(self) -> None:
-        (self.total,) = self._group.add_up(Meeting.BACKWARD, sum(self._counts.values()))
-        if self._guess and self._guess * self._group.world_size != self.total:
+    def _rescale_to_total(self) -> None:
+        (self.total,) = self._group.all_reduce_sum(SyncPoint.BACKWARD, sum(self._counts.values()))
+        if self._estimate and self._estimate * self._group.world_size != self.total:
             gradients = [p.grad for p in self._parameters() if p.grad is not None]
             if not gradients:
                 raise StokerError(
-                    "run.backward can't find the gradients that it has to weigh. Pass the model "
+                    "run.backward can't find the gradients that it has to weight. Pass the model "
                     "to run.wrap."
                 )
             for gradient in gradients:
-                gradient.mul_(self._guess * self._group.world_size / self.total)
+                gradient.mul_(self._estimate * self._group.world_size / self.total)
         for parameter, earlier in self._earlier.items():
             parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
 
 
-class _Weightless(torch.autograd.Function):
-    """A backward pass that joins DDP's exchange, but gives no gradient.
+class _NoGradient(torch.autograd.Function):
+    """A backward pass that takes part in DDP's all-reduce, but gives no gradient.
 
-    Zeros wouldn't do: the mean of no samples is NaN, and zero times that is NaN too. They would
-    also wake the optimizer for parameters that only a filler used.
+    A weight of zero wouldn't do: the mean of no samples is NaN, and zero times NaN is NaN. A zero
+    gradient would also make the optimizer step parameters that only a filler used.
     """
 
     @staticmethod

@@ -1,6 +1,5 @@
-"""What a run writes as it goes: messages in log.txt, and a row of metrics.jsonl for a step."""
+"""What a run writes as it goes: messages in log.txt, and a row of metrics for each `Logger`."""
 
-import io
 import json
 import math
 import os
@@ -9,150 +8,184 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from stoker.errors import ConfigError, SetupError, StokerWarning
 from stoker.lazy import require_extra
-from stoker.run.folder import POSITIONS
+from stoker.run.folder import PROGRESS_KEYS, RunFolder
 from stoker.terminal import printable, say
 from stoker.writing import atomic_path
 
 Metric = float | str | None
+Row = dict[str, Metric]  # one step's metrics, after its PROGRESS_KEYS
 
 
-class Journal:
-    """Messages for the console and log.txt. Only rank 0's are kept, unless they are forced."""
+class TextLog:
+    """Messages for the console and log.txt. Only rank 0's are written, unless they are forced."""
 
-    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
-        self._path, self._is_first = folder / "log.txt", rank == 0
+    def __init__(self, path: Path, rank: int, world_size: int) -> None:
+        self._path, self._is_rank_zero = path, rank == 0
         self._label = f"[rank {rank}] " if world_size > 1 else ""
 
     def say(self, message: str, *, force: bool = False) -> None:
-        if force or self._is_first:
+        if force or self._is_rank_zero:
             say(self._label * force + message)
         self.record(message, force=force)
 
     def warn(self, message: str) -> None:
         self.record(f"Warning: {message}")
-        if self._is_first:
+        if self._is_rank_zero:
             warnings.warn(message, StokerWarning, stacklevel=2)
 
     def record(self, message: str, *, force: bool = False) -> None:
         """Write to log.txt alone. A message that can't be written is no reason to stop a run."""
-        if force or self._is_first:
+        if force or self._is_rank_zero:
             start = f"{datetime.now():%Y-%m-%d %H:%M:%S} {self._label * force}"
             lines = "".join(f"{start}{line}\n" for line in printable(message).split("\n"))
             with suppress(OSError), self._path.open("ab") as file:
                 file.write(lines.encode())
 
 
+class Logger(Protocol):
+    """A destination for metrics, on rank 0. It opens by dropping what a resume will redo."""
+
+    def log(self, row: Row) -> None:
+        """Record a row. It comes again, whole, each time that its step gains or changes a value."""
+
+    def flush(self) -> None:
+        """Make the rows so far as durable as the checkpoint that follows them."""
+
+    def close(self) -> None: ...
+
+
 class MetricsLog:
-    """metrics.jsonl, and its copy for TensorBoard. On ranks that never open it, it does nothing."""
+    """Merges each step's metrics into a row for the loggers. Until `open`, it does nothing."""
 
     def __init__(self) -> None:
-        self.latest: dict[str, Metric] = {}
+        self.latest: Row = {}  # the last value of each metric
         self.note = ""  # for the progress bar
-        self._file: io.FileIO | None = None
-        self._board: Any = None
+        self._row: Row = {}
+        self._loggers: list[Logger] = []
 
-    def open(self, folder: Path, step: int, tensorboard: bool) -> None:
-        """Drop the rows after `step`, which the run is about to take again."""
-        path = folder / "metrics.jsonl"
-        self._row: dict[str, Metric] = {}
-        self._row_start = self._end = 0
-        with atomic_path(path) as partial, partial.open("wb") as kept:
-            for row in _read_rows(path):
-                if row["step"] <= step:
-                    self.latest |= row
-                    self._row, self._row_start = row, self._end
-                    self._end += kept.write(_line(row))
-        self._board = _open_tensorboard(folder, step) if tensorboard else None
-        self._file = path.open("r+b", buffering=0)
+    def open(self, folder: RunFolder, step: int, tensorboard: bool) -> None:
+        """Carry on after `step`."""
+        self._loggers.append(jsonl := JsonlLogger(folder.metrics, step))
+        for self._row in jsonl.rows():
+            self.latest |= self._row
+        if tensorboard:
+            self._loggers.append(TensorBoardLogger(folder.tensorboard, step, self._row))
 
     def write(
-        self, position: Mapping[str, float], metrics: Mapping[str, object], *, replace: bool = True
+        self, progress: tuple[int, int, float], metrics: Mapping[str, object], *, overwrite: bool
     ) -> None:
-        """Add to the row of the position's step. Without `replace`, what it holds already stays."""
-        if self._file is None:
+        """Add to a step's row. `progress` has the values of PROGRESS_KEYS."""
+        if not self._loggers:
             return
-        values = {name: _plain(name, value) for name, value in metrics.items()}
-        if self._row.get("step") != position["step"]:
-            self._row, self._row_start = {}, self._end
-        if self._board:
-            for name, value in values.items():
-                if isinstance(value, int | float) and name not in self._row:
-                    self._board.add_scalar(name, value, position["step"])
-        self._row = (
-            {**position, **self._row, **values} if replace else {**position, **values, **self._row}
-        )
+        new = {name: _to_metric(name, value) for name, value in metrics.items()}
+        old = self._row if self._row.get("step") == progress[0] else {}
+        start: Row = dict(zip(PROGRESS_KEYS, progress, strict=True))
+        self._row = start | old | new if overwrite else start | new | old
         self.latest |= self._row
         losses = [(name, value) for name, value in self.latest.items() if "loss" in name]
         self.note = "  ".join(f"{n} {v:.4g}" for n, v in losses[:3] if isinstance(v, float))
-        self._rewrite_last_row(self._file)
+        for logger in self._loggers:
+            logger.log(self._row)
 
-    def sync(self) -> None:
-        """Make the rows so far as durable as the checkpoint that follows them."""
-        if self._file:
-            with suppress(OSError):
-                os.fsync(self._file.fileno())
-        if self._board:
-            self._board.flush()
+    def flush(self) -> None:
+        for logger in self._loggers:
+            logger.flush()
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
-        if self._board:
-            self._board.close()
+        for logger in self._loggers:
+            logger.close()
 
-    def _rewrite_last_row(self, file: io.FileIO) -> None:
-        line = _line(self._row)
+
+class JsonlLogger:
+    """metrics.jsonl, with one line for a step. The last line is rewritten as its row grows."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        self._path = path
+        self._last_step: Metric = None
+        self._last_line_start = self._end = 0
+        with atomic_path(path) as partial, partial.open("wb") as kept:
+            for row in self.rows():
+                if isinstance(row["step"], int) and row["step"] <= step:
+                    self._last_step, self._last_line_start = row["step"], self._end
+                    self._end += kept.write(_line(row))
+        self._file = path.open("r+b", buffering=0)
+
+    def rows(self) -> Iterator[Row]:
+        """The whole rows in the file. A kill or a full disk may have cut the last line."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError, RecursionError):
+                    if isinstance(row := json.loads(line), dict) and "step" in row:
+                        yield row
+
+    def log(self, row: Row) -> None:
+        if row["step"] != self._last_step:
+            self._last_step, self._last_line_start = row["step"], self._end
+        line = _line(row)
         try:
-            file.seek(self._row_start)
+            self._file.seek(self._last_line_start)
             while line:  # a disk that fills up takes a part first, and fails on the rest
-                line = line[file.write(line) :]
-            end = file.tell()
-            if end < self._end:
-                file.truncate()
+                line = line[self._file.write(line) :]
+            if (end := self._file.tell()) < self._end:
+                self._file.truncate()
             self._end = end
         except OSError as error:
-            raise SetupError(f"Could not write {file.name}: {error.strerror}.") from error
+            raise SetupError(f"Could not write {self._path}: {error.strerror}.") from error
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
 
 
-def _read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole rows. A kill or a full disk may have cut the last."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            with suppress(ValueError, RecursionError):
-                row = json.loads(line)
-                if isinstance(row, dict) and isinstance(row.get("step"), int):
-                    yield row
+class TensorBoardLogger:
+    """TensorBoard can't change a value, so it gets the first of each metric in a step."""
+
+    def __init__(self, folder: Path, step: int, last_row: Row) -> None:
+        require_extra("tensorboard", "Logging to TensorBoard")
+        from tensorboardX import SummaryWriter
+
+        # The suffix keeps a start within the same second from replacing the earlier file.
+        suffix = f".{datetime.now():%f}"
+        self._writer = SummaryWriter(str(folder), purge_step=step + 1, filename_suffix=suffix)
+        self._last_row = last_row
+
+    def log(self, row: Row) -> None:
+        written = self._last_row if self._last_row.get("step") == row["step"] else PROGRESS_KEYS
+        for name, value in row.items():
+            if isinstance(value, int | float) and name not in written:
+                self._writer.add_scalar(name, value, row["step"])
+        self._last_row = row
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
 
 
-def _line(row: Mapping[str, Metric]) -> bytes:
+def _line(row: Row) -> bytes:
     return f"{json.dumps(row)}\n".encode()
 
 
-def _plain(name: str, value: object) -> Metric:
-    if name in POSITIONS:
+def _to_metric(name: str, value: object) -> Metric:
+    if name in PROGRESS_KEYS:
         raise ConfigError(f"run.log adds {name} by itself. Leave it out, or use another name.")
     if isinstance(value, torch.Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
-        return None  # JSON has no word for it
+        return None  # JSON has no NaN or infinity
     if value is None or isinstance(value, int | float | str):
         return value
     raise ConfigError(
         f"run.log: expected one number or a text for {name}, found {type(value).__name__}."
     )
-
-
-def _open_tensorboard(folder: Path, step: int) -> Any:
-    require_extra("tensorboard", "Logging to TensorBoard")
-    from tensorboardX import SummaryWriter
-
-    # The suffix keeps a start within the same second from replacing the earlier file.
-    suffix = f".{datetime.now():%f}"
-    return SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, filename_suffix=suffix)

@@ -1,171 +1,418 @@
-"""The one training loop: hand out a step, then log, save or stop as all ranks agree."""
+"""The training loop behind `Run.steps`. It owns every counter of a run.
 
+    for step in run.steps(data):    # `steps` reads the first batch and seeds the RNGs
+        for batch in step:          # `_batches` yields this rank's share of the step
+            run.backward(loss)      # `backward` weights the loss, for a mean over all ranks
+        optimizer.step()            # back in `steps`: count the step, then log, save or stop
+
+No checkpoint holds the global RNGs. They are seeded from the run's seed and the step's number, so
+a resumed run draws what an unbroken one does.
+"""
+
+import copy
+import math
 import signal
 import time
-from collections.abc import Generator, Iterator, Mapping
-from itertools import compress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from itertools import compress, count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from stoker.config.schema import RunSettings
-from stoker.errors import StokerError
+from stoker.data.rng import derive_seed, seed_random
+from stoker.errors import CheckpointError, DataError, StokerError
 from stoker.native import gpu
-from stoker.run.checkpoint.checkpointer import Keeper
-from stoker.run.checkpoint.tracked import Tracked
-from stoker.run.distributed.group import Meeting
-from stoker.run.logs import Journal, MetricsLog
-from stoker.run.loop_checks import Slips
-from stoker.run.loops import Draw, Loop
+from stoker.run.batch_source import BatchSource, Microbatch
+from stoker.run.checkpoint.checkpointer import Checkpointer, Diverged
+from stoker.run.checkpoint.tracked import TrackedObjects
+from stoker.run.distributed.group import Group, SyncPoint
+from stoker.run.distributed.strategy import Strategy
+from stoker.run.gradients import MeanGradient
+from stoker.run.logs import MetricsLog, TextLog
+from stoker.run.loop_checks import LoopChecks
 from stoker.run.signals import STOP_SIGNALS, StopRequest
-from stoker.run.steps import Stage, Step, StepWork
 from stoker.terminal import Progress
 
 T = TypeVar("T")
 
 
-class Stepper:
-    def __init__(
-        self, stage: Stage, tracked: Tracked, keeper: Keeper, journal: Journal, metrics: MetricsLog
-    ) -> None:
-        self.first_step = stage.meter.step  # of this process
-        self._stage, self._meter = stage, stage.meter
-        self._tracked, self._keeper = tracked, keeper
-        self._journal, self._metrics = journal, metrics
-        self._work: StepWork[Any] | None = None
-        self._rate: float | torch.Tensor | None = None  # that the last step was taken with
-        self._slips = Slips(stage, tracked, journal)
-        self._stop = StopRequest(announce=stage.group.rank == 0)
+class Step(Generic[T]):
+    """This rank's share of one step's batches. Iterating again gives the same batches.
+
+    Attributes:
+        number: from 1, counted over the whole run.
+        epoch: from 0, counted over this call of `Run.steps`.
+    """
+
+    def __init__(self, number: int, epoch: int, batches: Callable[[], Iterator[T]]) -> None:
+        self.number, self.epoch, self._batches = number, epoch, batches
+
+    def __iter__(self) -> Iterator[T]:
+        return self._batches()
+
+
+@dataclass
+class Counters:
+    """The progress of the whole run, equal on all ranks. Every checkpoint holds it."""
+
+    step: int = 0  # finished steps
+    samples: float = 0.0
+    seconds: float = 0.0
+    loss_sum: float = 0.0  # over the samples since the loss was last logged
+    samples_at_log: float = 0.0
+
+
+@dataclass
+class LoopState(Generic[T]):
+    """One call of `Run.steps`: its data, its length, and how much of that is finished."""
+
+    source: BatchSource[T]
+    max_epochs: float
+    max_steps: float
+    asked_batches_per_step: int | None
+    steps: int = 0
+    epochs: int = 0
+    mid_epoch: bool = False  # whether the current epoch has given a step
+    # The loader's state and `mid_epoch` from before a step that has been read but not finished.
+    _before_step: tuple[Mapping[str, Any], bool] | None = None
+    _final_loader_state: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.batches_per_step = self.asked_batches_per_step or self.source.default_batches_per_step
+
+    def total_steps(self) -> int | None:
+        batches = self.source.batches_per_epoch()
+        in_epoch = math.ceil(batches / self.batches_per_step) if batches else math.inf
+        total = min(self.max_steps, self.max_epochs * in_epoch)
+        return None if total == math.inf else int(total)
+
+    def remaining_steps(self) -> Iterator[Iterator[Microbatch[T]]]:
+        """For each step, this rank's microbatches. Call `count_step` after each."""
+        was_empty = False
+        while self.steps < self.max_steps and self.epochs < self.max_epochs:
+            before = self.source.state_dict()
+            for microbatches in self.source.rest_of_epoch(self.batches_per_step):
+                self._before_step, self.mid_epoch = (before, self.mid_epoch), True
+                yield microbatches
+                if self.steps >= self.max_steps:
+                    return
+                before = self.source.state_dict()
+            # One empty pass is no error: an earlier loop may have ended on the epoch's last batch.
+            if was_empty and not self.mid_epoch:
+                raise DataError(
+                    f"The data gave no batch for epoch {self.epochs + 1}. Check that it isn't "
+                    "empty, and that it can be read again: a generator can be read only once."
+                )
+            self.epochs += self.mid_epoch
+            was_empty, self.mid_epoch = not self.mid_epoch, False
+
+    def count_step(self) -> None:
+        self.steps, self._before_step = self.steps + 1, None
+
+    def close(self) -> None:
+        """Rewind an unfinished step. Keep the loader's state, as a later loop may advance it."""
+        if self._before_step:
+            loader_state, self.mid_epoch = self._before_step
+            self.source.load_state_dict(loader_state)
+            self._before_step = None
+        if self._final_loader_state is None:
+            self._final_loader_state = copy.deepcopy(self.source.state_dict())
+
+    def state_dict(self, *, with_current_step: bool = False) -> dict[str, Any]:
+        loader_state, mid_epoch = self._final_loader_state, self.mid_epoch
+        if self._before_step and not with_current_step:
+            loader_state, mid_epoch = self._before_step
+        return {
+            "steps": self.steps + with_current_step,
+            "epochs": self.epochs,
+            "mid_epoch": mid_epoch,
+            "batches_per_step": self.batches_per_step,
+            "position": self.source.state_dict() if loader_state is None else loader_state,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.steps, self.epochs = state["steps"], state["epochs"]
+        self.mid_epoch, self.batches_per_step = state["mid_epoch"], state["batches_per_step"]
+        self.source.load_state_dict(state["position"])
+
+
+@dataclass
+class _StepState(Generic[T]):
+    number: int
+    unread: Iterator[Microbatch[T]]
+    microbatches: list[Microbatch[T]] = field(default_factory=list)  # read so far
+    passes: int = 0  # how often the user has begun `for batch in step`
+    gradient: MeanGradient | None = None  # of the current pass
+    index: int | None = None  # of the microbatch that `backward` applies to
+    is_in_batch: bool = False  # whether the body of `for batch in step` is running
+    samples: float = 0.0  # on all ranks, once the last microbatch has had its backward pass
+    wants_save: bool = False
+
+    @property
+    def is_consumed(self) -> bool:
+        """Whether the user is done with the last microbatch."""
+        return bool(self.microbatches) and self.microbatches[-1].is_last and not self.is_in_batch
+
+
+@dataclass
+class TrainingLoop:
+    settings: RunSettings
+    seed: int
+    device: torch.device
+    group: Group
+    strategy: Strategy
+    tracked: TrackedObjects
+    checkpointer: Checkpointer
+    text_log: TextLog
+    metrics: MetricsLog
+
+    def __post_init__(self) -> None:
+        self.counters = Counters(**self.checkpointer.resumed_counters)
+        self.first_step = self.counters.step  # where this process began
+        self._started = time.monotonic() - self.counters.seconds
+        self._loops: list[LoopState[Any]] = []  # a script may call `Run.steps` several times
+        self._step: _StepState[Any] | None = None
+        self._local_loss: float | torch.Tensor = 0.0  # this rank's sum, not yet in the counters
+        self._finite_until = self.first_step  # every loss up to this step was checked
+        self._learning_rate: float | torch.Tensor | None = None  # of the last step
+        self._checks = LoopChecks(self.strategy, self.tracked, self.text_log)
+        self._stop = StopRequest(announce=self.group.rank == 0)
 
     @property
     def is_in_step(self) -> bool:
-        return self._work is not None
+        return self._step is not None
 
-    def run(
-        self, loop: Loop[T], settings: RunSettings, unit: str
+    def steps(
+        self, loop: LoopState[T], checkpoint_every: int | None, unit: str
     ) -> Generator[Step[T], None, None]:
+        self._begin_loop(loop)
+        try:
+            if not self.checkpointer.replay.is_catching_up:  # else this loop was over already
+                with self._stop, self._progress_bar(loop, unit) as bar:
+                    for microbatches in loop.remaining_steps():
+                        step = self._begin_step(microbatches)
+                        try:
+                            yield Step(step.number, loop.epochs, partial(self._batches, loop, step))
+                            self._skip_unread_batches(step)
+                        finally:  # after a break or an error too, but those save nothing
+                            self._count_step(loop, step)
+                        self._log_save_or_stop(loop, step, checkpoint_every)
+                        bar.note = self.metrics.note
+                        bar.advance(units=round(step.samples))
+                    self._end_loop()
+        finally:  # so that the code after a loop draws alike, however the loop ended
+            self._reseed("after loop", len(self._loops))
+        loop.close()
+
+    def _begin_loop(self, loop: LoopState[Any]) -> None:
         if self.is_in_step:
             raise StokerError("Another run.steps is still under way. Finish it, or close() it.")
-        asked = loop.batches_per_step
-        self._slips.before_loop(loop.source)
-        is_current = self._keeper.begin(loop)
-        if is_current and loop.batches_per_step != asked and loop.size_was_given:
-            self._journal.warn(
-                f"Keeping batches_per_step={loop.batches_per_step} from the checkpoint, rather "
-                f"than {asked}. To change it, use another folder."
+        self._checks.before_loop(loop.source.loader)
+        if self._loops:
+            self._loops[-1].close()  # it may have been left by a break
+        self._loops.append(loop)
+        if (saved := self.checkpointer.begin_loop()) is None:
+            return
+        try:
+            loop.load_state_dict(saved)
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.checkpointer.newest}: {error}") from error
+        asked, kept = loop.asked_batches_per_step, loop.batches_per_step
+        if asked not in (None, kept) and not self.checkpointer.replay.is_catching_up:
+            self.text_log.warn(
+                f"Keeping batches_per_step={kept} from the checkpoint, rather than {asked}. To "
+                "change it, use another folder."
             )
-        try:
-            if is_current:
-                yield from self._steps(loop, settings, unit)
-        finally:  # after a break too, as a resume that skips this loop can't know of it
-            self._stage.reseed("after loop", self._keeper.loops_begun)
-        loop.seal()
 
-    def backward(self, loss: torch.Tensor, count: float, scaled: torch.Tensor) -> None:
-        if self._work is None:
+    def _begin_step(self, microbatches: Iterator[Microbatch[T]]) -> _StepState[T]:
+        if self.counters.step == self.first_step > 0:
+            self.text_log.say(f"Resuming from step {self.first_step:,}.")
+        self._step = step = _StepState(self.counters.step + 1, microbatches)
+        self._reseed(step.number)
+        return step
+
+    def _batches(self, loop: LoopState[T], step: _StepState[T]) -> Iterator[T]:
+        """One pass of `for batch in step`."""
+        rank, world_size = self.group.rank, self.group.world_size
+        step.passes += 1
+        expected = math.ceil(loop.batches_per_step / world_size)
+        step.gradient = gradient = MeanGradient(self.group, expected, self.tracked.parameters)
+        for index in count():
+            if index == len(step.microbatches):
+                step.microbatches.append(next(step.unread))
+            microbatch, step.index = step.microbatches[index], index
+            # A batch's seed follows from its index among the batches of all ranks, so it doesn't
+            # depend on the world size. Batch 0 goes on drawing from the step's own seed.
+            if global_index := index * world_size + rank:
+                self._reseed(step.number, step.passes, global_index)
+            with ExitStack() as stack:
+                step.is_in_batch = True
+                stack.callback(setattr, step, "is_in_batch", False)
+                stack.enter_context(loop.source.mark_current(microbatch))
+                stack.enter_context(self.strategy.accumulate(sync=microbatch.is_last))
+                if self.settings.bf16:
+                    stack.enter_context(torch.autocast(self.device.type, torch.bfloat16))
+                yield microbatch.batch
+            if microbatch.is_last:
+                break
+        gradient.finish()
+        self._count_samples(step, gradient)
+        if gradient.total is not None:  # so that an evaluation finds one model on all ranks
+            self.strategy.sync_buffers()
+        if index:  # a step's only batch stays current, for `(batch,) = step`
+            step.index = None
+        self._reseed(step.number, step.passes, "over")  # from here, all ranks draw alike
+
+    def backward(self, loss: torch.Tensor, samples: float, scaled_loss: torch.Tensor) -> None:
+        """`scaled_loss` is `loss` after a GradScaler, if there is one."""
+        if (step := self._step) is None:
             raise StokerError("Call run.backward inside `for step in run.steps(...)`.")
-        if self._tracked.optimizers:
-            self._rate = self._tracked.optimizers[0].param_groups[0].get("lr")
-        self._slips.before_backward()
-        self._work.backward(loss, count, scaled)
-        if self._work.samples:
-            self._slips.after_whole_gradient()
+        if self.tracked.optimizers:
+            self._learning_rate = self.tracked.optimizers[0].param_groups[0].get("lr")
+        self._checks.before_backward(step.number)
+        if step.index is None or step.gradient is None:
+            raise StokerError("Call run.backward inside `for batch in step`, for each batch.")
+        bf16, microbatch = self.settings.bf16, step.microbatches[step.index]
+        if bf16 and not step.is_in_batch:
+            raise StokerError(
+                "bf16 covers the body of `for batch in step`: compute the loss there."
+            )
+        samples = 0 if microbatch.is_filler else samples
+        if samples:
+            self._add_loss(loss, samples)
+        elif microbatch.is_last:
+            self.strategy.prepare_empty_backward()
+        with torch.autocast(self.device.type, enabled=False) if bf16 else nullcontext():
+            step.gradient.add(scaled_loss, samples, step.index, microbatch.is_last)
+        self._count_samples(step, step.gradient)
+        if step.samples:
+            self._checks.after_whole_gradient()
 
-    def log(self, metrics: Mapping[str, object], *, replace: bool = True) -> None:
-        if not (self._keeper.is_catching_up and self._keeper.loops_begun):
-            step = self._work.number if self._work else self._meter.step
-            self._metrics.write(self._meter.position(step), metrics, replace=replace)
+    def _skip_unread_batches(self, step: _StepState[Any]) -> None:
+        if step.gradient and step.gradient.is_partial:
+            raise StokerError(
+                f"Step {step.number:,} left `for batch in step` before its last batch, so its "
+                "gradient was not the step's mean. To leave a batch out, pass count=0."
+            )
+        step.microbatches += step.unread
+        step.is_in_batch = False
 
-    def save(self) -> Path | None:
-        if self._work is None and self._keeper.repeats_save():
-            return self._keeper.newest
-        begun = self._work is not None and self._work.is_begun
-        if self._work and begun:
-            # The rest of the step may change the state again, so its end saves in any case.
-            self._work.wants_save = True
-            if not self._work.is_handed_out:
-                return None
-        self._metrics.sync()
-        return self._keeper.save(ahead=begun)
+    def _count_step(self, loop: LoopState[Any], step: _StepState[Any]) -> None:
+        self._step = None
+        if step.is_consumed:
+            loop.count_step()
+            self.counters.step += 1
+            self.checkpointer.end_resume()
 
-    def _steps(
-        self, loop: Loop[T], settings: RunSettings, unit: str
-    ) -> Generator[Step[T], None, None]:
-        shown = self._stage.group.rank == 0
-        progress = Progress("Training", loop.total_steps(), unit, completed=loop.steps, show=shown)
-        with self._stop, progress:
-            for draws in loop:
-                work = yield from self._step(loop, draws)
-                if self._meter.step == self.first_step + 1:
-                    self._review_first_step(loop)
-                self._end_step(work, settings)
-                progress.note = self._metrics.note
-                progress.advance(units=round(work.samples))
-            self._end_loop()
-
-    def _step(
-        self, loop: Loop[T], draws: Iterator[Draw[T]]
-    ) -> Generator[Step[T], None, StepWork[T]]:
-        if self._meter.step == self.first_step > 0:
-            self._journal.say(f"Resuming from step {self.first_step:,}.")
-        work = self._work = StepWork(self._stage, loop, draws)
-        try:
-            yield Step(work, loop.epochs)
-            work.finish()
-        finally:
-            # Also after a break or an error. Neither says if the step is whole: nothing is saved.
-            self._work = None
-            if work.is_handed_out:
-                loop.count_step()
-                self._meter.step += 1
-                self._keeper.move_on()
-        return work
-
-    def _review_first_step(self, loop: Loop[Any]) -> None:
-        several = max(loop.batches_per_step, self._stage.group.world_size) > 1
-        self._slips.after_first_step(needs_weighing=several)
-        for choice in gpu.choices():
-            self._journal.record(str(choice))
-
-    def _end_step(self, work: StepWork[Any], settings: RunSettings) -> None:
-        step, minutes = self._meter.step, settings.checkpoint_minutes
-        overdue = minutes is not None and time.monotonic() - self._keeper.saved_at >= 60 * minutes
-        wanted, stop_signal = self._agree(Meeting.STEP_END, work.wants_save or overdue)
-        self._stage.replicas.share_buffers()
-        if step % settings.log_every == 0:
-            self._log_loss()
-        every = settings.checkpoint_every
-        if wanted or stop_signal or (every and step % every == 0):
+    def _log_save_or_stop(
+        self, loop: LoopState[Any], step: _StepState[Any], checkpoint_every: int | None
+    ) -> None:
+        if step.number == self.first_step + 1:
+            self._checks.after_first_step(max(loop.batches_per_step, self.group.world_size))
+            for choice in gpu.choices():
+                self.text_log.record(str(choice))
+        minutes = self.settings.checkpoint_minutes or math.inf
+        is_overdue = time.monotonic() - self.checkpointer.saved_at >= 60 * minutes
+        wants_save, stop_signal = self._vote(SyncPoint.STEP_END, step.wants_save or is_overdue)
+        self.strategy.sync_buffers()
+        if step.number % self.settings.log_every == 0:
+            self._log_mean_loss()
+        if wants_save or stop_signal or (checkpoint_every and step.number % checkpoint_every == 0):
             self._save()
-        self._exit_if(stop_signal)
+        self._exit_on(stop_signal)
 
     def _end_loop(self) -> None:
-        self._log_loss()
-        if self._keeper.saved_step < self._meter.step:
+        self._log_mean_loss()
+        if self.checkpointer.saved_step < self.counters.step:
             self._save()
-        self._exit_if(self._agree(Meeting.LOG, save=False)[1])  # one that came during that save
+        _, stop_signal = self._vote(SyncPoint.LOG, False)  # one may have come during that save
+        self._exit_on(stop_signal)
 
-    def _agree(self, meeting: Meeting, save: bool) -> tuple[bool, int | None]:
-        """Clocks and signals differ between ranks. What one of them wants, all do."""
+    def log(self, metrics: Mapping[str, object], *, overwrite: bool = True) -> None:
+        if not self.checkpointer.replay.repeats_logs:
+            step = self._step.number if self._step else self.counters.step
+            progress = step, round(self.counters.samples), self._seconds()
+            self.metrics.write(progress, metrics, overwrite=overwrite)
+
+    def save(self) -> Path | None:
+        """`Run.save`, which may be called between loops or anywhere in a step."""
+        step = self._step
+        if step is None and self.checkpointer.holds_this_save():
+            return self.checkpointer.newest
+        if step is None or not step.microbatches:
+            return self._save()
+        step.wants_save = True  # the rest of the step may change the state again
+        return self._save(with_current_step=True) if step.is_consumed else None
+
+    def _save(self, *, with_current_step: bool = False) -> Path:
+        self.metrics.flush()
+        self._reduce_loss(SyncPoint.SAVE)
+        step = self.counters.step + with_current_step
+        counters = asdict(replace(self.counters, step=step, seconds=self._seconds()))
+        loops = [loop.state_dict() for loop in self._loops[:-1]]
+        loops += [loop.state_dict(with_current_step=with_current_step) for loop in self._loops[-1:]]
+        loader = self._loops[-1].source.loader if self._loops else None
+        return self.checkpointer.save(counters, loops, loader)
+
+    def _vote(self, point: SyncPoint, wants_save: bool) -> tuple[bool, int | None]:
+        """Whether any rank wants to save, and any rank's stop signal. Their clocks differ."""
         own = [self._stop.signal == number for number in STOP_SIGNALS]
-        saves, *votes = self._stage.group.add_up(meeting, save, *own)
-        return saves > 0, next(compress(STOP_SIGNALS, votes), None)
+        saves, *signals = self.group.all_reduce_sum(point, wants_save, *own)
+        return saves > 0, next(compress(STOP_SIGNALS, signals), None)
 
-    def _exit_if(self, stop_signal: int | None) -> None:
+    def _exit_on(self, stop_signal: int | None) -> None:
         if stop_signal:
             self._stop.signal = None
-            self._journal.say(
+            self.text_log.say(
                 f"Stopped by {signal.Signals(stop_signal).name} and saved at step "
-                f"{self._meter.step:,}. The same command carries on from there."
+                f"{self.counters.step:,}. The same command carries on from there."
             )
             raise SystemExit(128 + stop_signal)
 
-    def _save(self) -> None:
-        self._metrics.sync()
-        self._keeper.save()
+    def _count_samples(self, step: _StepState[Any], gradient: MeanGradient) -> None:
+        if gradient.total and not step.samples:  # a second pass has the same samples
+            step.samples = gradient.total
+            self.counters.samples += gradient.total
 
-    def _log_loss(self) -> None:
-        if (loss := self._meter.take_loss()) is not None:
-            rate = {} if self._rate is None else {"lr": self._rate}
-            self.log({"loss": loss} | rate, replace=False)
+    def _add_loss(self, loss: torch.Tensor, samples: float) -> None:
+        """A loss on a GPU stays there until `_reduce_loss`, so that the host never waits for it."""
+        if not loss.is_cpu:
+            self._local_loss = self._local_loss + loss.detach().float() * samples
+        elif math.isfinite(value := loss.item()):
+            self._local_loss += value * samples
+        else:
+            raise Diverged(f"The loss of step {self.counters.step + 1:,} is not finite: {value}.")
+
+    def _reduce_loss(self, point: SyncPoint) -> None:
+        (total,) = self.group.all_reduce_sum(point, float(self._local_loss))
+        if not math.isfinite(total):
+            raise Diverged(f"A loss after step {self._finite_until:,} is not finite: {total}.")
+        self.counters.loss_sum += total
+        self._local_loss, self._finite_until = 0.0, self.counters.step
+
+    def _log_mean_loss(self) -> None:
+        self._reduce_loss(SyncPoint.LOG)
+        counters = self.counters
+        loss_sum, samples = counters.loss_sum, counters.samples - counters.samples_at_log
+        counters.loss_sum, counters.samples_at_log = 0.0, counters.samples
+        if samples:
+            lr = {} if self._learning_rate is None else {"lr": self._learning_rate}
+            self.log({"loss": loss_sum / samples} | lr, overwrite=False)
+
+    def _reseed(self, *key: int | str) -> None:
+        seed = derive_seed(self.seed, *key)
+        seed_random(seed)
+        if self.device.type == "mps":
+            torch.mps.manual_seed(seed)
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._started, 3)
+
+    def _progress_bar(self, loop: LoopState[Any], unit: str) -> Progress:
+        show = self.group.rank == 0
+        return Progress("Training", loop.total_steps(), unit, completed=loop.steps, show=show)

@@ -18,9 +18,9 @@ def make_optimizer(parameters: ParamsT, settings: OptimSettings) -> torch.optim.
 
 
 def learning_rate(settings: OptimSettings, step: int, total_steps: int) -> float:
-    """The rate for the step that follows `step` finished ones.
+    """The learning rate of the step after `step` finished ones.
 
-    It depends on nothing else, so a resumed run can change its rate or its length.
+    The schedule has no state, so a resumed run can change its learning rate or its length.
     """
     warmup = round(settings.warmup * total_steps if settings.warmup < 1 else settings.warmup)
     if step < warmup:

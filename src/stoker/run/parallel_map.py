@@ -76,7 +76,7 @@ class _Call:
 
 
 def _survives_copying(error: Exception) -> bool:
-    """A class with its own constructor may not, and would then break the pool on its way back."""
+    """An exception with its own constructor may fail to unpickle, which would break the pool."""
     try:
         return hasattr(copy.copy(error), "__notes__")
     except Exception:

@@ -23,7 +23,7 @@ from stoker.errors import ConfigError
 if TYPE_CHECKING:
     from stoker.run.run import Run
 
-# Named, not imported: recipes stand on this package, and checking a config needs no torch.
+# Named, not imported: recipes import this package, and checking a config needs no torch.
 _BUILT_IN = {
     "nnue": ("stoker.nnue.train.recipe:train", "stoker.nnue.train.config:NnueConfig"),
     "esm": ("stoker.esm.train.recipe:train", "stoker.esm.train.config:EsmConfig"),
@@ -40,7 +40,7 @@ class Recipe:
     name: str  # as the config gives it
     seed: int
     run: RunSettings
-    config: BaseModel | FreeForm  # what the function is given
+    config: BaseModel | FreeForm  # the function's second argument
     settings: dict[str, Any]  # the same as plain data, with defaults filled in
 
     def train(self, run: "Run") -> None:

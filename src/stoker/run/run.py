@@ -1,4 +1,4 @@
-"""`Run`: what a training script needs around its own loop."""
+"""`Run`, the public object. It checks arguments, sets a run up, and passes the work on."""
 
 import math
 import os
@@ -14,26 +14,25 @@ from weakref import WeakSet
 import torch
 from pydantic import ValidationError
 from torch import nn
-from torch.utils.data import DataLoader
 
 from stoker.config.schema import RunSettings
 from stoker.data import ShardedLoader, shard
 from stoker.data.rng import seed_everything
 from stoker.data.sharded_loader import LoaderStack
 from stoker.errors import ConfigError, StokerError
-from stoker.run.checkpoint.checkpointer import Keeper
-from stoker.run.checkpoint.tracked import Tracked
+from stoker.messages import first_problem
+from stoker.run.batch_source import StatefulLoader, batch_source
+from stoker.run.checkpoint.checkpointer import Checkpointer, Diverged
+from stoker.run.checkpoint.store import RankZeroStore
+from stoker.run.checkpoint.tracked import TrackedObjects
+from stoker.run.devices import take_device, thread_count
 from stoker.run.distributed.gather import gather
-from stoker.run.distributed.group import Group, Meeting
+from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.launch import end_with_launcher
-from stoker.run.distributed.strategy import Replicas
-from stoker.run.folder import lock_folder
-from stoker.run.logs import Journal, Metric, MetricsLog
-from stoker.run.loop import Stepper
-from stoker.run.loops import Loop, Source
-from stoker.run.meter import Diverged, Meter
-from stoker.run.placement import take_device, thread_count
-from stoker.run.steps import Stage, Step
+from stoker.run.distributed.strategy import choose_strategy
+from stoker.run.folder import RunFolder
+from stoker.run.logs import Metric, MetricsLog, TextLog
+from stoker.run.loop import LoopState, Step, TrainingLoop
 
 T = TypeVar("T")
 
@@ -74,41 +73,74 @@ class Run:
         )
         seed_everything(seed)
         self.dir, self.seed = Path(dir).expanduser().absolute(), int(seed)
+        folder = dir if isinstance(dir, RunFolder) else RunFolder(self.dir)
         self._group = Group(self._settings.timeout)
         self.rank, self.world_size = self._group.rank, self._group.world_size
-        self.device = take_device(self._settings.device, self._group.seat)
-        self._meter = Meter(self._group)
-        self._replicas = Replicas(self.device, self.world_size)
-        self._tracked = Tracked(self.device)
-        self._journal = Journal(self.dir, self.rank, self.world_size)
-        self._shards = LoaderStack()
-        # Held weakly, so that a break ends a loop at once.
-        self._loops: WeakSet[Generator[Step[Any], None, None]] = WeakSet()
-        self._held, self._is_over = ExitStack(), False
+        self.device = take_device(self._settings.device, self._group.ranks)
+        self._log = TextLog(folder.log, self.rank, self.world_size)
+        self._metrics = MetricsLog()
+        self._loaders = LoaderStack()
+        # What `steps` has returned. Held weakly, so that a break closes a generator at once.
+        self._generators: WeakSet[Generator[Step[Any], None, None]] = WeakSet()
+        self._cleanup, self._is_closed = ExitStack(), False
         try:
-            self._open()
+            self._open(folder)
         except BaseException as error:
-            self._release(error, record=False)  # the folder may be another run's
+            self._close(error, record=False)  # the folder may be another run's
             raise
+
+    def _open(self, folder: RunFolder) -> None:
+        settings, group, device, log = self._settings, self._group, self.device, self._log
+        end_with_launcher()
+        self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(thread_count(settings.threads, group.ranks))
+        group.connect(device)
+        if len(set(seeds := group.all_gather(SyncPoint.START, self.seed))) > 1:
+            raise ConfigError(
+                f"seed: expected the same on every rank, found {seeds}. Don't add the rank to it: "
+                "each batch gets a seed of its own."
+            )
+        self._cleanup.callback(folder.unlock)
+        folder.claim(group, log)
+        log.record(
+            f"Started by process {os.getpid()} on {socket.gethostname()}: {self.world_size} x "
+            f"{device.type}, {torch.get_num_threads()} threads, torch {torch.__version__}."
+        )
+        self._strategy = strategy = choose_strategy(group, device)
+        tracked = TrackedObjects(strategy, device)
+        store = RankZeroStore(folder, settings.keep, group, log.warn)
+        self._checkpointer = checkpointer = Checkpointer(store, tracked, group, log, self.seed)
+        self._loop = TrainingLoop(
+            settings, self.seed, device, group, strategy, tracked, checkpointer, log, self._metrics
+        )
+        self._cleanup.callback(self._metrics.close)
+        group.on_rank_zero(lambda: self._metrics.open(folder, self.step, settings.tensorboard))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        for loop in list(self._loops):  # one that was left while a variable still held it
-            loop.close()
+        for generator in list(self._generators):  # left by a break while a variable held it
+            generator.close()
+        checkpointer = self._checkpointer
         if isinstance(error, Diverged):
-            kept = self._keeper.newest
+            kept = checkpointer.newest
             where = f"The last good checkpoint is {kept}." if kept else "Nothing was saved yet."
             error.args = (f"{error} {where} Lower the learning rate, or check the data.",)
-        elif error is None and self._keeper.loops_begun:
-            self._tell_how_it_stands()
-        self._release(error, record=True)
+        elif error is None and checkpointer.replay.point.loops:
+            if self.step == self._loop.first_step > 0:
+                self.print(f"This run had already finished, at step {self.step:,}.")
+            elif self.step > (saved := checkpointer.saved_step):
+                self.print(
+                    f"The loop was left at step {self.step:,}, and checkpoints reach step "
+                    f"{saved:,}. To keep the rest, call run.save() after a break."
+                )
+        self._close(error, record=True)
 
     @property
     def step(self) -> int:
         """How many steps are finished, counting those before a resume."""
-        return self._meter.step
+        return self._loop.counters.step
 
     @property
     def metrics(self) -> dict[str, Metric]:
@@ -117,28 +149,28 @@ class Run:
 
     def wrap(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
         """Move `model` to the device and, on several ranks, put it in DistributedDataParallel."""
-        return self._replicas.wrap(model, ddp_options)
+        return self._strategy.wrap(model, ddp_options)
 
     def shard(self, loader: Iterable[T], **options: Any) -> ShardedLoader[T]:
-        """`stoker.shard` with this run's rank, world size and seed. Checkpoints hold its place."""
+        """`stoker.shard` with this run's rank, world size and seed. Checkpoints hold its state."""
         own: dict[str, Any] = {"rank": self.rank, "world_size": self.world_size, "seed": self.seed}
         sharded = shard(loader, **own | options)
-        self._shards.include(sharded)
-        # Loaders are known by the order of their making, which must hold on a resume and any rank.
-        if not (self._stepper.is_in_step or options.keys() & {"rank", "world_size"}):
-            self._keeper.follow(sharded)
+        self._loaders.include(sharded)
+        # A checkpoint knows a loader by the order of creation, which must hold on every rank.
+        if not (self._loop.is_in_step or options.keys() & {"rank", "world_size"}):
+            self._checkpointer.track_side_loader(sharded)
         return sharded
 
     def track(self, **things: object) -> None:
         """Put each thing in every checkpoint from now on, and restore it from the last one."""
         for name, thing in things.items():
-            self._keeper.track(name, thing)
+            self._checkpointer.track(name, thing)
             if isinstance(thing, nn.Module):
-                self._replicas.adopt(thing)
+                self._strategy.adopt(thing)
 
     def steps(
         self,
-        source: Source[T],
+        source: StatefulLoader[T],
         *,
         epochs: int | None = None,
         steps: int | None = None,
@@ -153,18 +185,14 @@ class Run:
         you leave it. `unit` is what the progress bar calls the things that `backward` counts.
         """
         self._require_open()
-        if isinstance(source, DataLoader) or not isinstance(source, Source):
-            raise ConfigError(
-                f"run.steps expected sharded data with a state_dict, found a "
-                f"{type(source).__name__}. Pass it through run.shard first."
-            )
         _check_counts(epochs=epochs, steps=steps, batches_per_step=batches_per_step)
-        settings = self._settings
-        if checkpoint_every is not None:
-            settings = _checked(**dict(settings) | {"checkpoint_every": checkpoint_every})
-        loop = Loop(source, epochs, steps, batches_per_step, self.world_size)
-        self._loops.add(running := self._stepper.run(loop, settings, unit))
-        return running
+        batches = batch_source(source, batches_per_step, self.world_size)
+        if checkpoint_every is None:
+            checkpoint_every = self._settings.checkpoint_every
+        checkpoint_every = _checked(checkpoint_every=checkpoint_every).checkpoint_every
+        loop = LoopState(batches, epochs or math.inf, steps or math.inf, batches_per_step)
+        self._generators.add(generator := self._loop.steps(loop, checkpoint_every, unit))
+        return generator
 
     def backward(
         self,
@@ -183,7 +211,7 @@ class Run:
             raise ConfigError(f"run.backward expected a mean loss as a tensor, found {found}.")
         if not 0 <= (count := float(count)) < math.inf:
             raise ConfigError(f"run.backward: expected a count of 0 or more, found {count}.")
-        self._stepper.backward(loss, count, scaler.scale(loss) if scaler else loss)
+        self._loop.backward(loss, count, scaler.scale(loss) if scaler else loss)
 
     def gather(self, value: Any) -> Any:
         """Join the ranks' results for the batch just given, in order and without fillers.
@@ -192,16 +220,16 @@ class Run:
         Anything else gives a list. Every rank must call it, and gets the same result.
         """
         self._require_open()
-        return gather(self._group, value, self._shards.top_is_filler())
+        return gather(self._group, value, self._loaders.top_is_filler())
 
     def log(self, **metrics: object) -> None:
         """Add rank 0's numbers to the current step's row of metrics.jsonl."""
         self._require_open()
-        self._stepper.log(metrics)
+        self._loop.log(metrics)
 
     def print(self, *values: object, force: bool = False) -> None:
         """Write to standard error and log.txt on rank 0, or with `force` on every rank."""
-        self._journal.say(" ".join(map(str, values)), force=force)
+        self._log.say(" ".join(map(str, values)), force=force)
 
     def save(self) -> Path | None:
         """Take a checkpoint, and return its folder. Every rank must call it.
@@ -209,72 +237,19 @@ class Run:
         Amid a step's batches, it returns None and leaves the saving to the step's end.
         """
         self._require_open()
-        return self._stepper.save()
-
-    def _tell_how_it_stands(self) -> None:
-        if self.step == self._stepper.first_step > 0:
-            self.print(f"This run had already finished, at step {self.step:,}.")
-        elif self.step > (saved := self._keeper.saved_step):
-            self.print(
-                f"The loop was left at step {self.step:,}, and checkpoints reach step {saved:,}. "
-                "To keep the rest, call run.save() after a break."
-            )
+        return self._loop.save()
 
     def _require_open(self) -> None:
-        if self._is_over:
+        if self._is_closed:
             raise StokerError("This run is over. Use it inside its `with stoker.Run(...)` block.")
 
-    def _open(self) -> None:
-        settings, group = self._settings, self._group
-        end_with_launcher()
-        self._held.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(thread_count(settings.threads, group.seat))
-        group.connect(self.device)
-        if len(set(seeds := group.collect(Meeting.START, self.seed))) > 1:
-            raise ConfigError(
-                f"seed: expected the same on every rank, found {seeds}. Don't add the rank to it: "
-                "each batch gets a seed of its own."
-            )
-        self._claim_folder()
-        self._journal.record(
-            f"Started by process {os.getpid()} on {socket.gethostname()}: {self.world_size} x "
-            f"{self.device.type}, {torch.get_num_threads()} threads, torch {torch.__version__}."
-        )
-        stage = Stage(
-            self.seed,
-            self.device,
-            settings.bf16,
-            group,
-            self._replicas,
-            self._meter,
-            self._parameters,
-        )
-        self._keeper = Keeper(self.dir, settings.keep, stage, self._tracked, self._journal)
-        self._metrics = MetricsLog()
-        group.on_first(lambda: self._metrics.open(self.dir, self.step, settings.tensorboard))
-        self._held.callback(self._metrics.close)
-        self._stepper = Stepper(stage, self._tracked, self._keeper, self._journal, self._metrics)
-
-    def _claim_folder(self) -> None:
-        def lock() -> None:
-            self._held.callback(lock_folder(self.dir).release)
-
-        self._group.on_first(lock)
-
-    def _parameters(self) -> Iterable[torch.Tensor]:
-        modules = [*self._replicas.models, *self._tracked.modules]
-        found = [
-            parameter for module in dict.fromkeys(modules) for parameter in module.parameters()
-        ]
-        return dict.fromkeys([*found, *self._tracked.optimized()])
-
-    def _release(self, error: BaseException | None, *, record: bool) -> None:
+    def _close(self, error: BaseException | None, *, record: bool) -> None:
         explained = self._group.explain(error) if isinstance(error, Exception) else error
         if record and isinstance(explained, Exception):
             shown = explained if isinstance(explained, StokerError) else traceback.format_exc()
-            self._journal.record(f"Error: {shown}".rstrip(), force=True)
-        self._is_over = True
-        self._held.close()
+            self._log.record(f"Error: {shown}".rstrip(), force=True)
+        self._is_closed = True
+        self._cleanup.close()
         self._group.close(failed=error is not None)
         if explained is not None and explained is not error:
             raise explained from error
@@ -284,9 +259,9 @@ def _checked(**settings: object) -> RunSettings:
     try:
         return RunSettings.model_validate(settings)
     except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        raise ConfigError(f"{name}: {problem['msg']}, found {settings[name]!r}.") from None
+        problem = first_problem(error)
+        name = problem.key.partition(".")[0]
+        raise ConfigError(f"{name}: {problem.message}, found {settings[name]!r}.") from None
 
 
 def _check_counts(**counts: object) -> None:

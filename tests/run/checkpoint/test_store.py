@@ -49,7 +49,7 @@ def test_checkpoints_by_the_minute(tmp_path, monkeypatch):
             self.now += 25
 
     clock = Clock()
-    for module in ("stepper", "checkpoints.keeper"):
+    for module in ("loop", "checkpoint.checkpointer"):
         monkeypatch.setattr(f"stoker.run.{module}.time", clock)
     train(tmp_path, clock.tick, checkpoint_every=None, checkpoint_minutes=1)
     assert toy.checkpoints(tmp_path) == ["step-00000003", "step-00000006", "step-00000008"]

@@ -9,7 +9,7 @@ import click
 
 from stoker.errors import ConfigError, StokerError
 from stoker.esm.data.protein_file import ProteinFile
-from stoker.run.distributed.launch import PeerError, Seat, launch
+from stoker.run.distributed.launch import PeerError, RankInfo, launch
 from stoker.terminal import say
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -48,7 +48,7 @@ def run_job(work: Callable[[], None], proteins: ProteinFile, nproc: int) -> None
             raise ConfigError("RANK is set, so a launcher has started this already. Drop --nproc.")
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # socket warnings hide the cause
         sys.exit(launch(_arguments(click.get_current_context()), nproc, max_restarts=0))
-    rank = Seat.find().rank
+    rank = RankInfo.from_environment().rank
     if rank == 0:
         proteins.file.warn()
         say(f"{proteins.path}: {proteins}")

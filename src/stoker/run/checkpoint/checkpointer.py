@@ -1,209 +1,173 @@
-"""Saving a run, and leading a script that starts from the top back to where it was."""
+"""What a checkpoint holds, and when each part of it is restored.
 
-import json
+A resume runs the user's script from its first line:
+
+1. `Run(...)` reads the newest checkpoint, and the training loop starts from its counters.
+2. `run.track(name=obj)` loads the object's state at once.
+3. `run.steps(loader)` loads the state of the loop and its loader. A tracked object that the script
+   has changed since (2), say by loading pretrained weights, is set back.
+4. After the first step, the checkpoint is dropped from memory.
+
+`replay` decides which loop that is in a script with several. The training loop passes plain data
+in and gets plain data back: nothing here calls it.
+"""
+
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.data import ShardedLoader
-from stoker.errors import CheckpointError
-from stoker.run.checkpoint.serialize import Packer, unpack
-from stoker.run.checkpoint.side_loaders import SideLoaders
-from stoker.run.checkpoint.store import Checkpoint, CheckpointStore
-from stoker.run.checkpoint.tracked import Tracked
-from stoker.run.distributed.group import Meeting
-from stoker.run.logs import Journal
-from stoker.run.loops import Loop
-from stoker.run.meter import Diverged
-from stoker.run.steps import Stage
+from stoker.errors import CheckpointError, StokerError
+from stoker.run.checkpoint.replay import Replay, ScriptPoint, SideLoaders
+from stoker.run.checkpoint.serialize import Packer, same_state, unpack
+from stoker.run.checkpoint.store import Checkpoint, CheckpointStore, Snapshot
+from stoker.run.checkpoint.tracked import TrackedObject, TrackedObjects
+from stoker.run.distributed.group import Group, SyncPoint
+from stoker.run.logs import TextLog
+
+State = Mapping[str, Any]
 
 
-class Keeper:
-    """A script may have several loops. On resume, those that were over take no step."""
+class Diverged(StokerError):
+    """The loss or the weights are no longer finite, and must not be saved."""
 
+
+class Checkpointer:
     def __init__(
-        self, folder: Path, keep: int, stage: Stage, tracked: Tracked, journal: Journal
+        self, store: CheckpointStore, tracked: TrackedObjects, group: Group, log: TextLog, seed: int
     ) -> None:
-        self.newest: Path | None = None
-        self.saved_step, self.saved_at = 0, time.monotonic()
-        self._store, self._keep = CheckpointStore(folder), keep
-        self._stage, self._tracked, self._journal = stage, tracked, journal
-        self._loops: list[Loop[Any]] = []
-        self._side_loaders = SideLoaders()
-        self._saves_after_loop = 0  # calls of `Run.save` since the last loop ended
-        self._checkpoint = self._read()  # held until the run has gone past it
-        if self._checkpoint:
-            self._resume(self._checkpoint)
+        self._store, self._tracked, self._group, self._log = store, tracked, group, log
+        self._seed, self._side_loaders = seed, SideLoaders()
+        self._resumed = store.load_newest()  # None in a new run, and after the first step
+        state = self._resumed.state if self._resumed else {}
+        self.newest = self._resumed.path if self._resumed else None
+        if state.get("seed", seed) != seed:
+            raise CheckpointError(
+                f"{self.newest} was trained with seed {state['seed']}, not {seed}. Change it back, "
+                "or use another folder."
+            )
+        self.resumed_counters: State = state.get("progress", {})
+        self.saved_step: int = self.resumed_counters.get("step", 0)
+        self.saved_at = time.monotonic()
+        point = ScriptPoint(len(state.get("loops", ())), state.get("saves_after_loop", 0))
+        self.replay = Replay(point)
 
-    @property
-    def loops_begun(self) -> int:
-        return len(self._loops)
+    def save(self, counters: State, loops: Sequence[State], current_loader: object) -> Path:
+        """Every rank calls this, with the state of each loop that has begun."""
+        loops_by_rank = self._group.all_gather(SyncPoint.SAVE, loops)
 
-    @property
-    def is_catching_up(self) -> bool:
-        """Whether the script has yet to reach the loop that the checkpoint was taken in."""
-        return bool(self._checkpoint and len(self._loops) < len(self._checkpoint.state["loops"]))
+        def snapshot() -> Snapshot:
+            if weight := self._tracked.find_diverged_weight():
+                raise Diverged(f"After step {counters['step']:,}, {weight} is not finite.")
+            packer = Packer()  # turns states into JSON, and collects their tensors
+            by_loop = zip(*loops_by_rank, strict=True)
+            side_loaders = self._side_loaders.state_dict(without=current_loader)
+            state = {
+                "seed": self._seed,
+                "progress": counters,
+                "saves_after_loop": self.replay.point.saves,
+                "loops": [packer.pack(_one_if_equal(by_rank), "data") for by_rank in by_loop],
+                "loaders": packer.pack(side_loaders, "loaders"),
+                "tracked": {name: each.pack(packer) for name, each in self._tracked.items()},
+            }
+            return Snapshot(state, packer.tensors)
 
-    def track(self, name: str, thing: object) -> None:
-        self._tracked.add(name, thing, len(self._loops))
-        for change in self._restore(name):
-            self._journal.say(f"Changed {change}")
-        if isinstance(thing, LRScheduler):  # making it has set its optimizer's rate anew
-            for other, entry in self._tracked.entries.items():
-                if entry.thing is getattr(thing, "optimizer", None):
-                    self._restore(other)
-
-    def follow(self, loader: ShardedLoader[Any]) -> None:
-        self._side_loaders.add(loader, len(self._loops))
-
-    def begin(self, loop: Loop[Any]) -> bool:
-        """Put a loop where it was. Returns False if a later one had already begun."""
-        if self._loops:
-            self._loops[-1].seal()
-        index = len(self._loops)
-        self._loops.append(loop)
-        saves, self._saves_after_loop = self._saves_after_loop, 0
-        if not self._checkpoint:
-            return True
-        records = self._checkpoint.state["loops"]
-        if index == len(records) - 1:
-            self._compare_names(self._checkpoint, index)
-            # A rate that a script sets by hand before its first loop is meant to hold.
-            self._restore_again(optimizers=index > 0)
-        elif 0 < index == len(records) and saves < self._checkpoint.state["saves_after_loop"]:
-            self._restore_again()  # the call that took the checkpoint was not made this time
-        if index < len(records):
-            self._load_loop(loop, records[index], self._checkpoint)
-        return index >= len(records) - 1
-
-    def repeats_save(self) -> bool:
-        """Count a call of `Run.save` outside the loops, and tell if the checkpoint covers it."""
-        self._saves_after_loop += 1
-        if self.is_catching_up:
-            return True
-        if not (self._checkpoint and 0 < len(self._loops) == len(self._checkpoint.state["loops"])):
-            return False
-        to_come: int = self._checkpoint.state["saves_after_loop"] - self._saves_after_loop
-        if to_come == 0:
-            self._restore_again()
-        return to_come >= 0
-
-    def move_on(self) -> None:
-        """Let go of the checkpoint, now that a step has gone past it."""
-        self._checkpoint = None
-
-    def save(self, *, ahead: bool = False) -> Path:
-        """With `ahead`, the step under way counts as finished."""
-        group = self._stage.group
-        self._stage.meter.collect(Meeting.SAVE)
-        own = [loop.state_dict(ahead=ahead and loop is self._loops[-1]) for loop in self._loops]
-        records = group.collect(Meeting.SAVE, own)
-        self.newest = group.on_first(lambda: self._write(records, ahead))
-        self.saved_step, self.saved_at = self._stage.meter.step + ahead, time.monotonic()
+        self.newest = self._store.save(counters["step"], snapshot)
+        self.saved_step, self.saved_at = counters["step"], time.monotonic()
+        self._log.record(f"Saved {self.newest.name}.")
         return self.newest
 
-    def _write(self, records: list[list[dict[str, Any]]], ahead: bool) -> Path:
-        """`records` holds the state of each loop, for each rank."""
-        progress = self._stage.meter.state_dict()
-        step = progress["step"] = self._stage.meter.step + ahead
-        if weight := self._tracked.diverged():
-            raise Diverged(f"After step {step:,}, {weight} is not finite.")
-        packer = Packer()
-        loops = [packer.pack(_distinct(by_rank), "data") for by_rank in zip(*records, strict=True)]
-        source = self._loops[-1].source if self._loops else None
-        state = {
-            "seed": self._stage.seed,
-            "progress": progress,
-            "saves_after_loop": self._saves_after_loop,
-            "loops": loops,
-            "loaders": packer.pack(self._side_loaders.state_dict(without=source), "loaders"),
-            "tracked": self._tracked.pack(packer),
-        }
-        path = self._store.write(step, state, packer.tensors)
-        self._store.prune(self._keep)
-        self._journal.record(f"Saved {path.name}.")
-        return path
+    def track(self, name: str, obj: object) -> None:
+        tracked = self._tracked.add(name, obj, loops_before=self.replay.point.loops)
+        for change in self._restore(tracked):
+            self._log.say(f"Changed {change}")
+        if isinstance(obj, LRScheduler):  # its constructor may have reset the learning rate
+            for other in self._tracked.values():
+                if other.obj is getattr(obj, "optimizer", None):
+                    self._restore(other)
 
-    def _read(self) -> Checkpoint | None:
-        tensors: dict[str, torch.Tensor] = {}
+    def track_side_loader(self, loader: ShardedLoader[Any]) -> None:
+        self._side_loaders.add(loader, self.replay.point.loops)
 
-        def read() -> Checkpoint | None:
-            checkpoint = self._store.read_newest(self._journal.warn)
-            tensors.update(checkpoint.tensors if checkpoint else {})
-            return checkpoint and checkpoint._replace(tensors={})
+    def begin_loop(self) -> State | None:
+        """Return this rank's saved state of the loop that is beginning, if it has one."""
+        index, is_due = self.replay.point.loops, self.replay.count_loop()
+        if (checkpoint := self._resumed) is None:
+            return None
+        loops = checkpoint.state["loops"]
+        if index == len(loops) - 1:
+            self._check_names(checkpoint, index)
+        if is_due:
+            # A learning rate that a script sets by hand before its first loop is meant to hold.
+            self._undo_changes(checkpoint, optimizers=index > 0)
+        return self._own_state(loops[index], checkpoint) if index < len(loops) else None
 
-        checkpoint = self._stage.group.on_first(read)
-        return checkpoint and checkpoint._replace(tensors=self._stage.group.share(tensors))
+    def holds_this_save(self) -> bool:
+        """Count a call of `Run.save` outside a loop. Return whether an earlier start made it."""
+        if self.replay.count_save() and self._resumed:
+            self._undo_changes(self._resumed, optimizers=True)
+        return self.replay.repeats_save
 
-    def _resume(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.state["seed"] != self._stage.seed:
+    def end_resume(self) -> None:
+        """A step has gone past the checkpoint, so nothing more is restored from it."""
+        self._resumed = None
+        self.replay.end()
+
+    def _restore(self, tracked: TrackedObject) -> list[str]:
+        """Load an object's saved state, unless the object has been loaded and holds it still.
+
+        Returns the hyperparameters that the script now sets otherwise. Their new values hold.
+        """
+        if self._resumed is None:
+            return []
+        saved = self._resumed.state["tracked"].get(tracked.name)
+        # A name may pass to a new object between two loops. The state is then the later object's.
+        if saved is None or saved["loops_before"] > tracked.loops_before:
+            return []
+        try:
+            return tracked.load(saved, self._resumed.tensors)
+        except (StokerError, RuntimeError, ValueError, LookupError, TypeError) as error:
             raise CheckpointError(
-                f"{checkpoint.path} was trained with seed {checkpoint.state['seed']}, not "
-                f"{self._stage.seed}. Change it back, or use another folder."
-            )
-        self._stage.meter.load_state_dict(checkpoint.state["progress"])
-        self.newest, self.saved_step = checkpoint.path, self._stage.meter.step
+                f"{self._resumed.path} doesn't fit what is tracked as {tracked.name}: "
+                f"{str(error).strip()}\n"
+                "Change it back, or start again (--restart, or another folder)."
+            ) from error
 
-    def _compare_names(self, checkpoint: Checkpoint, index: int) -> None:
+    def _undo_changes(self, checkpoint: Checkpoint, *, optimizers: bool) -> None:
+        """Undo what the script did on its way here. The checkpoint includes its effects."""
+        for tracked in self._tracked.values():
+            if optimizers or not isinstance(tracked.obj, Optimizer):
+                self._restore(tracked)
+        saved = checkpoint.state.get("loaders", {})
+        self._side_loaders.load_state_dict(unpack(saved, checkpoint.tensors, self._tracked.device))
+
+    def _check_names(self, checkpoint: Checkpoint, loop_index: int) -> None:
         saved = checkpoint.state["tracked"]
-        new = sorted(self._tracked.entries.keys() - saved.keys())
-        due = [name for name in saved if saved[name]["loops_before"] <= index]
-        if dropped := [name for name in due if name not in self._tracked.entries]:
+        due = [name for name in saved if saved[name]["loops_before"] <= loop_index]
+        if dropped := [name for name in due if name not in self._tracked]:
             raise CheckpointError(
                 f"{checkpoint.path} holds {', '.join(dropped)}, which would be lost. Call "
                 "run.track with the same names before run.steps, or use another folder."
             )
-        if new:
-            self._journal.warn(
-                f"{checkpoint.path} has no state for {', '.join(new)}: starting anew."
-            )
+        if new := sorted(self._tracked.keys() - saved.keys()):
+            self._log.warn(f"{checkpoint.path} has no state for {', '.join(new)}: starting anew.")
 
-    def _restore_again(self, *, optimizers: bool = True) -> None:
-        """Undo what the script did on its way here, whose effects the checkpoint holds already."""
-        for name, entry in self._tracked.entries.items():
-            if optimizers or not isinstance(entry.thing, Optimizer):
-                self._restore(name)
-        if self._checkpoint:
-            packed, tensors = self._checkpoint.state.get("loaders", {}), self._checkpoint.tensors
-            self._side_loaders.load_state_dict(unpack(packed, tensors, self._stage.device))
-
-    def _restore(self, name: str) -> list[str]:
-        saved = self._checkpoint.state["tracked"].get(name) if self._checkpoint else None
-        # A name may pass to a new object between loops. The state is then the later one's.
-        if (
-            self._checkpoint
-            and saved
-            and saved["loops_before"] <= self._tracked.entries[name].loops_before
-        ):
-            return self._tracked.restore(name, self._checkpoint)
-        return []
-
-    def _load_loop(self, loop: Loop[Any], packed: list[Any], checkpoint: Checkpoint) -> None:
-        group = self._stage.group
-        if len(packed) not in (1, group.world_size):
+    def _own_state(self, by_rank: list[Any], checkpoint: Checkpoint) -> State:
+        rank, world_size = self._group.rank, self._group.world_size
+        if len(by_rank) not in (1, world_size):
             raise CheckpointError(
-                f"{checkpoint.path}: each of {len(packed)} ranks had its own place in the data, "
-                f"which can't be shared among {group.world_size}. Resume on {len(packed)}."
+                f"{checkpoint.path}: each of {len(by_rank)} ranks had its own place in the data, "
+                f"which can't be shared among {world_size}. Resume on {len(by_rank)}."
             )
-        own = packed[group.rank % len(packed)]
-        try:
-            loop.load_state_dict(unpack(own, checkpoint.tensors, self._stage.device))
-        except CheckpointError as error:
-            raise CheckpointError(f"{checkpoint.path}: {error}") from error
+        own: State = unpack(by_rank[rank % len(by_rank)], checkpoint.tensors, self._tracked.device)
+        return own
 
 
-def _distinct(by_rank: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
-    """One state if the ranks agree, which frees it of their number. Else each rank's."""
-
-    def content(state: Mapping[str, Any]) -> object:
-        packer = Packer()
-        tree = json.dumps(packer.pack(state, "data"))
-        return tree, [tensor.tolist() for tensor in packer.tensors.values()]
-
-    alike = all(content(other) == content(by_rank[0]) for other in by_rank[1:])
-    return list(by_rank[:1] if alike else by_rank)
+def _one_if_equal(by_rank: Sequence[State]) -> list[State]:
+    """Ranks that agree store one state, which resumes on any world size."""
+    first, *others = by_rank
+    return [first] if all(same_state(first, other) for other in others) else list(by_rank)

@@ -1,7 +1,7 @@
-"""Letting a changed hyperparameter outlive the state that is restored over it.
+"""Keeping a hyperparameter that the user has changed when a checkpoint is loaded over it.
 
-A checkpoint also holds each optimizer's and scheduler's settings as the script made them. Where
-the script now makes them otherwise, the user has changed something, and the new value wins.
+Beside its state, a checkpoint holds each optimizer's and scheduler's hyperparameters as the script
+constructed them. Where the script now constructs them otherwise, the new value holds.
 """
 
 import copy
@@ -11,58 +11,60 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-_NOT_SETTINGS = ("params", "param_names", "_last_lr")
+_NOT_HYPERPARAMETERS = ("params", "param_names", "_last_lr")
 
 
-def settings_of(thing: object) -> Any:
-    """The part of the state that the script decides, or None where there is no telling."""
-    if isinstance(thing, Optimizer):
+def hyperparameters_of(obj: object) -> Any:
+    """The part of an optimizer's or scheduler's state that the script decides. Else None."""
+    if isinstance(obj, Optimizer):
         groups = [
-            {key: _copy(value) for key, value in group.items() if key not in _NOT_SETTINGS}
-            for group in thing.param_groups
+            {key: _copy(value) for key, value in group.items() if key not in _NOT_HYPERPARAMETERS}
+            for group in obj.param_groups
         ]
         return {"param_groups": groups}
-    if isinstance(thing, LRScheduler):
-        return copy.deepcopy(thing.state_dict())
+    if isinstance(obj, LRScheduler):
+        return copy.deepcopy(obj.state_dict())
     return None
 
 
-def retune(state: Any, then: Any, now: Any, path: str, changes: list[str]) -> Any:
-    """`state` with whatever differs between `then` and `now`, each described in `changes`."""
-    if all(isinstance(part, dict) for part in (state, then, now)) and then.keys() <= state.keys():
-        retuned = copy.copy(state)
-        for key in then.keys() & now.keys() - set(_NOT_SETTINGS):
-            retuned[key] = retune(state[key], then[key], now[key], f"{path}.{key}", changes)
-        if "lr" in then and "lr" in now:
-            retuned["lr"] = _rate(state, then, now)
-            if "initial_lr" in state and "initial_lr" not in now:  # the scheduler is yet to be made
-                retuned["initial_lr"] = _copy(now["lr"])
-        return retuned
-    are_lists = all(isinstance(part, list) for part in (state, then, now))
-    if are_lists and len(state) == len(then) == len(now):
-        parts = enumerate(zip(state, then, now, strict=True))
-        return [retune(*three, f"{path}[{index}]", changes) for index, three in parts]
-    if _plain(then) == _plain(now):
+def apply_changes(state: Any, old: Any, new: Any, path: str, changes: list[str]) -> Any:
+    """`state` with each value that differs between `old` and `new`. `changes` gains a line each."""
+    if all(isinstance(part, dict) for part in (state, old, new)) and old.keys() <= state.keys():
+        changed = copy.copy(state)
+        for key in old.keys() & new.keys() - set(_NOT_HYPERPARAMETERS):
+            changed[key] = apply_changes(state[key], old[key], new[key], f"{path}.{key}", changes)
+        if "lr" in old and "lr" in new:
+            changed["lr"] = _learning_rate(state, old, new)
+            if "initial_lr" in state and "initial_lr" not in new:  # the scheduler is yet to be made
+                changed["initial_lr"] = _copy(new["lr"])
+        return changed
+    are_lists = all(isinstance(part, list) for part in (state, old, new))
+    if are_lists and len(state) == len(old) == len(new):
+        parts = enumerate(zip(state, old, new, strict=True))
+        return [apply_changes(*three, f"{path}[{index}]", changes) for index, three in parts]
+    if _as_lists(old) == _as_lists(new):
         return state
-    changes.append(f"{path}: {_plain(then)} -> {_plain(now)}")
-    return _copy(now)
+    changes.append(f"{path}: {_as_lists(old)} -> {_as_lists(new)}")
+    return _copy(new)
 
 
-def _rate(group: dict[str, Any], then: dict[str, Any], now: dict[str, Any]) -> Any:
-    """A schedule may have moved the rate since the start, so it changes in proportion."""
-    old, new = (
-        float(start.get("max_lr", start.get("initial_lr", start["lr"]))) for start in (then, now)
+def _learning_rate(group: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> Any:
+    """A schedule may have moved the learning rate since the start, so it changes in proportion."""
+    old_base, new_base = (
+        float(start.get("max_lr", start.get("initial_lr", start["lr"]))) for start in (old, new)
     )
-    if old == new:
+    if old_base == new_base:
         return group["lr"]
-    return _copy(now["lr"]) if not old or group["lr"] == then["lr"] else group["lr"] * (new / old)
+    if not old_base or group["lr"] == old["lr"]:
+        return _copy(new["lr"])
+    return group["lr"] * (new_base / old_base)
 
 
 def _copy(value: object) -> object:
     return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
-def _plain(value: object) -> object:
+def _as_lists(value: object) -> object:
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_as_lists(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

@@ -1,6 +1,6 @@
-"""Any usual `state_dict` as JSON and named tensors, so that loading one runs no code.
+"""A `state_dict` as JSON and named tensors, so that loading one runs no code.
 
-What JSON can say is left as it is. Anything else is an object whose "$" names its kind.
+Values that JSON has stay as they are. Any other becomes an object whose "$" names its type.
 """
 
 import base64
@@ -34,6 +34,7 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
     "device": torch.device,
     "dtype": lambda name: {str(t): t for t in vars(torch).values() if type(t) is torch.dtype}[name],
 }
+_INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Packer:
@@ -112,6 +113,30 @@ def _pack_scalar(value: object, path: str) -> object:
         f"{path}: can't save a {type(value).__name__}. A state may hold tensors, arrays, numbers, "
         "text, and lists, tuples, sets and dicts of those."
     )
+
+
+def same_state(first: object, second: object) -> bool:
+    """Whether two states are equal, their tensors bit for bit. False if one can't be packed."""
+    packer = Packer()
+
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, dict) and isinstance(b, dict):
+            if a.get("$") == b.get("$") == "tensor":
+                return _same_bits(packer.tensors[a["name"]], packer.tensors[b["name"]])
+            return list(a) == list(b) and all(map(same, a.values(), b.values()))
+        if isinstance(a, list) and isinstance(b, list):
+            return len(a) == len(b) and all(map(same, a, b))
+        return repr(a) == repr(b)  # which tells 1 from 1.0 and True
+
+    try:
+        return same(packer.pack(first, "first"), packer.pack(second, "second"))
+    except CheckpointError:
+        return False
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    bits = [each.resolve_neg().cpu().view(_INTEGERS_BY_SIZE[each.itemsize]) for each in (a, b)]
+    return a.dtype == b.dtype and torch.equal(*bits)
 
 
 def unpack(tree: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:

@@ -1,18 +1,19 @@
-"""The folder of checkpoints. Each is a folder that appears whole or not at all.
+"""`CheckpointStore`: where checkpoints are kept, and their format on disk.
+
+A checkpoint is a folder that appears whole or not at all:
 
 step-00001000/manifest.json          the format's version, and the SHA-256 of the other two
-              state.json             see `packing`
+              state.json             see `serialize`
               tensors.safetensors
 """
 
 import hashlib
 import json
-import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -20,15 +21,21 @@ from safetensors.torch import load_file, save_file
 
 from stoker import limits
 from stoker.errors import CheckpointError, SetupError
+from stoker.messages import check_version
 from stoker.run.checkpoint.serialize import unpack
-from stoker.run.folder import move_aside
+from stoker.run.distributed.group import Group
+from stoker.run.folder import RunFolder, move_aside
 from stoker.weights.module_state import separate
 from stoker.writing import atomic_path, remove_partials
 
 VERSION = 1
 
 _MANIFEST, _STATE, _TENSORS = "manifest.json", "state.json", "tensors.safetensors"
-_NAME = re.compile(r"step-(\d+)(?:-(\d+))?")  # a second save at one step gets a suffix
+
+
+class Snapshot(NamedTuple):
+    state: dict[str, Any]  # JSON data, which refers to the tensors by name
+    tensors: dict[str, torch.Tensor]  # live ones, which the next step changes
 
 
 class Checkpoint(NamedTuple):
@@ -41,49 +48,56 @@ class Checkpoint(NamedTuple):
         return unpack(self.state["tracked"].get(name, {}).get("state", {}), self.tensors, device)
 
 
-class _Damaged(CheckpointError):
-    def __init__(self, path: Path, how: str) -> None:
-        super().__init__(f"{path} is damaged: {how}.")
+class CheckpointStore(Protocol):
+    """Every rank calls each method, and gets the same result or an error."""
+
+    def save(self, step: int, snapshot: Callable[[], Snapshot]) -> Path:
+        """Return when the checkpoint is durable. Only ranks that write take the snapshot."""
+
+    def load_newest(self) -> Checkpoint | None: ...
 
 
-class CheckpointStore:
-    def __init__(self, run_folder: Path) -> None:
-        self._folder = run_folder / "checkpoints"
+class RankZeroStore:
+    """Format 1. Rank 0 writes and reads everything, so only its machine needs the folder."""
 
-    def paths(self) -> dict[tuple[int, int], Path]:
-        """Each checkpoint by its step and its number among that step's, oldest first."""
-        names = filter(None, (_NAME.fullmatch(path.name) for path in self._folder.glob("step-*")))
-        return dict(sorted(((int(n[1]), int(n[2] or 1)), self._folder / n[0]) for n in names))
+    def __init__(
+        self, folder: RunFolder, keep: int, group: Group, warn: Callable[[str], None]
+    ) -> None:
+        self._folder, self._keep, self._group, self._warn = folder, keep, group, warn
 
-    def write(self, step: int, state: object, tensors: Mapping[str, torch.Tensor]) -> Path:
-        again = max((number for at, number in self.paths() if at == step), default=0)
-        target = self._folder / (f"step-{step:08}" + f"-{again + 1}" * bool(again))
-        with atomic_path(target) as partial:
-            partial.mkdir()
-            (partial / _STATE).write_text(json.dumps(state, allow_nan=False))
-            try:
-                save_file(separate(tensors), partial / _TENSORS)
-            except SafetensorError as error:
-                raise SetupError(f"Could not write {target}: {error}.") from error
-            shutil.copymode(partial / _STATE, partial / _TENSORS)  # safetensors ignores the umask
-            sums = {name: _sha256(partial / name) for name in (_STATE, _TENSORS)}
-            (partial / _MANIFEST).write_text(json.dumps({"version": VERSION, "sha256": sums}))
-        return target
+    def save(self, step: int, snapshot: Callable[[], Snapshot]) -> Path:
+        def write() -> Path:
+            write_checkpoint(path := self._folder.next_checkpoint_path(step), snapshot())
+            self._prune()
+            return path
 
-    def prune(self, keep: int) -> None:
+        return self._group.on_rank_zero(write)
+
+    def load_newest(self) -> Checkpoint | None:
+        tensors: dict[str, torch.Tensor] = {}  # sent apart from the rest, without pickle's copies
+
+        def read() -> Checkpoint | None:
+            checkpoint = self._read_newest()
+            tensors.update(checkpoint.tensors if checkpoint else {})
+            return checkpoint and checkpoint._replace(tensors={})
+
+        checkpoint = self._group.on_rank_zero(read)
+        return checkpoint and checkpoint._replace(tensors=self._group.broadcast_tensors(tensors))
+
+    def _prune(self) -> None:
         """Leave the newest checkpoint of each of the last `keep` steps."""
-        paths = self.paths()
-        kept = list({step: path for (step, _), path in paths.items()}.values())[-keep:]
+        paths = self._folder.checkpoint_paths()
+        kept = list({step: path for (step, _), path in paths.items()}.values())[-self._keep :]
         for path in set(paths.values()).difference(kept):
             with suppress(OSError):  # renamed first, so that a kill leaves no half of one
                 path.rename(path.with_name(f".{path.name}.partial"))
-        remove_partials(self._folder)
+        remove_partials(self._folder.checkpoints)
 
-    def read_newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+    def _read_newest(self) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are moved aside, with a warning."""
-        remove_partials(self._folder)
+        remove_partials(self._folder.checkpoints)
         damaged: dict[Path, _Damaged] = {}
-        for path in reversed(self.paths().values()):
+        for path in reversed(self._folder.checkpoint_paths().values()):
             try:
                 checkpoint = read_checkpoint(path)
             except _Damaged as damage:
@@ -91,7 +105,7 @@ class CheckpointStore:
                 continue
             for bad, found in damaged.items():
                 aside = move_aside(bad, "damaged").name
-                warn(f"{found} It is now {aside}. Falling back to {path.name}.")
+                self._warn(f"{found} It is now {aside}. Falling back to {path.name}.")
             return checkpoint
         if damaged:
             lines = "".join(f"\n  {each}" for each in damaged.values())
@@ -100,6 +114,24 @@ class CheckpointStore:
                 "Bring one back from a copy, or start again (--restart, or another folder)."
             )
         return None
+
+
+class _Damaged(CheckpointError):
+    def __init__(self, path: Path, how: str) -> None:
+        super().__init__(f"{path} is damaged: {how}.")
+
+
+def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
+    with atomic_path(path) as partial:
+        partial.mkdir()
+        (partial / _STATE).write_text(json.dumps(snapshot.state, allow_nan=False))
+        try:
+            save_file(separate(snapshot.tensors), partial / _TENSORS)
+        except SafetensorError as error:
+            raise SetupError(f"Could not write {path}: {error}.") from error
+        shutil.copymode(partial / _STATE, partial / _TENSORS)  # safetensors ignores the umask
+        sums = {name: _sha256(partial / name) for name in (_STATE, _TENSORS)}
+        (partial / _MANIFEST).write_text(json.dumps({"version": VERSION, "sha256": sums}))
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -123,13 +155,10 @@ def _read_manifest(path: Path) -> dict[str, str]:
     with path.open("rb") as file:
         manifest = json.loads(file.read(limits.LINE_BYTES))
     match manifest:
-        case {"version": int(version)} if version > VERSION:
-            raise CheckpointError(
-                f"{path.parent} has format version {version}, and this stoker reads up to "
-                f"{VERSION}. Upgrade stoker."
-            )
         case {"version": 1, "sha256": dict(sums)}:
             return sums
+        case {"version": version}:
+            check_version(path.parent, version, VERSION, CheckpointError)
     raise _Damaged(path.parent, f"{path.name} lacks the version or the checksums")
 
 

@@ -1,4 +1,4 @@
-"""Joining what each rank computed for its batch into what one process would have."""
+"""`Run.gather`: the results of all ranks' batches, joined as one process would have them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,22 +7,22 @@ import numpy as np
 import torch
 
 from stoker.errors import ConfigError
-from stoker.run.distributed.group import Group, Meeting
+from stoker.run.distributed.group import Group, SyncPoint
 
 
 def gather(group: Group, value: object, is_filler: bool) -> Any:
-    shares = group.collect(Meeting.GATHER, [] if is_filler else [_portable(value, group)])
+    shares = group.all_gather(SyncPoint.GATHER, [] if is_filler else [_detached(value, group)])
     return _join([part for share in shares for part in share], value)
 
 
-def _portable(value: object, group: Group) -> object:
+def _detached(value: object, group: Group) -> object:
     if isinstance(value, torch.Tensor):
         # A copy, as a view would be sent with all the storage behind it.
         return value.detach().to("cpu", copy=True) if group.world_size > 1 else value.detach()
     if isinstance(value, Mapping):
-        return {key: _portable(item, group) for key, item in value.items()}
+        return {key: _detached(item, group) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_portable(item, group) for item in value]
+        items = [_detached(item, group) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 

@@ -1,4 +1,4 @@
-"""The processes of one run: how they find each other, agree, and learn that one has failed."""
+"""The ranks of a run: their process group, its collectives, and the errors when one fails."""
 
 import os
 import re
@@ -16,16 +16,16 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from stoker.errors import SetupError, StokerError
-from stoker.run.distributed.launch import PeerError, Seat
+from stoker.run.distributed.launch import PeerError, RankInfo
 
 T = TypeVar("T")
 _Store = Any  # torch exports its stores to Python, but not to type checkers
 
-_MOST_VALUES = 3  # that one meeting adds up
+_MAX_VALUES = 3  # in one all_reduce_sum. All have one size, so that any two can be matched.
 
 
-class Meeting(Enum):
-    """Where ranks wait for each other. Naming the place turns a hang into a message."""
+class SyncPoint(Enum):
+    """Where ranks wait for each other. Ranks at different points get an error, not a hang."""
 
     START = "at the start of the run"
     BACKWARD = "in run.backward"
@@ -36,22 +36,22 @@ class Meeting(Enum):
 
 
 class Group:
-    """Talks over gloo in a channel of its own, so that agreeing never waits for a GPU."""
+    """stoker's own collectives. They use a gloo group of their own, and so never wait for a GPU."""
 
     def __init__(self, timeout: float) -> None:
-        self.seat = Seat.find()
+        self.ranks = RankInfo.from_environment()
         if dist.is_available() and dist.is_initialized():
-            self.seat = self.seat._replace(rank=dist.get_rank(), world_size=dist.get_world_size())
-        self.rank, self.world_size = self.seat.rank, self.seat.world_size
+            self.ranks = self.ranks._replace(rank=dist.get_rank(), world_size=dist.get_world_size())
+        self.rank, self.world_size = self.ranks.rank, self.ranks.world_size
         self._timeout = timedelta(seconds=timeout)
-        self._channel: dist.ProcessGroup | None = None
+        self._gloo: dist.ProcessGroup | None = None
         self._store: _Store | None = None  # None too if the user made the process group
 
     def connect(self, device: torch.device) -> None:
         if self.world_size == 1:
             return
         if not dist.is_initialized():
-            self._store = self._fresh_store()
+            self._store = self._empty_store()
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
                 store=self._store,
@@ -59,32 +59,32 @@ class Group:
                 world_size=self.world_size,
                 timeout=self._timeout,
             )
-        self._channel = dist.new_group(backend="gloo", timeout=self._timeout)
+        self._gloo = dist.new_group(backend="gloo", timeout=self._timeout)
 
     def close(self, *, failed: bool) -> None:
-        channel, self._channel = self._channel, None
-        if channel is None:
+        gloo, self._gloo = self._gloo, None
+        if gloo is None:
             return
         if not failed:
-            self._post_cause(
+            self._publish_failure(
                 f"rank {self.rank} has left the run. Every rank must take the same steps, and make "
                 "the same calls to gather and save."
             )
         # NCCL's teardown waits for the other ranks, which after a failure may never come.
         ours = self._store is not None and not (failed and dist.get_backend() == "nccl")
-        dist.destroy_process_group(None if ours else channel)
+        dist.destroy_process_group(None if ours else gloo)
 
-    def add_up(self, meeting: Meeting, *values: float) -> list[float]:
+    def all_reduce_sum(self, point: SyncPoint, *values: float) -> list[float]:
         """The sum of each value over the ranks."""
-        if self._channel is None:
+        if self._gloo is None:
             return list(values)
-        padding = [0.0] * (_MOST_VALUES - len(values))
-        attendance = [place is meeting for place in Meeting]
-        message = torch.tensor([*values, *padding, *attendance], dtype=torch.float64, device="cpu")
-        dist.all_reduce(message, group=self._channel)
+        padding = [0.0] * (_MAX_VALUES - len(values))
+        one_hot = [each is point for each in SyncPoint]
+        message = torch.tensor([*values, *padding, *one_hot], dtype=torch.float64, device="cpu")
+        dist.all_reduce(message, group=self._gloo)
         sums: list[float] = message.tolist()
         places = [
-            f"{n:g} {at.value}" for at, n in zip(Meeting, sums[_MOST_VALUES:], strict=True) if n
+            f"{n:g} {at.value}" for at, n in zip(SyncPoint, sums[_MAX_VALUES:], strict=True) if n
         ]
         if len(places) > 1:
             raise StokerError(
@@ -93,17 +93,17 @@ class Group:
             )
         return sums[: len(values)]
 
-    def collect(self, meeting: Meeting, value: T) -> list[T]:
+    def all_gather(self, point: SyncPoint, value: T) -> list[T]:
         """Every rank's value, by rank."""
         values = [value] * self.world_size
-        if self._channel is not None:
-            self.add_up(meeting)
-            dist.all_gather_object(values, value, group=self._channel)
+        if self._gloo is not None:
+            self.all_reduce_sum(point)
+            dist.all_gather_object(values, value, group=self._gloo)
         return values
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone. Every rank gets its result, or fails with it."""
-        if self._channel is None:
+        if self._gloo is None:
             return work()
         outcome: list[Any] = [None, None]  # the result, and what went wrong
         if self.rank == 0:
@@ -113,28 +113,30 @@ class Group:
                 outcome[1] = self._describe(error)
                 raise
             finally:
-                dist.broadcast_object_list(list(outcome), 0, group=self._channel)
+                dist.broadcast_object_list(list(outcome), 0, group=self._gloo)
         else:
-            dist.broadcast_object_list(outcome, 0, group=self._channel)
+            dist.broadcast_object_list(outcome, 0, group=self._gloo)
         if outcome[1]:
             raise PeerError(f"Stopping, because {outcome[1]}")
         result: T = outcome[0]
         return result
 
-    def share(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Rank 0's CPU tensors on every rank, so that only its machine needs the files."""
-        if self._channel is None:
+    def broadcast_tensors(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Rank 0's CPU tensors, on every rank."""
+        if self._gloo is None:
             return tensors
-        layout = self.on_first(lambda: {name: (t.shape, t.dtype) for name, t in tensors.items()})
+        layout = self.on_rank_zero(
+            lambda: {name: (t.shape, t.dtype) for name, t in tensors.items()}
+        )
         for name, (shape, dtype) in layout.items():
             if self.rank:
                 tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
             if tensors[name].numel():  # as bytes, since gloo lacks many types
-                dist.broadcast(tensors[name].view(-1).view(torch.uint8), 0, group=self._channel)
+                dist.broadcast(tensors[name].view(-1).view(torch.uint8), 0, group=self._gloo)
         return tensors
 
     def explain(self, error: Exception) -> Exception:
-        """The error to end with: this rank's own, posted for the others, or what became of them."""
+        """The error to raise: this rank's own, which it publishes, or why it lost the others."""
         if self.world_size == 1 or isinstance(error, PeerError):
             return error
         text = str(error).lower()
@@ -142,7 +144,7 @@ class Group:
             type(error) is RuntimeError and "gloo" in text
         )
         if not lost_contact:
-            self._post_cause(self._describe(error))
+            self._publish_failure(self._describe(error))
             return error
         with suppress(RuntimeError):
             if self._store is not None and self._store.check(["cause"]):
@@ -153,8 +155,8 @@ class Group:
         detail = re.sub(r"^\[\S+\] ", "", str(error)).partition(". ")[0]
         return PeerError(f"Stopping, because another rank died or can't be reached ({detail}).")
 
-    def _post_cause(self, cause: str) -> None:
-        """Leave word for the ranks that are about to miss this one. The first word stays."""
+    def _publish_failure(self, cause: str) -> None:
+        """Tell the other ranks why this one stops. Only the first cause published is kept."""
         with suppress(RuntimeError):  # the store may have gone with the rank that held it
             if self._store is not None:
                 self._store.compare_set("cause", "", cause)
@@ -169,13 +171,13 @@ class Group:
             "longer, raise the run's timeout."
         )
 
-    def _fresh_store(self) -> _Store:
-        """An empty corner of the launcher's store, which outlives restarts.
+    def _empty_store(self) -> _Store:
+        """A PrefixStore with a new prefix, in the launcher's store, which outlives restarts.
 
-        What an earlier attempt left there would send ranks to dead addresses, and restart counts
-        differ between machines. So each rank asks under a new name, and rank 0 answers.
+        The keys of an earlier attempt would send ranks to dead addresses, and restart counts differ
+        between machines. So rank 0 draws a prefix, and each rank asks for it under a random key.
         """
-        store = _corner("stoker", _launcher_store(self.seat, self._timeout))
+        store = _prefixed("stoker", _launcher_store(self.ranks, self._timeout))
         name = secrets.token_hex(8)
         if self.rank:
             store.set(f"asks/{self.rank}", name)
@@ -190,19 +192,19 @@ class Group:
                 if store.check([key]):
                     store.set(f"answers/{store.get(key).decode()}", name)
             time.sleep(0.02)
-        return _corner(name, store)
+        return _prefixed(name, store)
 
 
-def _corner(name: str, store: _Store) -> _Store:
-    return dist.PrefixStore(name, store)  # type: ignore[attr-defined]
+def _prefixed(prefix: str, store: _Store) -> _Store:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
 
 @cache  # rank 0 may be the store's server, which the process's next run needs as well
-def _launcher_store(seat: Seat, timeout: timedelta) -> _Store:
+def _launcher_store(ranks: RankInfo, timeout: timedelta) -> _Store:
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise SetupError(
             "RANK is set, but MASTER_ADDR or MASTER_PORT is not. Start the processes with "
             "torchrun, or unset RANK to run one."
         )
-    store, _, _ = next(rendezvous("env://", seat.rank, seat.world_size, timeout=timeout))
+    store, _, _ = next(rendezvous("env://", ranks.rank, ranks.world_size, timeout=timeout))
     return store

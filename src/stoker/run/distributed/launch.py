@@ -1,4 +1,4 @@
-"""Starting the processes of a run, and what a launcher tells each of them."""
+"""Starting the processes of a run, and the variables that a launcher sets for each."""
 
 import logging
 import os
@@ -22,8 +22,8 @@ class PeerError(StokerError):
     """Another rank failed, and this one can't go on without it."""
 
 
-class Seat(NamedTuple):
-    """This process's place among all of them, and among those of its machine."""
+class RankInfo(NamedTuple):
+    """Rank and world size, over all machines and on this one."""
 
     rank: int = 0
     world_size: int = 1
@@ -31,7 +31,7 @@ class Seat(NamedTuple):
     local_world_size: int = 1
 
     @classmethod
-    def find(cls) -> Self:
+    def from_environment(cls) -> Self:
         """Read torchrun's variables. Without RANK there is one process."""
         if "RANK" not in os.environ:
             return cls()
@@ -75,7 +75,7 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
         rdzv_endpoint="127.0.0.1:0",
         local_addr="127.0.0.1",
     )
-    logging.disable(logging.WARNING)  # the agent tells of each signal, where the ranks say enough
+    logging.disable(logging.WARNING)  # the agent logs each signal, which the ranks report already
     try:
         elastic_launch(config, sys.executable)("-m", "stoker", *arguments)
     except SignalException as stop:
@@ -86,7 +86,7 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
             error.failures.items(),
             key=lambda end: (end[1].exitcode == -SIGTERM, end[1].timestamp, end[1].exitcode),
         )
-        if first.exitcode < 0:  # any other has told why
+        if first.exitcode < 0:  # a rank that exited by itself has printed its error
             say(f"Error: rank {rank} was killed by {first.signal_name()}.")
         return 1
     finally:

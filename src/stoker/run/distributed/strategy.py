@@ -1,50 +1,130 @@
-"""The models of a run, each kept equal on all ranks by DistributedDataParallel."""
+"""`Strategy`: how a run's models are spread over its ranks."""
 
 import inspect
 from collections import defaultdict
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from stoker.run.distributed.group import Group, SyncPoint
+from stoker.weights.module_state import plain_name, plain_state
 
 
-class Replicas:
-    def __init__(self, device: torch.device, world_size: int) -> None:
+class Strategy(Protocol):
+    models: list[nn.Module]  # as they were passed to `wrap`
+
+    def wrap(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
+        """Move `model` to the device, and return the module for the user to call."""
+
+    def adopt(self, model: nn.Module) -> None:
+        """Manage the parts of `model` that the user has distributed already."""
+
+    def accumulate(self, *, sync: bool) -> AbstractContextManager[None]:
+        """The context of a microbatch. With `sync`, its backward pass averages over the ranks."""
+
+    def prepare_empty_backward(self) -> None:
+        """Prepare a backward pass that syncs, although this rank has no sample for it."""
+
+    def sync_buffers(self) -> None:
+        """Give every rank the buffers that a checkpoint would hold."""
+
+    def count_unsynced_gradients(self, parameters: Iterable[torch.Tensor]) -> int:
+        """How many gradients should be equal on all ranks, and are not. Every rank calls it."""
+
+    def get_state(self, obj: nn.Module | Optimizer) -> dict[str, Any]:
+        """A `state_dict` whose names are the same under every strategy."""
+
+    def set_state(self, obj: nn.Module | Optimizer, state: dict[str, Any]) -> None: ...
+
+
+def choose_strategy(group: Group, device: torch.device) -> Strategy:
+    # A process group may have one rank, and still hold a DDP model that the user made.
+    in_group = dist.is_available() and dist.is_initialized()
+    return DDP(group, device) if in_group else Single(device)
+
+
+class Single:
+    """One process holds the whole model."""
+
+    def __init__(self, device: torch.device) -> None:
         self.models: list[nn.Module] = []
-        self._device, self._world_size = device, world_size
-        self._parallel: list[DistributedDataParallel] = []
-        self._buffers: list[tuple[nn.Module, str]] = []  # by name, as a module may replace one
+        self._device = device
 
     def wrap(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
         self.models.append(model.to(self._device))
-        if self._world_size == 1 or self.adopt(model):
+        return model
+
+    def adopt(self, model: nn.Module) -> None:
+        pass
+
+    def accumulate(self, *, sync: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def prepare_empty_backward(self) -> None:
+        pass
+
+    def sync_buffers(self) -> None:
+        pass
+
+    def count_unsynced_gradients(self, parameters: Iterable[torch.Tensor]) -> int:
+        return 0
+
+    def get_state(self, obj: nn.Module | Optimizer) -> dict[str, Any]:
+        return plain_state(obj) if isinstance(obj, nn.Module) else obj.state_dict()
+
+    def set_state(self, obj: nn.Module | Optimizer, state: dict[str, Any]) -> None:
+        if isinstance(obj, nn.Module):
+            own = obj.state_dict()  # reused for its metadata, which has the layers' versions
+            keys = {plain_name(obj, key): key for key in own}
+            own.clear()
+            own.update({keys.get(name, name): value for name, value in state.items()})
+            state = own
+        obj.load_state_dict(state)
+
+
+class DDP(Single):
+    """Each rank holds a replica of the model, which DistributedDataParallel keeps equal."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        super().__init__(device)
+        self._group = group
+        self._wrappers: list[DistributedDataParallel] = []
+        self._buffers: list[tuple[nn.Module, str]] = []  # by name, as a module may replace one
+
+    def wrap(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
+        super().wrap(model, options)
+        if self._group.world_size == 1:
+            return model
+        if _wrappers_in(model):
+            self.adopt(model)
             return model
         stored = model.state_dict(keep_vars=True)
         self._buffers += [(model, name) for name, _ in model.named_buffers() if name in stored]
-        self.share_buffers()
+        self.sync_buffers()
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return model
-        parallel = DistributedDataParallel(model, **_ddp_defaults() | options)
-        self._parallel.append(parallel)
-        return parallel
+        self._wrappers.append(DistributedDataParallel(model, **_ddp_defaults() | options))
+        return self._wrappers[-1]
 
-    def adopt(self, model: nn.Module) -> bool:
-        """Take charge of any DDP that is in `model` already, and tell if there is one."""
-        found = [part for part in model.modules() if isinstance(part, DistributedDataParallel)]
-        self._parallel += [part for part in found if part not in self._parallel]
-        return bool(found)
+    def adopt(self, model: nn.Module) -> None:
+        self._wrappers += [each for each in _wrappers_in(model) if each not in self._wrappers]
 
-    def hold_gradients(self, stack: ExitStack) -> None:
-        """Until `stack` closes, passes leave their gradients on this rank."""
-        for model in self._parallel:
-            stack.enter_context(model.no_sync())
+    @contextmanager
+    def accumulate(self, *, sync: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            for wrapper in () if sync else self._wrappers:
+                stack.enter_context(wrapper.no_sync())
+            yield
 
-    def fill_sparse_gradients(self) -> None:
+    def prepare_empty_backward(self) -> None:
         """DDP takes a missing dense gradient for zeros, but fails on a missing sparse one."""
-        for layer in (layer for model in self._parallel for layer in model.modules()):
+        for layer in (layer for wrapper in self._wrappers for layer in wrapper.modules()):
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
                 weight = layer.weight
                 if weight.requires_grad and weight.grad is None:
@@ -53,28 +133,38 @@ class Replicas:
                         rows, weight.detach()[:0], weight.shape, check_invariants=False
                     )
 
-    def share_buffers(self) -> None:
-        """Give every rank the buffers of rank 0, which are the ones that a checkpoint holds."""
-        by_type = defaultdict(list)
+    def sync_buffers(self) -> None:
+        """Broadcast the buffers of rank 0, in one message for each dtype."""
+        by_dtype = defaultdict(list)
         for model, name in self._buffers:
             buffer = model.get_buffer(name).detach()
-            by_type[buffer.dtype].append(buffer)
-        for buffers in by_type.values():
+            by_dtype[buffer.dtype].append(buffer)
+        for buffers in by_dtype.values():
             flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
             dist.broadcast(flat.view(torch.uint8), 0)
             parts = flat.split([buffer.numel() for buffer in buffers])
             for buffer, part in zip(buffers, parts, strict=True):
                 buffer.copy_(part.view_as(buffer))
 
+    def count_unsynced_gradients(self, parameters: Iterable[torch.Tensor]) -> int:
+        gradients = [parameter.grad for parameter in parameters]
+        norms = [0.0 if each is None else float(each.abs().float().norm()) for each in gradients]
+        by_rank = self._group.all_gather(SyncPoint.BACKWARD, norms)
+        return sum(max(each) > 1.001 * min(each) for each in zip(*by_rank, strict=False))
+
+
+def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    return [part for part in model.modules() if isinstance(part, DistributedDataParallel)]
+
 
 def _ddp_defaults() -> dict[str, Any]:
-    """Settings under which several ranks do as one would.
+    """The options under which several ranks train as one would.
 
-    Looking for unused parameters also stops DDP from laying its buckets out anew after a process's
-    first step, which would make a resumed run add its gradients in another order.
+    `find_unused_parameters` also stops DDP from rebuilding its buckets after a process's first
+    step, which would make a resumed run add its gradients in another order.
 
-    Buffers are shared after each step rather than in each forward pass, so that evaluation
-    needs no other rank.
+    Buffers are synced after each step rather than in each forward pass, so that one rank can
+    evaluate without the others.
     """
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     return {

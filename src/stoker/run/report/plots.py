@@ -1,4 +1,4 @@
-"""Pictures of runs: panels side by side, drawn with the `plot` extra."""
+"""Plots of runs, in panels side by side, drawn with the `plot` extra."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ Panel = Callable[["Axes"], None]
 
 _FORMATS = ("png", "svg", "pdf")
 _PANELS_IN_A_ROW = 2
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 _TITLES = {"loss": "Training loss", "val_loss": "Validation loss"}
 
 
@@ -58,11 +58,11 @@ def _draw_metric(runs: Sequence[History], name: str, axes: "Axes") -> None:
     along = "samples" if all(run.end.get("samples") for run in shown.values()) else "step"
     lines = []
     for index, run in shown.items():
-        x, y = _thinned(run.metrics[name], along)
+        x, y = _downsampled(run.metrics[name], along)
         dashes = ("-", "--", ":")[index // 10 % 3]  # there are ten colours
         lines += axes.plot(x, y, dashes, color=f"C{index}", marker="." if len(x) < 30 else "")
-    least, most = axes.dataLim.intervaly
-    if least > 0 and most > 10 * least:
+    low, high = axes.dataLim.intervaly
+    if low > 0 and high > 10 * low:
         axes.set_yscale("log")
     axes.set(title=_TITLES[name], xlabel=along)
     axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
@@ -71,9 +71,9 @@ def _draw_metric(runs: Sequence[History], name: str, axes: "Axes") -> None:
         text.set(text=printable(str(run.folder)), parse_math=False)  # a name may hold $ or _
 
 
-def _thinned(series: Series, along: str) -> tuple[list[float], list[float]]:
-    """The means of equal stretches, which also smooths the noise of a long run."""
+def _downsampled(series: Series, along: str) -> tuple[list[float], list[float]]:
+    """The means of equal bins, which also smooths the noise of a long run."""
     points = np.array([series.at[along], series.values])
-    stretches = np.array_split(points, min(len(series.values), _MOST_POINTS), axis=1)
-    x, y = np.array([stretch.mean(axis=1) for stretch in stretches]).T
+    bins = np.array_split(points, min(len(series.values), _MAX_POINTS), axis=1)
+    x, y = np.array([each.mean(axis=1) for each in bins]).T
     return x.tolist(), y.tolist()

@@ -14,7 +14,7 @@ from typing import Self
 from stoker.config import load_config
 from stoker.errors import DataError, StokerWarning
 from stoker.reading import read_lines
-from stoker.run.folder import POSITIONS
+from stoker.run.folder import PROGRESS_KEYS, RunFolder
 from stoker.run.recipe import flatten
 from stoker.terminal import format_count, format_table
 
@@ -23,11 +23,11 @@ _NOTHING = "-"
 
 @dataclass
 class Series:
-    """One metric's values, and the position of each: its step, samples and seconds."""
+    """One metric's values, and the step, samples and seconds of each."""
 
     values: "array[float]" = field(default_factory=lambda: array("d"))
     at: dict[str, "array[float]"] = field(
-        default_factory=lambda: {p: array("d") for p in POSITIONS}
+        default_factory=lambda: {p: array("d") for p in PROGRESS_KEYS}
     )
 
 
@@ -36,17 +36,17 @@ class History:
     folder: Path
     settings: dict[str, object]  # by dotted key; empty for a run that had no config
     metrics: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
-    end: dict[str, float] = field(default_factory=dict)  # the last position
+    end: dict[str, float] = field(default_factory=dict)  # the last step, samples and seconds
 
     @classmethod
     def read(cls, path: Path) -> Self:
         """`path` is a run's folder, or its metrics.jsonl."""
-        log = path if path.is_file() else path / "metrics.jsonl"
+        log = path if path.is_file() else RunFolder(path).metrics
         if not log.is_file():
-            inside = next(path.glob("*/metrics.jsonl"), None)
+            inside = next(path.glob(f"*/{log.name}"), None)
             hint = f" Did you mean {inside.parent}?" if inside else ""
             raise DataError(f"{path}: expected a run's folder, with metrics.jsonl in it.{hint}")
-        config = log.with_name("config.yaml")
+        config = RunFolder(log.parent).config
         history = cls(log.parent, dict(flatten(load_config(config))) if config.is_file() else {})
         damaged = []
         number = 0
@@ -69,12 +69,12 @@ class History:
         numbers = {key: n for key, n in items if isinstance(n, float) and math.isfinite(n)}
         if "step" not in numbers:
             return False
-        self.end |= {key: numbers.pop(key) for key in POSITIONS if key in numbers}
+        self.end |= {key: numbers.pop(key) for key in PROGRESS_KEYS if key in numbers}
         for name, value in numbers.items():
             series = self.metrics[name]
             series.values.append(value)
-            for key, positions in series.at.items():
-                positions.append(self.end.get(key, math.nan))
+            for key, progress in series.at.items():
+                progress.append(self.end.get(key, math.nan))
         return True
 
 
@@ -83,9 +83,9 @@ def compare(runs: Sequence[History]) -> str:
     logged = dict.fromkeys(name for run in runs for name in run.metrics if name != "lr")
     columns: dict[str, Callable[[History], str]] = {
         "steps": lambda run: f"{run.end.get('step', 0):,.0f}",
-        "samples": partial(_position, key="samples", show=format_count),
-        "time": partial(_position, key="seconds", show=_clock),
-        "samples/s": _rate,
+        "samples": partial(_progress, key="samples", show=format_count),
+        "time": partial(_progress, key="seconds", show=_clock),
+        "samples/s": _throughput,
     }
     for name in sorted(logged, key=_loss_first):
         columns[name] = partial(_last, name=name)
@@ -100,7 +100,7 @@ def _loss_first(name: str) -> tuple[bool, bool]:
     return name != "loss", name != "val_loss"
 
 
-def _position(run: History, key: str, show: Callable[[float], str]) -> str:
+def _progress(run: History, key: str, show: Callable[[float], str]) -> str:
     return show(run.end[key]) if key in run.end else _NOTHING
 
 
@@ -109,7 +109,7 @@ def _clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
-def _rate(run: History) -> str:
+def _throughput(run: History) -> str:
     samples, seconds = run.end.get("samples"), run.end.get("seconds")
     return format_count(samples / seconds) if samples and seconds else _NOTHING
 

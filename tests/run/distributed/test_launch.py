@@ -9,7 +9,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from torch.testing import assert_close
 
 from stoker.errors import SetupError
-from stoker.run.distributed.launch import Seat, launch
+from stoker.run.distributed.launch import RankInfo, launch
 from tests.run import toy
 from tests.run.processes import free_port, needs_fork, started, stoker_train
 
@@ -102,7 +102,7 @@ def test_the_launcher_names_a_killed_rank_unless_it_killed_it(monkeypatch, capsy
 def test_without_rank_there_is_one_process(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.setenv("WORLD_SIZE", "8")
-    assert Seat.find() == Seat(rank=0, world_size=1)
+    assert RankInfo.from_environment() == RankInfo(rank=0, world_size=1)
 
 
 @pytest.mark.parametrize(("rank", "world_size"), [("2", "2"), ("-1", "2"), ("0", ""), ("x", "2")])
@@ -110,4 +110,4 @@ def test_a_rank_outside_the_world_is_refused(monkeypatch, rank, world_size):
     monkeypatch.setenv("RANK", rank)
     monkeypatch.setenv("WORLD_SIZE", world_size)
     with pytest.raises(SetupError, match=f"found RANK={rank} and WORLD_SIZE={world_size}"):
-        Seat.find()
+        RankInfo.from_environment()

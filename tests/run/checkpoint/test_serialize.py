@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from stoker.errors import CheckpointError
-from stoker.run.checkpoint.serialize import Packer, unpack
-from stoker.run.checkpoint.store import CheckpointStore
+from stoker.run.checkpoint.serialize import Packer, same_state, unpack
+from stoker.run.checkpoint.store import Snapshot, read_checkpoint, write_checkpoint
 
 GRID = torch.arange(24.0).reshape(1, 2, 3, 4)
 VALUES = [
@@ -34,9 +34,9 @@ VALUES = [
 
 
 def through_a_file(value, folder):
-    packer, store = Packer(), CheckpointStore(folder)
-    store.write(1, packer.pack(value, "value"), packer.tensors)
-    checkpoint = store.read_newest(pytest.fail)
+    packer = Packer()
+    write_checkpoint(folder / "step-1", Snapshot(packer.pack(value, "value"), packer.tensors))
+    checkpoint = read_checkpoint(folder / "step-1")
     json.loads((checkpoint.path / "state.json").read_text(), parse_constant=pytest.fail)
     return unpack(checkpoint.state, checkpoint.tensors, torch.device("cpu"))
 
@@ -73,3 +73,27 @@ def test_only_tensors_from_a_device_go_to_the_runs_device():
 def test_what_would_need_pickle_is_refused_by_its_place(value):
     with pytest.raises(CheckpointError, match=r"thing/hooks/0: can't save"):
         Packer().pack({"hooks": [value]}, "thing")
+
+
+@pytest.mark.parametrize("value", VALUES, ids=range(len(VALUES)))
+def test_a_state_is_the_same_after_a_save_and_a_load(tmp_path, value):
+    assert same_state(through_a_file(value, tmp_path), value)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (torch.tensor(0.0), torch.tensor(-0.0)),
+        (torch.zeros(2), torch.zeros(2, dtype=torch.int32)),
+        (torch.zeros(2), torch.zeros(1, 2)),
+        (np.arange(3), np.arange(1, 4)),
+        ({"a": 1}, {"a": 1.0}),
+        ({"a": 1}, {"b": 1}),
+        ([1], [1, 2]),
+        ([1], (1,)),
+        (print, print),
+    ],
+    ids=range(9),
+)
+def test_states_differ_by_any_bit_type_or_key(first, second):
+    assert not same_state(first, second)

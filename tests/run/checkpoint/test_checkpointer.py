@@ -386,3 +386,45 @@ def test_something_newly_tracked_starts_anew_with_a_warning(tmp_path):
     with pytest.warns(StokerWarning, match="no state for average"), opened(tmp_path) as run:
         run.track(average=toy.Model())
         Script(run).loop(steps=5)
+
+
+@pytest.mark.parametrize("loops", [1, 3])
+def test_a_resume_loads_each_object_once(tmp_path, loops):
+    class Scheduler(lr_scheduler.ExponentialLR):
+        def load_state_dict(self, state):
+            loads.append("scheduler")
+            super().load_state_dict(state)
+
+    for last_loop_steps in (1, 2):
+        loads = []
+        with opened(tmp_path) as run:
+            model = nn.Linear(1, 1)
+            optimizer = torch.optim.AdamW(model.parameters())
+            model.register_load_state_dict_post_hook(lambda *_, to=loads: to.append("model"))
+            optimizer.register_load_state_dict_post_hook(lambda _, to=loads: to.append("optimizer"))
+            run.track(model=model, optimizer=optimizer, scheduler=Scheduler(optimizer, 0.5))
+            for steps in [1] * (loops - 1) + [last_loop_steps]:
+                for step in run.steps(run.shard([torch.ones(1)]), steps=steps):
+                    for x in step:
+                        run.backward(model(x).sum())
+                    optimizer.step()
+                    optimizer.zero_grad()
+    assert loads == ["model", "optimizer", "scheduler"]
+    assert run.step == loops + 1
+
+
+def test_an_optimizer_follows_a_model_that_is_cast_before_its_scheduler_is_tracked(tmp_path):
+    for steps, dtype in [(1, torch.float32), (2, torch.float64)]:
+        with opened(tmp_path) as run:
+            model = nn.Linear(1, 1)
+            optimizer = torch.optim.AdamW(model.parameters())
+            scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+            run.track(model=model, optimizer=optimizer)
+            model.to(dtype)
+            run.track(scheduler=scheduler)
+            for step in run.steps(run.shard([1]), steps=steps):
+                for _ in step:
+                    run.backward(model(torch.ones(1, dtype=dtype)).sum())
+                optimizer.step()
+                optimizer.zero_grad()
+    assert optimizer.state[model.weight]["exp_avg"].dtype == torch.float64

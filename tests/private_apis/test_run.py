@@ -1,0 +1,78 @@
+"""The private torch APIs that stoker.run uses. Each test fails when its API changes."""
+
+import inspect
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.optim.lr_scheduler import StepLR
+
+from tests.run.processes import needs_fork, run_ranks
+
+
+def sgd():
+    return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.5)
+
+
+def test_wrapped_by_lr_sched_marks_only_a_scheduled_optimizer():
+    assert not hasattr(sgd().step, "_wrapped_by_lr_sched")
+    assert hasattr(StepLR(sgd(), 1).optimizer.step, "_wrapped_by_lr_sched")
+
+
+def test_last_lr_is_where_a_schedulers_state_repeats_the_learning_rate():
+    state = StepLR(sgd(), 1).state_dict()
+    assert {key for key, value in state.items() if value == [0.5]} == {"base_lrs", "_last_lr"}
+
+
+def test_indices_and_values_of_a_sparse_tensor_are_not_coalesced():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], [2], check_invariants=True)
+    assert (tensor._indices().tolist(), tensor._values().tolist()) == ([[1, 1]], [2.0, 3.0])
+
+
+def test_torch_dispatch_tells_a_dtensor_from_a_parameter():
+    from torch.distributed.tensor import DTensor
+
+    assert torch.nn.Parameter.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    assert DTensor.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def test_torchruns_launcher_classes_take_the_arguments_that_nproc_passes():
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    passed = {"min_nodes", "max_nodes", "nproc_per_node", "max_restarts", "run_id"}
+    passed |= {"rdzv_backend", "rdzv_endpoint", "local_addr"}
+    assert passed <= inspect.signature(LaunchConfig).parameters.keys()
+    assert list(inspect.signature(elastic_launch).parameters)[:2] == ["config", "entrypoint"]
+    assert SignalException("", 15).sigval == 15
+    failure = ChildFailedError("", {0: ProcessFailure(0, 1, -9, "")}).failures[0]
+    assert (failure.exitcode, failure.signal_name()) == (-9, "SIGKILL")
+    assert failure.timestamp > 0
+
+
+def lose_a_peer():
+    dist.init_process_group("gloo")
+    group = dist.new_group(backend="gloo")
+    dist.barrier(group)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="gloo"):
+            dist.all_reduce(torch.zeros(1), group=group)
+
+
+def wait_for_a_peer():
+    dist.init_process_group("gloo")
+    group = dist.new_group(backend="gloo")
+    if dist.get_rank() == 0:
+        options = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=0.1)
+        with pytest.raises(RuntimeError, match=r"(?i)gloo.*timed out"):
+            group.allreduce([torch.zeros(1)], options).wait()
+    dist.barrier()
+
+
+@needs_fork
+@pytest.mark.parametrize("script", [lose_a_peer, wait_for_a_peer])
+def test_gloos_errors_name_gloo_and_a_timeout(script):
+    run_ranks(script, world_size=2).check()
