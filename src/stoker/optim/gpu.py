@@ -102,9 +102,7 @@ def _compare(name: str, found: Tensor, expected: Tensor) -> None:
     noise = 1e-5 * (1 + size)
     one_ulp = torch.finfo(found.dtype).eps * size if found.is_floating_point() else 1
     if not (error <= noise + one_ulp).all() or (error > noise).float().mean() > 0.01:
-        raise ArithmeticError(
-            f"{name} differ from the reference's by up to {error.max().item():.3g}"
-        )
+        raise ArithmeticError(f"{name} differ from the reference by up to {error.max().item():.3g}")
 
 
 KERNEL = Kernel("AdamW8bit", _self_check)

@@ -106,9 +106,8 @@ def write(moments: Moments, m: Tensor, v: Tensor, dither: Tensor | float = 0.5) 
 
 def _decode(codes: Tensor, scales: Tensor, max_code: int) -> Tensor:
     values = _blocks(codes).float()
-    return (
-        values.mul_(values.abs()).mul_(scales[:, None] * (1 / max_code**2)).view(-1)[: len(codes)]
-    )
+    values.mul_(values.abs()).mul_(scales[:, None] * (1 / max_code**2))
+    return values.view(-1)[: len(codes)]
 
 
 def _encode(values: Tensor, scales: Tensor, max_code: int, dither: Tensor | float) -> Tensor:

@@ -99,7 +99,7 @@ class VarBuilder:
 
     @classmethod
     def zeros(cls, *, dtype: torch.dtype | None = None, device: Device | None = None) -> VarBuilder:
-        """Zeros under every name, whatever the initializer."""
+        """Zeros under every name. Initializers are ignored."""
         return cls((View(Zeros()),)).to(device, dtype)
 
     @classmethod

@@ -115,7 +115,7 @@ def _matcher(patterns: list[str]) -> Callable[[str], object]:
     return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
 
 
-class _Stored(NamedTuple):
+class _InFile(NamedTuple):
     source: WeightFile
     name: str
 
@@ -135,7 +135,7 @@ class _Loader:
         self._files = [(v, v.source) for v in builder._views if isinstance(v.source, WeightFile)]
         self._targets, extra_state = module_tensors(module)
         self._report = LoadReport(" or ".join(view.source.label for view in builder._views))
-        self._found: dict[str, _Stored] = {}
+        self._found: dict[str, _InFile] = {}
         self._ambiguous: dict[str, list[str]] = {}
         self._initial_values = cache(partial(initial_values, module))
         self._problems = [
@@ -180,7 +180,7 @@ class _Loader:
             if name in self._found or name in self._ambiguous:
                 continue
             if key in matching.found:
-                self._found[name] = _Stored(source, scope.stored_name(matching.found[key]))
+                self._found[name] = _InFile(source, scope.stored_name(matching.found[key]))
                 renamed = ["renamed"] if key not in (name, join(view.prefix, name)) else []
                 for reason in renamed + matching.reasons.get(key, []):
                     self._record(reason, name)
@@ -222,7 +222,7 @@ class _Loader:
         return lambda: value.to(request.device, request.dtype)
 
     def _plan_reading(
-        self, target: ModuleTensor, found: dict[str, _Stored], request: Request
+        self, target: ModuleTensor, found: dict[str, _InFile], request: Request
     ) -> Callable[[], torch.Tensor]:
         name, first = next(iter(found.items()))
         for stored in dict.fromkeys(found.values()):
@@ -294,7 +294,7 @@ class _Loader:
                     self._report.unused.append(full)
 
 
-def _mismatch(tensor: torch.Tensor, stored: _Stored, tied: _Stored) -> str | None:
+def _mismatch(tensor: torch.Tensor, stored: _InFile, tied: _InFile) -> str | None:
     info = stored.source.info(stored.name)
     if not nn.parameter.is_lazy(tensor) and info.shape != tensor.shape:
         return shape_mismatch(tensor.shape, info.shape)
@@ -314,7 +314,7 @@ def _kind(dtype: torch.dtype) -> tuple[bool, ...]:
     return dtype.is_floating_point, dtype.is_complex, dtype == torch.float4_e2m1fn_x2
 
 
-def _equal(one: _Stored, other: _Stored) -> bool:
+def _equal(one: _InFile, other: _InFile) -> bool:
     first = one.source.read(one.name, Request(CPU))
     second = other.source.read(other.name, Request(CPU, first.dtype))
     return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))
