@@ -57,4 +57,4 @@ def test_numpy_reads_what_c_wrote_in_a_struct():
 def test_a_dtype_has_the_padding_and_the_array_shapes_of_its_struct():
     activation = np.dtype([("ceiling", "f4"), ("squared", "?")], align=True)
     assert native.load().dtype("StokerActivation") == activation
-    assert native.load().dtype("Tally")["scores"] == np.dtype(("u8", (4, 2048)))
+    assert native.load().dtype("Histograms")["scores"] == np.dtype(("i8", (4, 2048)))
