@@ -146,6 +146,6 @@ VALUES = st.recursive(
 @settings(deadline=None, max_examples=150, database=None)
 def test_what_is_written_reads_back_the_same(value):
     text = yaml_io.to_yaml({"key": value})
-    root = yaml_io.Reader().read_text(text, yaml_io.Origin("text", None))
+    root = yaml_io.YamlReader().read_text(text, yaml_io.Origin("text", None))
     assert FreeForm.of(root) == {"key": value}
     assert "\x1b" not in text

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import stoker
 from stoker import limits
-from stoker.config.yaml_io import Keys, Origin, Reader, Setting, dotted, read_scalar
+from stoker.config.yaml_io import Keys, Origin, Setting, YamlReader, dotted, read_scalar
 from stoker.errors import ConfigError, StokerWarning
 from stoker.messages import shorten
 
@@ -26,7 +26,7 @@ def read_layers(name: str | os.PathLike[str], overrides: Iterable[str]) -> Setti
         raise ConfigError(
             f"{name}: no such config file. The bundled configs are {', '.join(bundled_configs())}."
         )
-    reader = Reader()
+    reader = YamlReader()
     layers = list(_FileLayers(reader).layers(path, ()))
     root = replace(layers[-1], value={})
     for layer in layers:
@@ -60,7 +60,7 @@ def _find(name: str, folder: Path) -> Path | None:
 
 
 class _FileLayers:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: YamlReader) -> None:
         self._reader = reader
         self._opened = 0
 
@@ -118,7 +118,7 @@ def _merge(old: Setting | None, new: Setting) -> Setting:
     return replace(old, value=merged)
 
 
-def _parse_override(override: str, reader: Reader) -> tuple[list[str], Setting]:
+def _parse_override(override: str, reader: YamlReader) -> tuple[list[str], Setting]:
     origin = Origin(f"override {shorten(override)}", Path.cwd(), is_override=True)
     origin.priority = next(reader.priorities)
     key, equals, text = (part.strip() for part in override.partition("="))

@@ -117,7 +117,7 @@ def read_scalar(text: str) -> Scalar:
     return _WORDS.get(text.lower(), text)
 
 
-class Reader:
+class YamlReader:
     """Reads the files and overrides of one config, and applies the limits to their total."""
 
     def __init__(self) -> None:
@@ -291,7 +291,7 @@ _Dumper.add_representer(list, _Dumper.represent_items)
 
 
 def to_yaml(settings: object) -> str:
-    """Dump plain data so that `Reader` reads it back the same."""
+    """Dump plain data so that `YamlReader` reads it back the same."""
     return yaml.dump(
         settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize
     )

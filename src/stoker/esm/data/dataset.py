@@ -69,7 +69,7 @@ class _JoinedRow(NamedTuple):
 
 
 @dataclass
-class _Entry:
+class _LabelledRow:
     protein: Protein
     label: Label
     split: str | None  # None leaves the row out
@@ -78,7 +78,7 @@ class _Entry:
 
 def load_dataset(settings: EsmData, seed: int) -> Dataset:
     files: list[InputFile] = []
-    entries: list[_Entry] = []
+    entries: list[_LabelledRow] = []
     fastas = list(_files(settings.sequences))
     for split in SPLITS:
         for table in _files(getattr(settings, split)):
@@ -115,7 +115,7 @@ def _files(setting: float | Sequence[Path] | None) -> Iterator[InputFile]:
 
 def _read_entries(
     table: InputFile, fastas: list[InputFile], split: str, settings: EsmData
-) -> list[_Entry]:
+) -> list[_LabelledRow]:
     entries = []
     by_column = split == "train" and settings.ids == IdFiles()
     named = settings.named_columns()
@@ -125,7 +125,7 @@ def _read_entries(
         protein = fit_length(whole, settings.max_residues, settings.long, source)
         protein = protein._replace(id=row.id, line=row.line)
         entries.append(
-            _Entry(
+            _LabelledRow(
                 protein,
                 Label(row.label, row.line, table, row.separator),
                 _split_of(row.split, protein, table) if by_column else split,
@@ -229,7 +229,7 @@ def _split_of(cell: str | None, protein: Protein, file: InputFile) -> str | None
     return _SPLIT_WORDS[cell.lower()]
 
 
-def _split_by_ids(entries: list[_Entry], files: IdFiles) -> list[InputFile]:
+def _split_by_ids(entries: list[_LabelledRow], files: IdFiles) -> list[InputFile]:
     """Assign the training rows to the splits that list their ids. Returns the lists' files."""
     pool = [entry for entry in entries if entry.split == "train"]
     known = _ids_by_alias({entry.protein.id for entry in pool})
@@ -274,7 +274,7 @@ def _listed_ids(file: InputFile, known: Mapping[str, list[str]]) -> list[tuple[i
     return listed
 
 
-def _split_at_random(entries: list[_Entry], settings: EsmData, seed: int) -> None:
+def _split_at_random(entries: list[_LabelledRow], settings: EsmData, seed: int) -> None:
     """Rows with the same sequence stay together, and the rows' order makes no difference."""
     pool = [entry for entry in entries if entry.split == "train"]
     sequences = sorted(
@@ -292,7 +292,7 @@ def _split_at_random(entries: list[_Entry], settings: EsmData, seed: int) -> Non
         entry.split = drawn.get(entry.protein.sequence, "train")
 
 
-def _note_leaks_and_new_classes(entries: list[_Entry], classes: list[float] | None) -> None:
+def _note_leaks_and_new_classes(entries: list[_LabelledRow], classes: list[float] | None) -> None:
     trained = {entry.protein.sequence for entry in entries if entry.split == "train"}
     targets = classes or [0] * len(entries)
     learned = {

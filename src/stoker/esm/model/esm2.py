@@ -62,7 +62,7 @@ class Layer(nn.Module):
         return output
 
 
-class Encoder(nn.Module):
+class LayerStack(nn.Module):
     def __init__(self, vb: VarBuilder, architecture: Architecture) -> None:
         super().__init__()
         layers = (Layer(vb / "layer" / index, architecture) for index in range(architecture.layers))
@@ -106,7 +106,7 @@ class Trunk(nn.Module):
             {"word_embeddings": embedding(vb / _EMBEDDING, len(TOKENS), architecture.width)}
         )
         self.rotary_emb = Rotary(vb, architecture.width // architecture.heads)
-        self.encoder = Encoder(vb / "encoder", architecture)
+        self.encoder = LayerStack(vb / "encoder", architecture)
 
     @property
     def device(self) -> torch.device:

@@ -24,7 +24,7 @@ class PredictorConfig(BaseModel):
     columns: dict[str, str]
 
 
-class _Stored(BaseModel):
+class _ConfigJson(BaseModel):
     stoker: PredictorConfig
 
 
@@ -42,4 +42,4 @@ def read_predictor_config(folder: Path) -> PredictorConfig:
             "reached its first validation or its end."
         )
     check_version(config, version, VERSION, WeightsError)
-    return read_config(config, _Stored).stoker
+    return read_config(config, _ConfigJson).stoker
