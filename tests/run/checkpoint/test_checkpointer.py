@@ -120,6 +120,7 @@ SCHEDULERS = {
     "multistep": lambda o: lr_scheduler.MultiStepLR(o, [2, 5]),
     "lambda": lambda o: lr_scheduler.LambdaLR(o, lambda step: step / 8),
     "onecycle": lambda o: lr_scheduler.OneCycleLR(o, o.defaults["lr"], total_steps=9),
+    "onecycle warm-up": lambda o: lr_scheduler.OneCycleLR(o, o.defaults["lr"], total_steps=90),
     "sequential": lambda o: lr_scheduler.SequentialLR(
         o, [lr_scheduler.LinearLR(o, total_iters=2), lr_scheduler.CosineAnnealingLR(o, 8)], [5]
     ),

@@ -35,7 +35,9 @@ def apply_changes(state: Any, old: Any, new: Any, path: str, changes: list[str])
             changed[key] = apply_changes(state[key], old[key], new[key], f"{path}.{key}", changes)
         if "lr" in old and "lr" in new:
             changed["lr"] = _learning_rate(state, old, new)
-            if "initial_lr" in state and "initial_lr" not in new:  # the scheduler is yet to be made
+            # A scheduler that is yet to be made would copy `lr` here. OneCycleLR sets its own.
+            was_copy = state.get("initial_lr") == old.get("initial_lr", old["lr"])
+            if was_copy and "initial_lr" not in new:
                 changed["initial_lr"] = _copy(new["lr"])
         return changed
     are_lists = all(isinstance(part, list) for part in (state, old, new))
