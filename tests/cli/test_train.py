@@ -179,7 +179,7 @@ def test_a_recipe_beside_its_config_gets_the_run_and_the_settings():
     assert "goodbye 3" in train("word=goodbye", config="project/mine.yaml")
 
 
-def test_a_bad_config_is_told_before_any_process_starts():
+def test_a_bad_config_is_reported_before_any_process_starts():
     assert "run.keep" in train("run.keep=0", "--nproc=2", status=1)
     assert not Path("run").exists()
 

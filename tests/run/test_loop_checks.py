@@ -123,7 +123,7 @@ def test_an_error_amid_the_batches_leaves_no_autocast_behind_and_saves_nothing(t
     assert not (tmp_path / "checkpoints").exists()
 
 
-def test_steps_that_a_break_left_unsaved_are_told_of(tmp_path, capsys):
+def test_steps_that_a_break_left_unsaved_are_reported(tmp_path, capsys):
     with stoker.Run(tmp_path, device="cpu", checkpoint_every=2) as run:
         script = Script(run)
         for step in run.steps(script.batches):

@@ -148,7 +148,7 @@ def test_a_scheduler_made_after_its_optimizer_was_tracked(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", SCHEDULERS)
-def test_a_new_rate_moves_the_whole_schedule_once(tmp_path, kind):
+def test_a_new_learning_rate_moves_the_whole_schedule_once(tmp_path, kind):
     def rates(folder, *parts):
         for lr, steps in parts:
             with opened(folder, log_every=1) as run:
@@ -169,7 +169,7 @@ def test_a_new_rate_moves_the_whole_schedule_once(tmp_path, kind):
     assert "Changed optimizer.param_groups[0]." in (tmp_path / "changed/log.txt").read_text()
 
 
-def test_a_new_rate_reaches_a_scheduler_that_is_made_later(tmp_path):
+def test_a_new_learning_rate_reaches_a_scheduler_that_is_made_later(tmp_path):
     for lr, steps in [(0.01, 3), (0.08, 6)]:
         with opened(tmp_path, log_every=1) as run:
             scheduled(run, "lambda", lambda _: None, lr, steps)
@@ -303,7 +303,7 @@ def test_save_is_exact_wherever_it_is_called(tmp_path, place):
                 if place == "amid them":
                     assert run.save() is None
             if place == "after them":
-                assert run.save().is_dir()  # and the step's end mends that it was too early
+                assert run.save().is_dir()  # and the step's end saves again, as this was too early
             script.optimizer.step()
             script.optimizer.zero_grad()
         if place == "after a break":

@@ -70,7 +70,7 @@ def test_only_tensors_from_a_device_go_to_the_runs_device():
 @pytest.mark.parametrize(
     "value", [print, object(), np.array([print]), GRID.to("meta")], ids=range(4)
 )
-def test_what_would_need_pickle_is_refused_by_its_place(value):
+def test_what_would_need_pickle_is_refused_by_its_path(value):
     with pytest.raises(CheckpointError, match=r"thing/hooks/0: can't save"):
         Packer().pack({"hooks": [value]}, "thing")
 
