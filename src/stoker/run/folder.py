@@ -31,7 +31,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
         self.weights = path / "model.safetensors"  # a recipe's result
-        self._lock_path = path / ".lock"
+        self.lock_file = path / ".lock"
         self._lock: BaseFileLock | None = None
 
     def __fspath__(self) -> str:
@@ -74,7 +74,7 @@ class RunFolder:
         return [path for path in files if path.exists()]
 
     def was_started(self) -> bool:
-        return self._lock_path.exists() or self.log.exists()
+        return self.lock_file.exists() or self.log.exists()
 
     def has_results(self) -> bool:
         return bool(self.checkpoint_paths()) or self.weights.exists()
@@ -91,7 +91,7 @@ class RunFolder:
         """The system releases the lock however the process ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(self._lock_path, thread_local=False)
+            self._lock = FileLock(self.lock_file, thread_local=False)
             self._lock.acquire(timeout=_LOCK_SECONDS)
         except Timeout:
             raise SetupError(
