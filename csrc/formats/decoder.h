@@ -87,8 +87,7 @@ INLINE bool lone_position_wanted(const Decoder *d, Bitboard squares, Label label
                                                         ((uint64_t)label.result << 16)));
 }
 
-// The rules that apply even to bulletformat. Call this once for each position, since it counts
-// them.
+// The rules that apply even to bulletformat. This counts the position, so call it once for each.
 INLINE bool passes_basic_rules(Decoder *d, int pieces, int score) {
     const ChessFilter *filter = &d->options.filter;
     d->report.seen++;

@@ -41,9 +41,8 @@ static bool starts_comment(const Scanner *s) { return is_any_of(peek(s), "{;%");
 
 static bool take_half(Scanner *s) { return take_word(s, "\xc2\xbd-\xc2\xbd"); }
 
-// Non-ASCII bytes count as blank: they are byte-order marks, odd spaces and annotation glyphs. The
-// exceptions are a drawn result, and figurines, without which a piece's move would read as a
-// pawn's.
+// Non-ASCII bytes count as blank: they are byte-order marks, odd spaces and annotation glyphs. A
+// drawn result is an exception, as is a figurine: without it, a move would read as a pawn's.
 static bool is_blank(Scanner s) {
     if (peek(&s) < 128)
         return is_any_of(peek(&s), BLANKS "\f\x1a"); // DOS ends a file with 0x1a

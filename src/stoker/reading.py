@@ -59,6 +59,11 @@ def text_stream(file: io.BufferedReader, newline: str | None = None) -> io.TextI
     return io.TextIOWrapper(file, *codec, newline=newline)
 
 
+def quote_bytes(raw: bytes) -> str:
+    """An excerpt of a text file, in quotes, for a message."""
+    return repr(raw.decode(errors="replace"))
+
+
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield each line of a text file with its number, from 1, and without its ending."""
     with open_bytes(path) as file:

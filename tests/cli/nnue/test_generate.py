@@ -22,7 +22,7 @@ from stoker.nnue.tools.datagen import (
     adjudicate,
     play_games,
 )
-from tests.nnue.data.games import inputs
+from tests.nnue.data.games import features
 from tests.nnue.train.runs import demo_games, split_games, stoker_command
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="the fake engine starts from a sh script")
@@ -59,7 +59,7 @@ def test_the_file_holds_what_the_engine_saw_and_said(play, tmp_path):
         (batch,) = loader
     boards = [chess.Board(fen) for fen, *_ in searches]
     assert [sorted(row[row >= 0].tolist()) for row in batch.stm] == [
-        inputs(board, board.turn) for board in boards
+        features(board, board.turn) for board in boards
     ]
     scores = torch.tensor([int(score) for _, score, *_ in searches])
     torch.testing.assert_close(batch.target, (scores / 1000).sigmoid())
@@ -81,7 +81,7 @@ def test_games_depend_on_the_seed_and_not_on_the_jobs(play, tmp_path):
     assert games("--jobs=2") == games() != games("--seed=1")
 
 
-def test_a_mate_score_is_whites_and_beyond_the_usual_filter(play, tmp_path):
+def test_a_mate_score_is_whites_and_beyond_the_default_filter(play, tmp_path):
     play("--option=Fault=mate", "--games=1")
     game = (tmp_path / "games.vf").read_bytes()
     first, second = struct.unpack_from("<2xh2xh", game, 32)

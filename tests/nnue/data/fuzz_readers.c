@@ -43,25 +43,25 @@ static DecodeOptions read_options(const uint8_t choice[OPTION_BYTES]) {
     };
 }
 
-// Kernels index their weights with these inputs, and find the kings among them.
+// Kernels index their weights with these features, and find the kings among them.
 static void check_sample(const ChessSample *sample) {
-    int16_t inputs[2][32];
+    int16_t features[2][32];
     float target;
     int pieces = __builtin_popcountll(sample->occupied);
     CHECK(pieces <= 32);
     CHECK(sample->score != NO_SCORE || sample->result != NO_RESULT);
-    stoker_chess768_indices(sample, 1, inputs[0], inputs[1]);
+    stoker_chess768_indices(sample, 1, features[0], features[1]);
     stoker_fill_targets(sample, 1, expected_results, 0.5f, &target);
     CHECK(target >= 0 && target <= 1);
     int kings[2] = {0};
     for (int i = 0; i < pieces; i++) {
-        int input = inputs[0][i];
-        CHECK(input >= 0 && input < 768 && inputs[1][i] == ((input + 384) % 768 ^ 56));
-        kings[input / 384] += input % 384 >= 320;
+        int feature = features[0][i];
+        CHECK(feature >= 0 && feature < 768 && features[1][i] == ((feature + 384) % 768 ^ 56));
+        kings[feature / 384] += feature % 384 >= 320;
     }
     CHECK(kings[0] == 1 && kings[1] == 1);
     for (int i = pieces; i < 32; i++)
-        CHECK(inputs[0][i] == -1 && inputs[1][i] == -1);
+        CHECK(features[0][i] == -1 && features[1][i] == -1);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t input_size) {

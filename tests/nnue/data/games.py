@@ -93,7 +93,7 @@ def turns_of(games):
 
 
 def is_quiet(turn):
-    """What the usual filters of viriformat and of binpack both ask of a position."""
+    """What the default filters of viriformat and of binpack both ask of a position."""
     board, move = turn.board, turn.move
     return board.ply() >= 16 and not (board.is_check() or board.is_capture(move) or move.promotion)
 
@@ -106,11 +106,11 @@ def binpack_keeps(turn):
     return is_quiet(turn) and abs(turn.score) <= 10000 and not turn.board.is_castling(turn.move)
 
 
-def inputs(board, viewer):
-    """The network's inputs for one side, sorted."""
+def features(board, side):
+    """The features of one side's perspective, sorted."""
     return sorted(
-        384 * (piece.color != viewer)
+        384 * (piece.color != side)
         + 64 * (piece.piece_type - 1)
-        + (square if viewer else square ^ 56)
+        + (square if side else square ^ 56)
         for square, piece in board.piece_map().items()
     )

@@ -66,7 +66,7 @@ def describe_turn(turn, has_colours=True):
 
 
 def fingerprints(batches):
-    """A number for each position in turn, which covers its inputs and its target."""
+    """A number for each position in turn, which covers its features and its target."""
     return [
         number
         for batch in batches
@@ -96,9 +96,9 @@ def numbered_records(first, count):
 
 
 def numbers_of(batch):
-    inputs = batch.stm.numpy().astype(np.int64)
-    is_pawn = (inputs >= 8) & (inputs < 64)
-    return (is_pawn << np.where(is_pawn, inputs - 8, 0)).sum(axis=1).tolist()
+    features = batch.stm.numpy().astype(np.int64)
+    is_pawn = (features >= 8) & (features < 64)
+    return (is_pawn << np.where(is_pawn, features - 8, 0)).sum(axis=1).tolist()
 
 
 def numbers_in(batches):

@@ -210,6 +210,6 @@ def test_a_file_that_is_cut_or_removed_while_it_is_read(tmp_path):
     ],
 )
 def test_a_bad_argument_is_named(arguments, message, tmp_path):
-    usual = {"files": written(tmp_path / "data", numbered_records(0, 10)), "batch_size": 8}
+    default = {"files": written(tmp_path / "data", numbered_records(0, 10)), "batch_size": 8}
     with pytest.raises(ConfigError, match=message):
-        BatchLoader(**usual | arguments).next_batch()
+        BatchLoader(**default | arguments).next_batch()

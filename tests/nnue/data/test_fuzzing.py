@@ -56,7 +56,7 @@ def fuzzer(tmp_path_factory):
 
 
 def write_corpus(folder, reader):
-    """Short sound files, with no option and with most of them."""
+    """Short valid files, with no option and with most of them."""
     games = [game[start : start + 6] for game in random_games()[:12] for start in (0, 40)]
     for number, name in enumerate(READERS[reader]):
         files = [ENCODERS[name]([game]) for game in games if game]

@@ -10,7 +10,7 @@ import pytest
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.files import open_files
 from stoker.nnue.data.settings import ReadingSettings
-from tests.nnue.data.games import inputs
+from tests.nnue.data.games import features
 from tests.nnue.data.reading import describe, described, positions_in
 
 GAMES = [f"cwtch_{number}.vf" for number in (1, 2, 3, 4)]
@@ -89,7 +89,7 @@ def test_the_viriformat_filter_keeps_the_marked_positions(folder, name, isa):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_the_loader_gives_the_expected_inputs_and_targets(folder, name):
+def test_the_loader_gives_the_expected_features_and_targets(folder, name):
     rows = lines(folder, name)
     with BatchLoader(folder / name, len(rows), 300, 0.25, shuffle=False, filter=False) as loader:
         [batch] = loader
@@ -97,8 +97,8 @@ def test_the_loader_gives_the_expected_inputs_and_targets(folder, name):
     for index in range(0, len(rows), len(rows) // 300):
         fen, score, result = rows[index].split(" | ")
         board = chess.Board(" ".join(fen.split()[:2]))
-        for row, viewer in ((batch.stm[index], board.turn), (batch.nstm[index], not board.turn)):
-            assert sorted(row[row >= 0].tolist()) == inputs(board, viewer)
+        for row, side in ((batch.stm[index], board.turn), (batch.nstm[index], not board.turn)):
+            assert sorted(row[row >= 0].tolist()) == features(board, side)
         by_score = (
             float(result) if abs(int(score)) == 32002 else 1 / (1 + np.exp(-int(score) / 300))
         )

@@ -14,7 +14,7 @@ from stoker.nnue.data.settings import ReadingSettings
 from stoker.reading import zstd
 from tests.nnue.data import encoders
 from tests.nnue.data.encoders import ENCODERS, encoded
-from tests.nnue.data.games import binpack_keeps, inputs, random_games, turns_of, viri_keeps
+from tests.nnue.data.games import binpack_keeps, features, random_games, turns_of, viri_keeps
 from tests.nnue.data.reading import (
     codes_by_square,
     describe_turn,
@@ -82,13 +82,13 @@ def test_more_games(seed, tmp_path):
         check_round_trip(written(tmp_path / name, ENCODERS[name](games)), name, games)
 
 
-def test_a_batch_has_the_inputs_and_targets_of_its_positions(isa, tmp_path):
+def test_a_batch_has_the_features_and_targets_of_its_positions(isa, tmp_path):
     turns = turns_of(random_games())
     path = written(tmp_path / "data", encoded("bullet"))
     _, batch = BatchLoader(path, len(turns), scale=250, wdl=0.3, shuffle=False).next_batch()
     for turn, stm, nstm in zip(turns, batch.stm.tolist(), batch.nstm.tolist(), strict=True):
         board, pieces = turn.board, turn.board.occupied.bit_count()
-        assert sorted(stm[:pieces]) == inputs(board, board.turn)
+        assert sorted(stm[:pieces]) == features(board, board.turn)
         assert nstm[:pieces] == [(index + 384) % 768 ^ 56 for index in stm[:pieces]]
         assert stm[pieces:] == nstm[pieces:] == [-1] * (32 - pieces)
     scores, results = np.array([turn.for_stm for turn in turns]).T
@@ -145,7 +145,7 @@ def test_each_rule_applies_where_the_format_has_what_it_tests(rules, keeps, tmp_
         assert epoch(path, shuffle=False, filter={"usual": False, **rules}) == wanted, name
 
 
-def test_a_rule_overrides_only_its_part_of_the_usual_filter(tmp_path):
+def test_a_rule_overrides_only_its_part_of_the_default_filter(tmp_path):
     path = written(tmp_path / "data", encoded("binpack"))
     positions = positions_in(path, filter={"min_ply": 0})
     assert positions["ply"].min() == 0

@@ -1,13 +1,12 @@
-"""Text as people and tools save it, and the point of view of its numbers."""
+"""Text as people and tools save it."""
 
 import re
 
 import pytest
 
-from stoker.errors import DataError, StokerWarning
+from stoker.errors import DataError
 from stoker.nnue import BatchLoader
 from tests.nnue.data.encoders import encoded
-from tests.nnue.data.games import random_games, turns_of
 from tests.nnue.data.reading import describe, described, positions_in, written
 
 FEN4 = "rnbqkbnr/pppppppp/8/8/4P3/8/PPPP1PPP/RNBQKBNR b KQkq e3"
@@ -98,7 +97,7 @@ def test_a_position_with_only_one_label_trains_on_it(tmp_path):
     assert batch.target.tolist() == pytest.approx([1, 0.268941, 0.25 + 0.75 * 0.268941], abs=1e-6)
 
 
-def test_plain_takes_keys_in_any_order_and_passes_over_unknown_ones(tmp_path):
+def test_plain_takes_keys_in_any_order_and_ignores_unknown_ones(tmp_path):
     entry = f"result 1\nscore 9\ndepth 7\nmove e7e5\nfen {FEN}\ne\n"
     assert described(positions_in(written(tmp_path / "data", entry))) == [describe(FEN, -9, 0)]
 
@@ -147,47 +146,6 @@ def test_a_bad_plain_entry_is_named(good, bad, line, found, tmp_path):
     path = written(tmp_path / "data", entry + entry.replace(good, bad))
     with pytest.raises(DataError, match=f"line {line} .*found {found}"):
         positions_in(path)
-
-
-def lines_with(label):
-    turns = turns_of(random_games())
-    return "".join("{} | {} | {}\n".format(turn.board.fen(), *label(turn)) for turn in turns)
-
-
-@pytest.mark.parametrize(
-    ("name", "label"),
-    [
-        ("score", lambda turn: (turn.for_stm[0], turn.result)),
-        ("result", lambda turn: (turn.score, turn.for_stm[1])),
-    ],
-)
-def test_the_other_point_of_view_gets_a_warning_and_has_a_setting(name, label, tmp_path):
-    paths = [written(tmp_path / file, lines_with(label)) for file in "abc"]
-    with pytest.warns(StokerWarning, match=f"a and 2 more: .* set {name}_view .* to stm") as caught:
-        BatchLoader(paths, 8)
-    assert len(caught) == 1
-    usual = positions_in(written(tmp_path / "usual", encoded("text")))
-    assert positions_in(paths[0], **{f"{name}_view": "stm"}).tobytes() == usual.tobytes()
-
-
-@pytest.mark.parametrize(
-    ("name", "wrong", "right"),
-    [
-        ("marlin", "stm", "white"),
-        ("viri", "stm", "white"),
-        ("binpack", "white", "stm"),
-        ("plain", "white", "stm"),
-    ],
-)
-def test_a_setting_that_the_data_contradicts_gets_a_warning(name, wrong, right, tmp_path):
-    with pytest.warns(StokerWarning, match=f"set score_view .* to {right}"):
-        BatchLoader(written(tmp_path / "data", encoded(name)), 8, score_view=wrong)
-
-
-def test_scores_in_pawns_get_a_warning(tmp_path):
-    path = written(tmp_path / "data", lines_with(lambda turn: (turn.score / 100, turn.result)))
-    with pytest.warns(StokerWarning, match="seem to be in pawns"):
-        BatchLoader(path, 8)
 
 
 def test_plain_whose_ply_never_falls_is_still_cut_between_entries(tmp_path):

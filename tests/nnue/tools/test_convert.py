@@ -43,7 +43,7 @@ def test_an_inner_rook_is_named_by_its_file(convert):
 
 
 @pytest.mark.parametrize(("source", "keeps"), [("viri", viri_keeps), ("binpack", binpack_keeps)])
-def test_filter_is_the_usual_one_of_training(convert, source, keeps):
+def test_filter_is_the_default_one_of_training(convert, source, keeps):
     turns = turns_of(random_games())
     kept = [line_of(turn) for turn in turns if keeps(turn)]
     assert convert.lines(encoded(source), "--filter") == kept
@@ -122,7 +122,7 @@ def test_an_empty_output_is_refused(convert):
     assert "--keep-incomplete" in convert.error(f'{KINGS} w - - c9 "1-0";\n')
 
 
-def test_the_point_of_view_can_be_set(convert):
+def test_the_perspective_can_be_set(convert):
     fen = f"{KINGS} b - - 0 1"
     assert convert.lines(f"{fen} | 9 | 1.0", "--score-view=stm") == [f"{fen} | -9 | 1.0"]
     assert convert.lines(f"{fen} | 9 | 1.0", "--result-view=stm") == [f"{fen} | 9 | 0.0"]

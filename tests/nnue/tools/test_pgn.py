@@ -115,7 +115,7 @@ def test_a_block_may_end_anywhere(convert, monkeypatch):
         ),
     ],
 )
-def test_a_bad_game_is_placed_and_can_be_skipped(convert, old, new, line, found):
+def test_a_bad_game_is_located_and_can_be_skipped(convert, old, new, line, found):
     text = GAME + GAME.replace(old, new) + GAME
     assert f"input, line {line}: expected PGN, found {found}" in convert.error(text)
     assert convert.lines(text, "--skip-bad") == LINES * 2

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from stoker.nnue import BatchLoader, Network
 from stoker.weights import VarBuilder
 from tests.nnue.data.encoders import encoded
-from tests.nnue.data.test_user_library import EXAMPLE, compiled
+from tests.nnue.data.test_plugin import EXAMPLE, compiled
 from tests.nnue.train.runs import demo_games, stoker_command
 
 STEPS = 12

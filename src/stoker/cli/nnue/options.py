@@ -33,11 +33,9 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 perspective_options = _together(
+    click.option("--score-view", type=_PERSPECTIVE, help="The perspective of the input's scores."),
     click.option(
-        "--score-view", type=_PERSPECTIVE, help="Whose scores the input has, if not the default."
-    ),
-    click.option(
-        "--result-view", type=_PERSPECTIVE, help="Whose results it has, if not the default."
+        "--result-view", type=_PERSPECTIVE, help="The perspective of the input's results."
     ),
 )
 

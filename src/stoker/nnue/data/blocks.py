@@ -18,6 +18,7 @@ from stoker.nnue.data.files import (
 )
 from stoker.nnue.data.permutation import order_seed
 from stoker.nnue.data.settings import ReadingSettings
+from stoker.reading import quote_bytes
 
 _LOOKAHEAD_BYTES = 1 << 14  # how far past a block's edge the first search for a boundary goes
 _QUOTED_BYTES = 120
@@ -111,7 +112,7 @@ def describe_fault(block: Block, report: DecodeReport) -> str:
     if file.format.layout == "lines":
         location = f"line {_line_number(file, offset)} ({location})"
         line = bytes(block.data[report.fault_offset :][:_QUOTED_BYTES]).splitlines()[0]
-        found = f"{found}: {line.decode(errors='replace')!r}"
+        found = f"{found}: {quote_bytes(line)}"
     return f"{file.path}, {location}: expected {file.format.title}, found {found}."
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from stoker.errors import DataError
+from stoker.reading import quote_bytes
 
 if TYPE_CHECKING:
     from stoker.nnue.data.decode import Decoder
@@ -110,8 +111,8 @@ def _detect_text(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, 
             "stoker nnue convert FILE -o OUTPUT --to bullet"
         )
     if not _BOARD.search(head):
-        start = head.strip()[:_QUOTED_BYTES].decode(errors="replace")
-        found = f"text without a FEN: {start!r}" if start else "only blank lines"
+        start = head.strip()[:_QUOTED_BYTES]
+        found = f"text without a FEN: {quote_bytes(start)}" if start else "only blank lines"
         raise DataError(f"{path}, line 1 (byte 0): expected {_FORMATS}, found {found}.")
     heading = _heading(head)
     orders: list[Columns] = ["score_result", "result", "score", "result_score"]

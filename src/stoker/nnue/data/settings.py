@@ -66,7 +66,7 @@ class ReadingSettings(Section):
         "By default, as each format defines it.",
     )
     result_view: Perspective | None = Field(
-        None, description="Likewise, whose result a file gives."
+        None, description="Whose result a file gives: White's or the side to move's."
     )
     skip_bad: Annotated[bool, Adjustable] = Field(
         False, description="Skip and count damaged records, rather than stop at the first."

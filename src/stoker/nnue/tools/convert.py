@@ -49,7 +49,7 @@ class Conversion:
         keep_incomplete: bool = False,
     ) -> None:
         self.files, self.target, self.settings = files, target, settings
-        self._encoder = Encoder(target, keep_incomplete)
+        self._encoder = _PositionEncoder(target, keep_incomplete)
         self._progress = ReadProgress("Reading", files)
 
     @property
@@ -113,7 +113,7 @@ def open_output(output: Path) -> Iterator[BufferedIOBase]:
             yield file
 
 
-class Encoder:
+class _PositionEncoder:
     def __init__(self, target: Format, keep_incomplete: bool) -> None:
         self._target, self._keep_incomplete = target, keep_incomplete
         self._library = native.load()

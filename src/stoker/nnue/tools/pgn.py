@@ -20,6 +20,7 @@ from stoker.nnue.data.formats import BINPACK, Dialect, Format
 from stoker.nnue.data.permutation import order_seed
 from stoker.nnue.data.score_check import is_contradicted
 from stoker.nnue.data.settings import ReadingSettings
+from stoker.reading import quote_bytes
 
 PGN = Format("pgn", "PGN", "games", 40, "stm", BINPACK.default_filter)
 
@@ -113,8 +114,7 @@ def _decode(decoder: Decoder, text: bytes, is_last: bool, seed: int) -> tuple[Re
 def _describe_fault(path: Path, first_line: int, text: bytes, decoded: DecodeReport) -> str:
     quoted = re.split(rb"[\r\n]", text[decoded.fault_offset :][:_QUOTED_BYTES])[0]
     line = first_line + _count_lines(text[: decoded.fault_offset])
-    found = f"{decoded.fault}: {quoted.decode(errors='replace')!r}"
-    return f"{path}, line {line}: expected PGN, found {found}."
+    return f"{path}, line {line}: expected PGN, found {decoded.fault}: {quote_bytes(quoted)}."
 
 
 def _count_lines(text: bytes) -> int:

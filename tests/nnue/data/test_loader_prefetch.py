@@ -1,4 +1,4 @@
-"""A loader reads one batch ahead for any device but the CPU, and nothing else shows it."""
+"""A loader prefetches one batch for any device but the CPU, with no other visible effect."""
 
 from importlib.resources import files
 from itertools import islice
@@ -8,7 +8,7 @@ import torch
 
 from stoker import StokerError
 from stoker.nnue import BatchLoader
-from stoker.nnue.data import loader as feeding
+from stoker.nnue.data import loader as loader_module
 from tests.native.kernels import never_waiting
 
 GAMES = str(files("stoker.nnue") / "configs" / "demo.vf")
@@ -48,8 +48,8 @@ def test_loading_a_state_drops_the_batch_ahead(device):
 
 
 def test_the_next_batch_is_sent_before_this_one_is_given(monkeypatch):
-    sent, transfer = [], feeding.Transfer
-    monkeypatch.setattr(feeding, "Transfer", lambda *args: sent.append(1) or transfer(*args))
+    sent, transfer = [], loader_module.Transfer
+    monkeypatch.setattr(loader_module, "Transfer", lambda *args: sent.append(1) or transfer(*args))
     with BatchLoader(GAMES, 64, shuffle=False, device="meta") as loader:
         for given, batch in enumerate(islice(loader, 3), start=1):
             assert batch.stm.is_meta

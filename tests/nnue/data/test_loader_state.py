@@ -27,7 +27,7 @@ def take(loader, count):
         {"filter": {"skip_randomly": 0.5}, "holdout": 0.2},
         {"weights": [3, 1]},
     ],
-    ids=lambda options: next(iter(options), "usual"),
+    ids=lambda options: next(iter(options), "default"),
 )
 def test_resuming_anywhere_gives_the_rest(options, every_format, small_blocks):
     files = [every_format / "[bfm]*", every_format / "[ptv]*"]
@@ -55,7 +55,7 @@ def test_the_end_of_an_epoch_is_neither_lost_nor_repeated(tmp_path):
     assert resumed.epoch == loader.epoch == 2
 
 
-def test_resuming_reads_two_windows_at_most(tmp_path, small_blocks, monkeypatch):
+def test_resuming_reads_two_buffers_at_most(tmp_path, small_blocks, monkeypatch):
     path = written(tmp_path / "data", numbered_records(0, 128 * 100))
     with BatchLoader(path, 100, shuffle_buffer=128 * 5) as loader:
         take(loader, 97)
@@ -114,7 +114,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage, message, tmp_pat
     assert loader.state_dict() == before
 
 
-@pytest.mark.parametrize("saved", VERSION_1, ids=["usual", "mixed"])
+@pytest.mark.parametrize("saved", VERSION_1, ids=["default", "mixed"])
 def test_a_version_1_state_goes_on_with_the_same_positions(saved, isa, tmp_path):
     """If this fails, the order of the stream has changed, and saved runs can't resume exactly."""
     files = [written(tmp_path / str(n), numbered_records(50_000 * n, 50_000)) for n in (0, 1)]

@@ -1,11 +1,9 @@
-"""What a BatchLoader gives: each position once, shuffled, split, mixed and sliced."""
+"""BatchLoader's batches, epochs and holdout, and its threads and open files."""
 
 import gc
-import gzip
 import subprocess
 import sys
 import threading
-from collections import Counter
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -15,7 +13,6 @@ import torch
 
 from stoker.errors import ConfigError
 from stoker.nnue import BatchLoader
-from stoker.reading import zstd
 from tests.nnue.data.encoders import ENCODERS, encoded
 from tests.nnue.data.games import random_games
 from tests.nnue.data.reading import (
@@ -30,68 +27,6 @@ from tests.nnue.data.reading import (
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
-@pytest.fixture
-def numbered(tmp_path):
-    """Files of these sizes, whose positions are numbered from 0 through them all."""
-
-    def write(*sizes):
-        firsts = np.cumsum([0, *sizes]).tolist()
-        return [
-            written(tmp_path / f"{index}.bf", numbered_records(firsts[index], size))
-            for index, size in enumerate(sizes)
-        ]
-
-    return write
-
-
-@pytest.mark.parametrize("shuffle_buffer", [1, 700, 1 << 21])
-@pytest.mark.parametrize("batch_size", [7, 1000, 5000])
-def test_each_position_comes_once_an_epoch(numbered, batch_size, shuffle_buffer):
-    loader = BatchLoader(numbered(1, 1400, 3, 596), batch_size, shuffle_buffer=shuffle_buffer)
-    epochs = [list(loader), list(loader)]
-    for batches in epochs:
-        assert sorted(numbers_in(batches)) == list(range(2000))
-        assert {batch.size for batch in batches[:-1]} <= {batch_size}
-        assert len(batches) == loader.count_batches() == -(-2000 // batch_size)
-    assert numbers_in(epochs[0]) != numbers_in(epochs[1])
-    assert loader.epoch == 2
-
-
-def test_any_mix_of_formats_gives_each_once_whatever_the_threads(every_format):
-    alone = [
-        number for path in sorted(every_format.iterdir()) for number in epoch(path, shuffle=False)
-    ]
-    assert epoch(every_format, shuffle=False, shuffle_buffer=900) == alone
-    orders = [epoch(every_format, shuffle_buffer=900, threads=threads) for threads in (1, 2, 5)]
-    assert orders[0] == orders[1] == orders[2] != epoch(every_format, shuffle_buffer=900, seed=1)
-    assert sorted(orders[0]) == sorted(alone)
-    assert BatchLoader(every_format, 1, shuffle_buffer=900, threads=3).count_batches() == len(alone)
-
-
-def test_more_compressed_files_than_are_open_at_once(tmp_path):
-    for index in range(40):
-        compress = gzip.compress if index % 2 else zstd.compress
-        written(tmp_path / str(index), compress(numbered_records(300 * index, 300)))
-    loader = BatchLoader(tmp_path, 999, shuffle_buffer=1000)
-    assert [sorted(numbers_in(loader)) for _ in range(2)] == [list(range(12000))] * 2
-
-
-def test_the_shuffle_reaches_across_files_far_larger_than_its_buffer(numbered):
-    loader = BatchLoader(numbered(*[12800] * 8), 1024, shuffle_buffer=12800)
-    batches = [np.array(numbers_of(batch)) for batch in loader]
-    assert all(len(set(batch // 12800)) >= 7 for batch in batches)
-    order = np.concatenate(batches)
-    assert abs(np.corrcoef(order, np.arange(len(order)))[0, 1]) < 0.15
-    assert np.mean(np.abs(np.diff(order)) < 100) < 0.03
-
-
-def test_every_order_of_a_few_positions_is_about_as_likely(numbered):
-    loader = BatchLoader(numbered(4), 4)
-    counts = np.array(list(Counter(tuple(numbers_in(loader)) for _ in range(1200)).values()))
-    assert len(counts) == 24
-    assert ((counts - 50) ** 2 / 50).sum() < 50  # chi-squared with 23 degrees: p = 0.001
-
-
 @pytest.mark.parametrize(
     ("sizes", "flags"),
     [((2, 3), [0, 1, 1, 1]), ((2, 14), [0, 0, 1, 0, 1]), ((1, 8, 8), [0, 0, 0, 1, 0, 0, 1])],
@@ -104,8 +39,8 @@ def test_new_epoch_marks_the_first_batch_after_the_data_starts_again(numbered, s
 def test_a_batch_can_hold_more_positions_than_16_bits_count(numbered):
     _, batch = BatchLoader(numbered(70_001), 70_000).next_batch()
     assert len(set(numbers_of(batch))) == batch.size == 70_000
-    rows, inputs = batch.stm_sparse.indices()
-    assert torch.equal(inputs[rows == 69_999], batch.stm[-1][batch.stm[-1] >= 0].long().sort()[0])
+    rows, features = batch.stm_sparse.indices()
+    assert torch.equal(features[rows == 69_999], batch.stm[-1][batch.stm[-1] >= 0].long().sort()[0])
 
 
 def test_no_part_of_a_batch_is_ever_overwritten(numbered):
@@ -125,44 +60,8 @@ def test_wdl_can_follow_the_batches(tmp_path):
         assert torch.equal(batch.target, fixed.target)
 
 
-@pytest.mark.parametrize("weights", [None, [1, 3]])
-@pytest.mark.parametrize("world_size", [2, 3, 7])
-def test_the_ranks_slices_make_up_each_batch(numbered, world_size, weights):
-    files, options = numbered(500, 503), {"weights": weights, "shuffle_buffer": 300}
-    ranks = [
-        BatchLoader(files, 100, rank=rank, world_size=world_size, **options)
-        for rank in range(world_size)
-    ]
-    for whole, *slices in zip(BatchLoader(files, 100, **options), *ranks, strict=True):
-        assert numbers_in(slices) == numbers_of(whole)
-        assert max(map(len, slices)) - min(map(len, slices)) <= 1
-
-
-def test_weights_set_each_entrys_share_of_every_batch(numbered):
-    loader = BatchLoader(numbered(3000, 200, 50), 100, weights=[1, 2, 0], shuffle_buffer=500)
-    batches = list(loader)
-    assert {sum(n < 3000 for n in numbers_of(batch)) for batch in batches[:-1]} == {33, 34}
-    assert abs(len(batches) - loader.count_batches()) <= 1
-    counts = Counter(numbers_in(batches))
-    assert {counts[number] for number in range(3000)} == {1}
-    repeats = [counts[number] for number in range(3000, 3200)]
-    assert 29 <= min(repeats) <= max(repeats) <= min(repeats) + 1
-    assert max(counts) < 3200
-    first_halves = [number for batch in batches for number in numbers_of(batch)[:50]]
-    assert np.mean(np.array(first_halves) < 3000) == pytest.approx(1 / 3, abs=0.03)
-
-
-def test_random_skipping_takes_its_share_afresh_each_epoch(numbered):
-    files, options = numbered(4000), {"filter": {"skip_randomly": 0.75}}
-    loader = BatchLoader(files, 100, **options)
-    first, second = numbers_in(loader), numbers_in(loader)
-    assert len(set(first)) == len(first) == pytest.approx(1000, abs=100)
-    assert len(set(first) & set(second)) == pytest.approx(250, abs=60)
-    assert numbers_in(BatchLoader(files, 100, threads=3, **options)) == first
-
-
 @pytest.mark.parametrize("name", ENCODERS)
-def test_the_holdout_is_the_rest_whatever_the_seed(name, tmp_path):
+def test_the_holdout_is_the_rest_regardless_of_the_seed(name, tmp_path):
     path = written(tmp_path / "data", encoded(name))
     train = epoch(path, holdout=0.4, seed=1, shuffle_buffer=500)
     held = epoch(path, holdout=0.4, part="holdout", seed=2)
