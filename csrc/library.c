@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-int stoker_interface_version(void) { return 1; }
+int stoker_interface_version(void) { return 2; }
 
 #if defined(__x86_64__)
 #include <cpuid.h>

@@ -51,7 +51,7 @@
 
 enum { SCRELU, CRELU, RELU, SQRELU };
 enum { WHITE, BLACK };
-enum { KING = 5, INPUTS = 768, MOST_PIECES = 32, WIDEST = 8192, MOST_DENSE_VALUES = 1 << 22 };
+enum { KING = 5, FEATURES = 768, MAX_PIECES = 32, MAX_WIDTH = 8192, MAX_DENSE_VALUES = 1 << 22 };
 
 static const int king_table[MIRROR ? 32 : 64] = {KING_TABLE};
 static const int widths[] = {PAIRWISE ? HIDDEN : 2 * HIDDEN, WIDTHS};
@@ -61,9 +61,9 @@ static const bool squared = ACTIVATION == SCRELU || ACTIVATION == SQRELU;
 
 // The file is this struct, little-endian. Each dense layer is its weights, then its biases.
 static struct {
-    int16_t input_weight[KING_BUCKETS * INPUTS][HIDDEN];
+    int16_t input_weight[KING_BUCKETS * FEATURES][HIDDEN];
     int16_t input_bias[HIDDEN];
-    int16_t dense[MOST_DENSE_VALUES];
+    int16_t dense[MAX_DENSE_VALUES];
 } net;
 
 typedef struct {
@@ -71,7 +71,7 @@ typedef struct {
 } Piece;
 
 typedef struct {
-    Piece pieces[MOST_PIECES];
+    Piece pieces[MAX_PIECES];
     int count, king[2], turn;
 } Position;
 
@@ -89,19 +89,19 @@ static bool load_net(const char *path) {
 
 // An engine doesn't start afresh for each position: it adds and subtracts the rows that a move
 // changes, and comes back here only when a king changes its bucket or its half of the board.
-static void accumulate(const Position *position, int viewer, int16_t *accumulator) {
-    int flip = viewer == WHITE ? 0 : 56;
-    if (MIRROR && position->king[viewer] % 8 > 3)
+static void accumulate(const Position *position, int perspective, int16_t *accumulator) {
+    int flip = perspective == WHITE ? 0 : 56;
+    if (MIRROR && position->king[perspective] % 8 > 3)
         flip ^= 7;
-    int king = position->king[viewer] ^ flip;
+    int king = position->king[perspective] ^ flip;
     int bucket = king_table[MIRROR ? 4 * (king / 8) + king % 8 : king];
 
     memcpy(accumulator, net.input_bias, sizeof net.input_bias);
     for (int i = 0; i < position->count; i++) {
         Piece piece = position->pieces[i];
-        int input = 384 * (piece.colour != viewer) + 64 * piece.type + (piece.square ^ flip);
+        int feature = 384 * (piece.colour != perspective) + 64 * piece.type + (piece.square ^ flip);
         for (int j = 0; j < HIDDEN; j++)
-            accumulator[j] += net.input_weight[INPUTS * bucket + input][j];
+            accumulator[j] += net.input_weight[FEATURES * bucket + feature][j];
     }
 }
 
@@ -119,21 +119,22 @@ static int32_t activate(int32_t value, int32_t one) {
 }
 
 // stoker has checked that this product of a clipped activation fits 16 bits, for vector code.
-static int64_t weigh(int32_t activation, int16_t weight) {
+static int64_t times_weight(int32_t activation, int16_t weight) {
     return clipped ? (int16_t)(activation * weight) : (int64_t)activation * weight;
 }
 
-static int through_output_layer(int16_t accumulators[2][HIDDEN], int head) {
+static int output_layer_head(int16_t accumulators[2][HIDDEN], int head) {
     const int16_t *weight = net.dense + head * widths[0];
     int64_t sum = 0;
     for (int side = 0; side < 2; side++) {
         const int16_t *values = accumulators[side];
         for (int j = 0; j < widths[0] / 2; j++, weight++) {
             if (PAIRWISE)
-                sum +=
-                    weigh(activate(values[j], QA), *weight) * activate(values[j + HIDDEN / 2], QA);
+                sum += times_weight(activate(values[j], QA), *weight) *
+                       activate(values[j + HIDDEN / 2], QA);
             else
-                sum += weigh(clamp(values[j], QA), *weight) * (squared ? clamp(values[j], QA) : 1);
+                sum += times_weight(clamp(values[j], QA), *weight) *
+                       (squared ? clamp(values[j], QA) : 1);
         }
     }
     if (squared || PAIRWISE)
@@ -141,8 +142,8 @@ static int through_output_layer(int16_t accumulators[2][HIDDEN], int head) {
     return (sum + net.dense[OUTPUT_BUCKETS * widths[0] + head]) * SCALE / (QA * QB);
 }
 
-static int through_layers(int16_t accumulators[2][HIDDEN], int head) {
-    static int32_t inputs[WIDEST], outputs[WIDEST];
+static int deep_head(int16_t accumulators[2][HIDDEN], int head) {
+    static int32_t inputs[MAX_WIDTH], outputs[MAX_WIDTH];
     for (int i = 0; i < widths[0]; i++) {
         const int16_t *value = &accumulators[i / (widths[0] / 2)][i % (widths[0] / 2)];
         inputs[i] = activate(*value, QA);
@@ -170,9 +171,9 @@ static int evaluate(const Position *position) {
     int16_t accumulators[2][HIDDEN];
     accumulate(position, position->turn, accumulators[0]);
     accumulate(position, !position->turn, accumulators[1]);
-    int head = (position->count - 2) / ((MOST_PIECES + OUTPUT_BUCKETS - 1) / OUTPUT_BUCKETS);
-    return dense_layers == 1 ? through_output_layer(accumulators, head)
-                             : through_layers(accumulators, head);
+    int head = (position->count - 2) / ((MAX_PIECES + OUTPUT_BUCKETS - 1) / OUTPUT_BUCKETS);
+    return dense_layers == 1 ? output_layer_head(accumulators, head)
+                             : deep_head(accumulators, head);
 }
 
 static bool parse_fen(const char *fen, Position *position) {
@@ -183,7 +184,7 @@ static bool parse_fen(const char *fen, Position *position) {
         const char *letter = strchr(letters, *fen);
         if (*fen >= '1' && *fen <= '8') {
             seen += *fen - '0';
-        } else if (letter && seen < 64 && position->count < MOST_PIECES) {
+        } else if (letter && seen < 64 && position->count < MAX_PIECES) {
             Piece piece = {(letter - letters) / 6, (letter - letters) % 6, seen++ ^ 56};
             position->pieces[position->count++] = piece;
             if (piece.type == KING)

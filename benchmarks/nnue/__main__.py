@@ -14,7 +14,7 @@ from stoker.nnue.data.settings import SHUFFLE_BUFFER
 from stoker.terminal import format_count, format_table
 
 KING_BUCKETS = (0, 0, 1, 1, 2, 2, 2, 2, *[3] * 24)
-POSITIONS = 6 * SHUFFLE_BUFFER  # a file of one window would be decoded only once
+POSITIONS = 6 * SHUFFLE_BUFFER  # a file of one shuffle buffer would be decoded only once
 GOALS = {  # on endgame data
     "avx512": {"dense": "80x", "tuned": "4x"},
     "avx2": {"dense": "35x"},

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from stoker.nnue import SparseBatch
 
-INPUTS = 768
+FEATURES = 768
 MICRO_BATCH = 512
 
 
@@ -19,7 +19,7 @@ class Baseline(nn.Module):
 
     def __init__(self, hidden: int, layers: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(INPUTS, hidden) * (2 / INPUTS) ** 0.5)
+        self.weight = nn.Parameter(torch.randn(FEATURES, hidden) * (2 / FEATURES) ** 0.5)
         self.bias = nn.Parameter(torch.zeros(hidden))
         widths = (2 * hidden, *layers, 1)
         self.layers = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(widths))
@@ -27,8 +27,8 @@ class Baseline(nn.Module):
 
 class Eager(Baseline, ABC):
     @abstractmethod
-    def accumulate(self, inputs: Tensor) -> Tensor:
-        """One side's accumulators."""
+    def accumulate(self, indices: Tensor) -> Tensor:
+        """One perspective's accumulators."""
 
     def find_gradients(self, batch: SparseBatch) -> None:
         values = torch.cat([self.accumulate(batch.stm), self.accumulate(batch.nstm)], dim=1)
@@ -38,23 +38,23 @@ class Eager(Baseline, ABC):
 
 
 class Dense(Eager):
-    """Inputs made dense, and a matrix product: what most home-made trainers do."""
+    """Features made dense, and a matrix product: what most home-made trainers do."""
 
-    def accumulate(self, inputs: Tensor) -> Tensor:
-        rows, slots = torch.nonzero(inputs >= 0, as_tuple=True)
-        dense = torch.zeros(len(inputs), INPUTS)
-        dense[rows, inputs[rows, slots].long()] = 1
+    def accumulate(self, indices: Tensor) -> Tensor:
+        rows, slots = torch.nonzero(indices >= 0, as_tuple=True)
+        dense = torch.zeros(len(indices), FEATURES)
+        dense[rows, indices[rows, slots].long()] = 1
         return torch.addmm(self.bias, dense, self.weight)
 
 
 class Bag(Eager):
     """Eager `embedding_bag`, with the padding left out."""
 
-    def accumulate(self, inputs: Tensor) -> Tensor:
-        is_on = inputs >= 0
-        counts = is_on.sum(1)
+    def accumulate(self, indices: Tensor) -> Tensor:
+        is_active = indices >= 0
+        counts = is_active.sum(1)
         starts = counts.cumsum(0) - counts
-        sums = functional.embedding_bag(inputs[is_on].long(), self.weight, starts, mode="sum")
+        sums = functional.embedding_bag(indices[is_active].long(), self.weight, starts, mode="sum")
         return sums + self.bias
 
 
@@ -68,25 +68,25 @@ class Tuned(Baseline):
         totals = [torch.zeros_like(parameter) for parameter in parameters]
         weight, *others = (parameter.detach() for parameter in parameters)
         both = torch.stack([batch.stm, batch.nstm], dim=1)
-        for inputs, target in zip(
+        for indices, target in zip(
             both.split(MICRO_BATCH), batch.target.split(MICRO_BATCH), strict=True
         ):
-            by_position, by_input = _list_both_ways(inputs.flatten(0, 1).numpy())
+            by_position, by_feature = _list_both_ways(indices.flatten(0, 1).numpy())
             sums = functional.embedding_bag(by_position[0], weight, by_position[1], mode="sum")
             deltas, *gradients = _head_gradients(sums, *others, target, batch.size)
-            of_weight = functional.embedding_bag(by_input[0], deltas, by_input[1], mode="sum")
+            of_weight = functional.embedding_bag(by_feature[0], deltas, by_feature[1], mode="sum")
             torch._foreach_add_(totals, [of_weight, *gradients])
         for parameter, total in zip(parameters, totals, strict=True):
             parameter.grad = total
 
 
-def _list_both_ways(inputs: np.ndarray) -> list[tuple[Tensor, Tensor]]:
-    """The indices and offsets of each position's inputs, and of each input's positions."""
-    cells = np.flatnonzero(inputs >= 0)
-    listed, owners = inputs.ravel()[cells], cells >> 5
+def _list_both_ways(indices: np.ndarray) -> list[tuple[Tensor, Tensor]]:
+    """The indices and offsets of each position's features, and of each feature's positions."""
+    cells = np.flatnonzero(indices >= 0)
+    listed, owners = indices.ravel()[cells], cells >> 5
     order = listed.argsort(kind="stable")  # a radix sort, for 16 bits
     lists = []
-    for members, keys, bags in (listed, owners, len(inputs)), (owners[order], listed, INPUTS):
+    for members, keys, bags in (listed, owners, len(indices)), (owners[order], listed, FEATURES):
         counts = np.bincount(keys, minlength=bags)
         lists.append((torch.from_numpy(members).long(), torch.from_numpy(counts.cumsum() - counts)))
     return lists

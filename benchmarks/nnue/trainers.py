@@ -38,7 +38,7 @@ class Trainer:
 
 
 class Stoker(Trainer):
-    """A turn is a whole shuffle window, so that it pays for reading one."""
+    """A turn is a whole shuffle buffer, so that it pays for reading one."""
 
     def __init__(self, network: Network, path: Path, threads: int = 1) -> None:
         super().__init__(network, path, SHUFFLE_BUFFER // BATCH_SIZE, threads)

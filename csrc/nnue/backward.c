@@ -1,20 +1,20 @@
-// The backward pass: each row's gradient is the sum of the deltas of the positions that use it.
+// The feature transformer's backward pass: a row's gradient is the sum of its positions' deltas.
 #include "nnue/passes.h"
 
-// One side's part of a strip of the hidden layer.
+// One strip of one perspective's accumulators.
 typedef struct {
     int tile, strip, side;
-} Part;
+} StripId;
 
-// Find the deltas of a run of positions with one head, and return where the run ends.
-// The gradients of the bias and of the head's weights come out along the way.
-INLINE int find_deltas(const StokerStep *step, const Workspace *space, Part part, int first,
-                       Form form) {
+// Find the deltas of consecutive positions with one head, and return the index after them.
+// The gradients of the bias and of the head's weights are summed in the same loop.
+INLINE int find_deltas(const StokerStep *step, const Workspace *space, StripId id, int first,
+                       ActivationForm form) {
     const Block *block = space->block;
-    const int head = block->head[first], size = block->size, at = head * TILE + part.strip * STRIP;
-    const float *weights = output_tile(step, space->weights, part.tile, part.side) + at;
-    const float *own = (const float *)space->clamped[part.tile][part.side][part.strip];
-    const float *partner = (const float *)space->clamped[part.tile][part.side][!part.strip];
+    const int head = block->head[first], size = block->size, at = head * TILE + id.strip * STRIP;
+    const float *weights = output_tile(step, space->weights, id.tile, id.side) + at;
+    const float *own = (const float *)space->clamped[id.tile][id.side][id.strip];
+    const float *partner = (const float *)space->clamped[id.tile][id.side][!id.strip];
     float *deltas = space->deltas;
 
     Floats weight[STRIP_VECTORS], of_weight[STRIP_VECTORS] = {0}, of_bias[STRIP_VECTORS] = {0};
@@ -28,36 +28,36 @@ INLINE int find_deltas(const StokerStep *step, const Workspace *space, Part part
             Floats slope = broadcast(block->output_gradient[i]);
             if (form.pairwise)
                 slope *= activate(load(partner + lane), form.squared);
-            const Floats delta = through_activation(slope, clamped, form) * weight[v];
+            const Floats delta = unscaled_delta(slope, clamped, form) * weight[v];
             store(deltas + lane, delta);
             of_bias[v] += delta;
             of_weight[v] =
                 multiply_add(form.squared ? slope * clamped : slope, clamped, of_weight[v]);
         }
-    float *gradients = gradient_strip(step, space->gradients, part.tile, part.strip);
+    float *gradients = gradient_strip(step, space->gradients, id.tile, id.strip);
     add_to_strip(gradients + bias_row(step) * STRIP, of_bias);
-    add_to_strip(output_tile(step, space->gradients, part.tile, part.side) + at, of_weight);
+    add_to_strip(output_tile(step, space->gradients, id.tile, id.side) + at, of_weight);
     return i;
 }
 
-// Places are read two at a time, which leaves the load ports to the deltas.
-INLINE size_t place_of(const uint16_t *places, int member) {
+// Offsets are read two at a time, which leaves the load ports to the deltas.
+INLINE size_t offset_of(const uint16_t *offsets, int member) {
     uint32_t two;
-    memcpy(&two, places + member / 2 * 2, sizeof two);
+    memcpy(&two, offsets + member / 2 * 2, sizeof two);
     return member % 2 ? two >> 16 : two & UINT16_MAX;
 }
 
-static void add_deltas_by_row(const View *view, const float *deltas, float *gradients,
-                              const float *next_gradients) {
-    const uint16_t *places = view->lists->places;
-    for (int group = 0, groups = view->lists->groups; group < groups; group++) {
-        const uint16_t *rows = &view->used_rows[group * ROW_GROUP];
+static void add_deltas_by_row(const PerspectiveRows *perspective, const float *deltas,
+                              float *gradients, const float *next_gradients) {
+    const uint16_t *offsets = perspective->lists->offsets;
+    for (int group = 0, groups = perspective->lists->groups; group < groups; group++) {
+        const uint16_t *rows = &perspective->used_rows[group * ROW_GROUP];
         UNROLLED for (int member = 0; member < ROW_GROUP; member++)
             prefetch_to_l2(next_gradients + rows[member] * STRIP);
         Floats sums[ROW_GROUP][STRIP_VECTORS] = {0};
-        for (int left = view->lists->length[group]; left > 0; left--, places += ROW_GROUP)
+        for (int left = perspective->lists->length[group]; left > 0; left--, offsets += ROW_GROUP)
             UNROLLED for (int member = 0; member < ROW_GROUP; member++) {
-                const float *delta = deltas + place_of(places, member) * PLACE_FLOATS;
+                const float *delta = deltas + offset_of(offsets, member) * OFFSET_FLOATS;
                 UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) sums[member][v] +=
                     load(delta + v * LANES);
             }
@@ -66,25 +66,26 @@ static void add_deltas_by_row(const View *view, const float *deltas, float *grad
     }
 }
 
-INLINE void backward_part(const StokerStep *step, const Workspace *space, Part part, Form form) {
+INLINE void backward_strip(const StokerStep *step, const Workspace *space, StripId id,
+                           ActivationForm form) {
     const float *deltas = space->deltas;
     if (is_deep(step))
-        deltas = (const float *)space->clamped[part.tile][part.side][part.strip];
+        deltas = (const float *)space->clamped[id.tile][id.side][id.strip];
     else
         for (int i = 0; i < space->block->size;)
-            i = find_deltas(step, space, part, i, form);
-    const int next_tile = (part.tile > 0 ? part.tile : tile_count(step)) - 1;
-    add_deltas_by_row(&space->block->views[part.side], deltas,
-                      gradient_strip(step, space->gradients, part.tile, part.strip),
-                      gradient_strip(step, space->gradients, next_tile, part.strip));
+            i = find_deltas(step, space, id, i, form);
+    const int next_tile = (id.tile > 0 ? id.tile : tile_count(step)) - 1;
+    add_deltas_by_row(&space->block->perspectives[id.side], deltas,
+                      gradient_strip(step, space->gradients, id.tile, id.strip),
+                      gradient_strip(step, space->gradients, next_tile, id.strip));
 }
 
 // The last tile goes first, because its accumulators are the likeliest to be in cache.
-INLINE void backward_tiles(const StokerStep *step, const Workspace *space, Form form) {
+INLINE void backward_tiles(const StokerStep *step, const Workspace *space, ActivationForm form) {
     for (int tile = tile_count(step) - 1; tile >= 0; tile--)
         for (int side = 0; side < 2; side++)
             for (int strip = 0; strip < 2; strip++)
-                backward_part(step, space, (Part){tile, strip, side}, form);
+                backward_strip(step, space, (StripId){tile, strip, side}, form);
 }
 
 void backward_block(const StokerStep *step, const Workspace *space) {

@@ -1,56 +1,37 @@
 #include "nnue/block.h"
 
+#include "nnue/features_768.h"
+
 enum {
-    OWN_KING = 5 * 64,   // the first of the inputs that stand for the viewer's king
-    BUCKET_CLASSES = 16, // more king buckets than this share a place in the order
+    BUCKET_CLASSES = 16, // buckets beyond this many share sort keys
     SORT_KEYS = BUCKET_CLASSES * BUCKET_CLASSES * (SLOTS + 1),
 };
 
-INLINE const int16_t *inputs_of(const StokerStep *step, int side, size_t position) {
-    return step->inputs[side] + position * SLOTS;
+INLINE const int16_t *indices_of(const StokerStep *step, int side, size_t position) {
+    return step->indices[side] + position * SLOTS;
 }
 
-INLINE uint16_t count_pieces(const int16_t *inputs) {
-    uint16_t pieces = 0;
-    VECTORISED for (int slot = 0; slot < SLOTS; slot++) pieces += inputs[slot] >= 0;
-    return pieces;
+INLINE uint16_t count_active(const int16_t *indices) {
+    uint16_t active = 0;
+    VECTORISED for (int slot = 0; slot < SLOTS; slot++) active += indices[slot] >= 0;
+    return active;
 }
 
-// With several kings, the one on the lowest square counts; with none, h8 does.
-INLINE uint8_t king_square(const int16_t *inputs) {
-    uint16_t square = 63;
-    VECTORISED for (int slot = 0; slot < SLOTS; slot++) {
-        const uint16_t past_first = (uint16_t)(inputs[slot] - OWN_KING);
-        square = past_first < square ? past_first : square;
+void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsorted,
+                    SortEntry *order) {
+    uint16_t keys[2][CONTEXTS];
+    for (int context = 0; context < CONTEXTS; context++) {
+        keys[1][context] = bucket_of(step, context) % BUCKET_CLASSES * (SLOTS + 1);
+        keys[0][context] = keys[1][context] * BUCKET_CLASSES;
     }
-    return (uint8_t)square;
-}
-
-// The same piece as the other side sees it.
-INLINE uint16_t opposite(uint16_t input) {
-    return (uint16_t)((input < INPUTS / 2 ? input + INPUTS / 2 : input - INPUTS / 2) ^ 56);
-}
-
-static bool sees_kings(const StokerStep *step) {
-    uint16_t any = 0;
-    for (int square = 0; square < 64; square++)
-        any |= step->king_offset[square] | step->king_flip[square];
-    return any;
-}
-
-void sort_positions(const StokerStep *step, int first, int end, Entry *unsorted, Entry *order) {
-    uint16_t king_keys[2][64];
-    for (int square = 0; square < 64; square++) {
-        king_keys[1][square] = step->king_offset[square] / INPUTS % BUCKET_CLASSES * (SLOTS + 1);
-        king_keys[0][square] = king_keys[1][square] * BUCKET_CLASSES;
-    }
-    const bool by_king = sees_kings(step);
+    const bool by_context = uses_contexts(step);
     uint32_t starts[SORT_KEYS + 1] = {0};
     for (int position = first; position < end; position++) {
-        Entry entry = {.position = position, .pieces = count_pieces(inputs_of(step, 0, position))};
-        for (int side = 0; by_king && side < 2; side++)
-            entry.kings[side] = king_square(inputs_of(step, side, position));
-        entry.key = king_keys[0][entry.kings[0]] + king_keys[1][entry.kings[1]] + entry.pieces;
+        SortEntry entry = {.position = position,
+                           .active = count_active(indices_of(step, 0, position))};
+        for (int side = 0; by_context && side < 2; side++)
+            entry.contexts[side] = context_of(indices_of(step, side, position));
+        entry.key = keys[0][entry.contexts[0]] + keys[1][entry.contexts[1]] + entry.active;
         unsorted[position - first] = entry;
         starts[entry.key + 1]++;
     }
@@ -60,51 +41,46 @@ void sort_positions(const StokerStep *step, int first, int end, Entry *unsorted,
         order[starts[unsorted[i].key]++] = unsorted[i];
 }
 
-// What a position's inputs may turn out to be.
+// The flags that check_indices returns.
 enum { INVALID = 1, NOT_SYMMETRIC = 2 };
 
-INLINE uint16_t examine(const int16_t *stm, const int16_t *nstm, uint16_t pieces) {
+INLINE uint16_t check_indices(const int16_t *stm, const int16_t *nstm, uint16_t active,
+                              uint16_t features) {
     uint16_t found = 0;
     VECTORISED for (uint16_t slot = 0; slot < SLOTS; slot++) {
         const uint16_t ours = (uint16_t)stm[slot], theirs = (uint16_t)nstm[slot];
-        const uint16_t as_piece = ((ours >= INPUTS) | (theirs >= INPUTS) ? INVALID : 0) |
-                                  (theirs != opposite(ours) ? NOT_SYMMETRIC : 0);
+        const uint16_t as_feature = ((ours >= features) | (theirs >= features) ? INVALID : 0) |
+                                    (theirs != opposite(ours) ? NOT_SYMMETRIC : 0);
         const uint16_t as_padding = (ours & theirs) != UINT16_MAX ? INVALID : 0;
-        found |= slot < pieces ? as_piece : as_padding;
+        found |= slot < active ? as_feature : as_padding;
     }
     return found;
 }
 
-INLINE void find_rows(uint16_t *restrict rows, const int16_t *inputs, uint16_t offset,
-                      uint16_t flip, uint16_t padding) {
-    VECTORISED for (int slot = 0; slot < SLOTS; slot++) rows[slot] =
-        inputs[slot] < 0 ? padding : (uint16_t)(offset + (inputs[slot] ^ flip));
-}
-
-int fill_block(Block *block, const StokerStep *step, const Entry *order, int size) {
+int fill_block(Block *block, const StokerStep *step, const SortEntry *order, int size) {
     enum { AHEAD = 16 };
-    const uint16_t padding = (uint16_t)zero_row(step);
-    uint16_t found = sees_kings(step) ? NOT_SYMMETRIC : 0;
+    const uint16_t padding = (uint16_t)zero_row(step), features = (uint16_t)step->features;
+    uint16_t found = uses_contexts(step) ? NOT_SYMMETRIC : 0;
     for (int i = 0; i < size; i++) {
-        const int position = order[i].position, pieces = order[i].pieces;
-        found |= examine(inputs_of(step, 0, position), inputs_of(step, 1, position), pieces);
+        const int position = order[i].position, active = order[i].active;
+        found |= check_indices(indices_of(step, 0, position), indices_of(step, 1, position), active,
+                               features);
         if (found & INVALID)
             return position;
         for (int side = 0; side < 2; side++) {
             if (i + AHEAD < size)
-                __builtin_prefetch(inputs_of(step, side, order[i + AHEAD].position));
-            const int king = order[i].kings[side];
-            find_rows(block->views[side].rows[i], inputs_of(step, side, position),
-                      step->king_offset[king], step->king_flip[king], padding);
+                __builtin_prefetch(indices_of(step, side, order[i + AHEAD].position));
+            find_rows(block->perspectives[side].rows[i], indices_of(step, side, position), step,
+                      order[i].contexts[side], padding);
         }
         block->position[i] = position;
-        block->pieces[i] = (uint8_t)pieces;
-        block->head[i] = step->head_of[pieces];
+        block->active[i] = (uint8_t)active;
+        block->head[i] = step->head_of[active];
     }
     for (int i = size; i % POSITION_GROUP; i++) {
-        block->pieces[i] = block->head[i] = 0;
+        block->active[i] = block->head[i] = 0;
         for (int slot = 0; slot < SLOTS; slot++)
-            block->views[0].rows[i][slot] = block->views[1].rows[i][slot] = padding;
+            block->perspectives[0].rows[i][slot] = block->perspectives[1].rows[i][slot] = padding;
     }
     memset(block->output, 0, sizeof block->output);
     block->loss_sum = 0;
@@ -133,52 +109,53 @@ static int sort_rows(uint16_t *used, const uint32_t *counts, int row_count) {
     return found;
 }
 
-// Give each used row's list its room, and turn the row's count into the place of its first entry.
-static void lay_out_lists(View *view, int used, uint32_t *cursors, int padding) {
-    RowLists *lists = &view->own_lists;
+// Reserve each used row's list, and turn the row's count into the index of its first entry.
+static void lay_out_lists(PerspectiveRows *perspective, int used, uint32_t *cursors, int padding) {
+    RowLists *lists = &perspective->own_lists;
     lists->groups = (used + ROW_GROUP - 1) / ROW_GROUP;
     for (int i = used; i % ROW_GROUP; i++)
-        view->used_rows[i] = (uint16_t)padding;
+        perspective->used_rows[i] = (uint16_t)padding;
     uint32_t start = 0;
     for (int group = 0; group < lists->groups; group++) {
-        const uint16_t *rows = &view->used_rows[group * ROW_GROUP];
+        const uint16_t *rows = &perspective->used_rows[group * ROW_GROUP];
         lists->length[group] = (uint16_t)cursors[rows[0]];
         for (int member = 0; member < ROW_GROUP; member++)
             cursors[rows[member]] = start + member;
         start += lists->length[group] * ROW_GROUP;
     }
     for (uint32_t i = 0; i < start; i++)
-        lists->places[i] = NO_POSITION;
+        lists->offsets[i] = NO_POSITION;
 }
 
-static void list_view(View *view, const Block *block, uint32_t *cursors, int row_count) {
+static void list_perspective(PerspectiveRows *perspective, const Block *block, uint32_t *cursors,
+                             int row_count) {
     for (int i = 0; i < block->size; i++)
-        for (int slot = 0, pieces = block->pieces[i]; slot < pieces; slot++)
-            cursors[view->rows[i][slot]]++;
-    const int used = sort_rows(view->used_rows, cursors, row_count);
-    lay_out_lists(view, used, cursors, row_count);
+        for (int slot = 0, active = block->active[i]; slot < active; slot++)
+            cursors[perspective->rows[i][slot]]++;
+    const int used = sort_rows(perspective->used_rows, cursors, row_count);
+    lay_out_lists(perspective, used, cursors, row_count);
     for (int i = 0; i < block->size; i++)
-        for (int slot = 0, pieces = block->pieces[i]; slot < pieces; slot++) {
-            uint32_t *cursor = &cursors[view->rows[i][slot]];
-            view->own_lists.places[*cursor] = (uint16_t)(i * PLACE_STEP);
+        for (int slot = 0, active = block->active[i]; slot < active; slot++) {
+            uint32_t *cursor = &cursors[perspective->rows[i][slot]];
+            perspective->own_lists.offsets[*cursor] = (uint16_t)(i * OFFSET_STEP);
             *cursor += ROW_GROUP;
         }
     for (int i = 0; i < used; i++)
-        cursors[view->used_rows[i]] = 0;
-    view->lists = &view->own_lists;
+        cursors[perspective->used_rows[i]] = 0;
+    perspective->lists = &perspective->own_lists;
 }
 
 void list_by_row(Block *block, const StokerStep *step, uint32_t *cursors) {
-    View *stm = &block->views[0], *nstm = &block->views[1];
-    list_view(stm, block, cursors, zero_row(step));
+    PerspectiveRows *stm = &block->perspectives[0], *nstm = &block->perspectives[1];
+    list_perspective(stm, block, cursors, zero_row(step));
     if (!block->symmetric) {
-        list_view(nstm, block, cursors, zero_row(step));
+        list_perspective(nstm, block, cursors, zero_row(step));
         return;
     }
-    // A row is on for nstm in just those positions in which its opposite is on for stm.
+    // A feature is active for nstm in just the positions in which its opposite is active for stm.
     nstm->lists = stm->lists;
     for (int i = 0; i < stm->lists->groups * ROW_GROUP; i++) {
         const uint16_t row = stm->used_rows[i];
-        nstm->used_rows[i] = row < INPUTS ? opposite(row) : row;
+        nstm->used_rows[i] = row < step->features ? opposite(row) : row;
     }
 }

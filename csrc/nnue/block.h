@@ -1,71 +1,73 @@
 // A block of positions, listed both ways: the rows of each position, and the positions of each row.
 //
-// The forward pass sums weights over the first kind of list. The backward pass sums deltas over the
-// second, so it stores a row's gradient once for a block and not once for each piece.
+// A row is one feature's weights in one bucket of the feature transformer. The forward pass sums
+// weights over the first kind of list. The backward pass sums deltas (the gradients of the
+// accumulators) over the second, so it stores a row's gradient once a block, not once a position.
 #pragma once
 
 #include "nnue/kernels_api.h"
 #include "simd.h"
 
 enum {
-    INPUTS = 768,
-    SLOTS = 32,  // inputs in a position, with padding
+    SLOTS = 32,  // a perspective's indices, with padding: they fill one cache line
     BLOCK = 512, // positions whose deltas, a cache line of each, stay in L1
     STRIP = 16,  // the floats in a cache line
+    MAX_HEADS = 32,
     STRIP_VECTORS = STRIP / LANES,
     // Lists are summed in groups, so that eight independent additions are in flight.
     ROW_GROUP = 8 / STRIP_VECTORS,
     POSITION_GROUP = ROW_GROUP / 2, // the forward pass takes two strips at once
-    // A position is listed as the place of its delta in units of 8 bytes, which x86 scales for
-    // free.
-    PLACE_FLOATS = 2,
-    PLACE_STEP = STRIP / PLACE_FLOATS,
-    NO_POSITION = BLOCK * PLACE_STEP, // the place of a delta of zero
+    // A position is listed as its delta's offset in units of 8 bytes, which x86 scales for free.
+    OFFSET_FLOATS = 2,
+    OFFSET_STEP = STRIP / OFFSET_FLOATS,
+    NO_POSITION = BLOCK * OFFSET_STEP, // the offset of a delta of zero
 };
 
-// The positions in which each row is on. Lists come longest first, so those of a group are about
+// The positions that use each row. Lists come longest first, so those of a group are about
 // equally long, and the processor can predict where each loop ends.
 typedef struct {
     int groups;
-    uint16_t length[BLOCK * SLOTS / ROW_GROUP];           // of each group's longest list
-    uint16_t places[BLOCK * (SLOTS + ROW_GROUP * SLOTS)]; // a group's lists, interleaved and padded
+    uint16_t length[BLOCK * SLOTS / ROW_GROUP]; // of each group's longest list
+    // Each group's lists, interleaved and padded.
+    uint16_t offsets[BLOCK * (SLOTS + ROW_GROUP * SLOTS)];
 } RowLists;
 
-// One side's view of a block.
+// A block from the perspective of one side: 0 is the side to move, and 1 the other.
 typedef struct {
     _Alignas(CACHE_LINE) uint16_t rows[BLOCK][SLOTS]; // of each position, padded with the zero row
     uint16_t used_rows[BLOCK * SLOTS];                // the row of each list in `lists`
-    const RowLists *lists;                            // its own, or the other side's
+    const RowLists *lists;                            // own_lists, or the other perspective's
     RowLists own_lists;
-} View;
+} PerspectiveRows;
 
 typedef struct {
     int size;
     bool symmetric;      // each of nstm's rows is the opposite of stm's
-    int position[BLOCK]; // its number in the batch
-    uint8_t pieces[BLOCK], head[BLOCK];
+    int position[BLOCK]; // the index in the batch
+    uint8_t active[BLOCK], head[BLOCK];
     float output[BLOCK], output_gradient[BLOCK];
     double loss_sum;
-    View views[2];
+    PerspectiveRows perspectives[2];
 } Block;
 
-// After the inputs' rows come one of zeros, for padding, and then the bias.
-INLINE int zero_row(const StokerStep *step) { return INPUTS * step->input_buckets; }
+// After the features' rows come one of zeros, for padding, and then the bias.
+INLINE int zero_row(const StokerStep *step) { return step->features * step->input_buckets; }
 INLINE int bias_row(const StokerStep *step) { return zero_row(step) + 1; }
 
-// What decides a position's place in the order, and its rows.
+// A position's sort key, and what its rows depend on.
 typedef struct {
-    int32_t position; // its number in the batch
+    int32_t position; // the index in the batch
     uint16_t key;
-    uint8_t pieces, kings[2];
-} Entry;
+    uint8_t active, contexts[2];
+} SortEntry;
 
-// Order the positions from `first` to `end` by king buckets and then by number of pieces, so that
+// Order the positions from `first` to `end` by bucket and then by active features, so that
 // neighbours use the same rows and have lists of one length. `unsorted` is scratch space.
-void sort_positions(const StokerStep *step, int first, int end, Entry *unsorted, Entry *order);
+void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsorted,
+                    SortEntry *order);
 
 // Fill a block from `size` entries of that order. Returns an invalid position, or else -1.
-int fill_block(Block *block, const StokerStep *step, const Entry *order, int size);
+int fill_block(Block *block, const StokerStep *step, const SortEntry *order, int size);
 
-// Add the lists by row. `cursors` has an entry for each row, zero before and after.
+// Build the lists of positions by row. `cursors` has an entry for each row, zero before and after.
 void list_by_row(Block *block, const StokerStep *step, uint32_t *cursors);

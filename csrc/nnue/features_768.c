@@ -1,8 +1,20 @@
-// From samples to a network's inputs: 384*theirs + 64*type + square, for each of the two views.
-#include "formats/decoder.h"
+// Chess768: a piece is the feature 384*theirs + 64*type + square, in each of the two perspectives.
+#include "nnue/features_768.h"
+
+#include "formats/formats_api.h"
+#include "formats/nibbles.h"
+
+_Static_assert(SLOTS == MAX_PIECES, "the fused step reads the indices that are written here");
+
+bool uses_contexts(const StokerStep *step) {
+    uint16_t any = 0;
+    for (int square = 0; square < 64; square++)
+        any |= step->king_offset[square] | step->king_flip[square];
+    return any;
+}
 
 #define GROUP 64 // samples whose squares are listed before any is read back
-#define INPUT_ON_A1(code) (384 * (code >> 3 & 1) + 64 * (code & 7))
+#define FEATURE_ON_A1(code) (FEATURES_OF_A_SIDE * (code >> 3 & 1) + 64 * (code & 7))
 
 #if defined(__AVX512BW__) && defined(__BMI2__)
 
@@ -18,21 +30,22 @@ INLINE __m512i square_of_each_piece(Bitboard occupied) {
     return squares;
 }
 
-#define NSTM_INPUT(code) (INPUT_ON_A1((code ^ 8)) + 56)
+#define NSTM_FEATURE(code) (FEATURE_ON_A1((code ^ 8)) + 56)
 
-static void write_inputs(const ChessSample *samples, size_t count, int16_t *stm, int16_t *nstm) {
-    // Twice over, because the lookup reads five bits and the fifth is a neighbour's.
-    static const int16_t inputs[2][32] = {{EACH_OF_16(INPUT_ON_A1, 0), EACH_OF_16(INPUT_ON_A1, 0)},
-                                          {EACH_OF_16(NSTM_INPUT, 0), EACH_OF_16(NSTM_INPUT, 0)}};
+static void write_indices(const ChessSample *samples, size_t count, int16_t *stm, int16_t *nstm) {
+    // Each table is repeated, because the lookup reads five bits and the fifth is a neighbour's.
+    static const int16_t features[2][32] = {
+        {EACH_OF_16(FEATURE_ON_A1, 0), EACH_OF_16(FEATURE_ON_A1, 0)},
+        {EACH_OF_16(NSTM_FEATURE, 0), EACH_OF_16(NSTM_FEATURE, 0)}};
     for (size_t i = 0; i < count; i++) {
         __m512i pairs = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)samples[i].pieces));
         __m512i codes = _mm512_or_si512(pairs, _mm512_slli_epi32(pairs, 12));
         __mmask32 used = (__mmask32)bits_below(count_bits(samples[i].occupied));
         __m512i squares = square_of_each_piece(samples[i].occupied);
-        for (int view = 0; view < 2; view++) {
-            __m512i on_a1 = _mm512_permutexvar_epi16(codes, _mm512_loadu_si512(inputs[view]));
+        for (int side = 0; side < 2; side++) {
+            __m512i on_a1 = _mm512_permutexvar_epi16(codes, _mm512_loadu_si512(features[side]));
             __m512i row = _mm512_mask_mov_epi16(_mm512_set1_epi16(-1), used, on_a1 ^ squares);
-            _mm512_storeu_si512((view ? nstm : stm) + i * MAX_PIECES, row);
+            _mm512_storeu_si512((side ? nstm : stm) + i * MAX_PIECES, row);
         }
     }
 }
@@ -62,9 +75,9 @@ INLINE void list_squares(Bitboard occupied, int8_t squares[2 * MAX_PIECES]) {
 }
 
 #ifdef __AVX2__
-// An input's low byte holds its square and two bits of its piece, and the high byte the rest.
-#define LOW_BYTE(code) (char)(INPUT_ON_A1(code) & 255)
-#define HIGH_BYTE(code) (char)(INPUT_ON_A1(code) >> 8)
+// An index's low byte holds its square and two bits of its piece, and the high byte the rest.
+#define LOW_BYTE(code) (char)(FEATURE_ON_A1(code) & 255)
+#define HIGH_BYTE(code) (char)(FEATURE_ON_A1(code) >> 8)
 
 INLINE void write_row(__m256i codes, __m256i squares, __m256i padding, int16_t *row) {
     const __m256i lows = _mm256_setr_epi8(EACH_OF_16(LOW_BYTE, 0), EACH_OF_16(LOW_BYTE, 0));
@@ -78,7 +91,7 @@ INLINE void write_row(__m256i codes, __m256i squares, __m256i padding, int16_t *
 INLINE void write_rows(const uint8_t *pieces, const int8_t *listed, int16_t *stm, int16_t *nstm) {
     __m256i pairs = _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)pieces));
     __m256i in_order = (pairs | _mm256_slli_epi16(pairs, 4)) & _mm256_set1_epi8(15);
-    // Unpacking works within each half, so the middle quarters change places first.
+    // Unpacking works within each half, so the middle quarters are swapped first.
     __m256i codes = _mm256_permute4x64_epi64(in_order, 0xd8);
     __m256i squares = _mm256_permute4x64_epi64(_mm256_loadu_si256((const __m256i *)listed), 0xd8);
     __m256i padding = _mm256_cmpgt_epi8(_mm256_setzero_si256(), squares);
@@ -103,7 +116,7 @@ INLINE void write_rows(const uint8_t *restrict pieces, const int8_t *restrict sq
 #endif
 
 // Two passes, because a wide read straight after narrow writes would stall.
-static void write_inputs(const ChessSample *samples, size_t count, int16_t *stm, int16_t *nstm) {
+static void write_indices(const ChessSample *samples, size_t count, int16_t *stm, int16_t *nstm) {
     int8_t squares[GROUP][2 * MAX_PIECES];
     for (size_t i = 0; i < count; i++)
         list_squares(samples[i].occupied, squares[i]);
@@ -117,6 +130,6 @@ void stoker_chess768_indices(const ChessSample *samples, size_t count, int16_t *
                              int16_t *nstm) {
     for (size_t first = 0; first < count; first += GROUP) {
         size_t size = count - first < GROUP ? count - first : GROUP;
-        write_inputs(samples + first, size, stm + first * MAX_PIECES, nstm + first * MAX_PIECES);
+        write_indices(samples + first, size, stm + first * MAX_PIECES, nstm + first * MAX_PIECES);
     }
 }

@@ -1,4 +1,4 @@
-// The forward pass: each position's accumulator is the sum of its pieces' rows.
+// The feature transformer's forward pass: an accumulator is the sum of its active features' rows.
 #include "nnue/passes.h"
 
 // Keep an address in a register of its own. Otherwise gcc repeats its arithmetic in each load.
@@ -7,12 +7,12 @@ INLINE const float *computed_once(const float *address) {
     return address;
 }
 
-// Sum the rows of a group of positions in step, up to the length of the longest list.
+// Sum the rows of a group of positions together, up to the length of the longest list.
 INLINE void sum_rows(Floats sums[POSITION_GROUP][TILE_VECTORS], const float *weights,
-                     const float *bias, const uint16_t (*rows)[SLOTS], const uint8_t *pieces) {
+                     const float *bias, const uint16_t (*rows)[SLOTS], const uint8_t *active) {
     int length = 0;
     UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
-        length = pieces[member] > length ? pieces[member] : length;
+        length = active[member] > length ? active[member] : length;
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[member][v] = load(bias + v * LANES);
     }
     for (int slot = 0; slot < length; slot++)
@@ -31,8 +31,8 @@ INLINE void keep_clamped(float (*kept)[BLOCK + 1][STRIP], int i, Floats *sum, fl
     }
 }
 
-// What a tile adds to a position's output.
-INLINE float tile_output(const Floats *clamped, const float *head, Form form) {
+// One tile's term of a position's output.
+INLINE float tile_output(const Floats *clamped, const float *head, ActivationForm form) {
     Floats total = {0};
     const int values = form.pairwise ? STRIP_VECTORS : TILE_VECTORS;
     UNROLLED for (int v = 0; v < values; v++) {
@@ -46,26 +46,27 @@ INLINE float tile_output(const Floats *clamped, const float *head, Form form) {
 }
 
 INLINE void forward_tile(const StokerStep *step, const Workspace *space, int tile, int side,
-                         Form form) {
+                         ActivationForm form) {
     Block *block = space->block;
-    const View *view = &block->views[side];
-    const float *weights = input_tile(step, space->weights, tile);
-    const float *next_weights = input_tile(step, space->weights, (tile + 1) % tile_count(step));
+    const PerspectiveRows *perspective = &block->perspectives[side];
+    const float *weights = transformer_tile(step, space->weights, tile);
+    const float *next_weights =
+        transformer_tile(step, space->weights, (tile + 1) % tile_count(step));
     const float *bias = weights + bias_row(step) * TILE;
     const float *heads = output_tile(step, space->weights, tile, side);
     float(*kept)[BLOCK + 1][STRIP] = space->clamped[tile][side];
-    const int used_rows = view->lists->groups * ROW_GROUP;
+    const int used_rows = perspective->lists->groups * ROW_GROUP;
     const bool has_output = !is_deep(step);
 
     for (int first = 0, size = block->size; first < size; first += POSITION_GROUP) {
         if (first < used_rows)
             UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
-                const float *row = next_weights + view->used_rows[first + member] * TILE;
+                const float *row = next_weights + perspective->used_rows[first + member] * TILE;
                 prefetch_to_l2(row);
                 prefetch_to_l2(row + STRIP);
             }
         Floats sums[POSITION_GROUP][TILE_VECTORS];
-        sum_rows(sums, weights, bias, &view->rows[first], &block->pieces[first]);
+        sum_rows(sums, weights, bias, &perspective->rows[first], &block->active[first]);
         UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
             const int i = first + member;
             keep_clamped(kept, i, sums[member], form.ceiling);
@@ -75,7 +76,7 @@ INLINE void forward_tile(const StokerStep *step, const Workspace *space, int til
     }
 }
 
-INLINE void forward_tiles(const StokerStep *step, const Workspace *space, Form form) {
+INLINE void forward_tiles(const StokerStep *step, const Workspace *space, ActivationForm form) {
     for (int tile = 0; tile < tile_count(step); tile++)
         for (int side = 0; side < 2; side++)
             forward_tile(step, space, tile, side, form);

@@ -15,13 +15,13 @@ typedef struct {
 
 // Parameters, or their gradients. A deep network has StokerDense layers in place of the last two.
 typedef struct {
-    float *input_weight;  // [768 * input_buckets][hidden]
-    float *input_bias;    // [hidden]
-    float *output_weight; // [heads][2 sides][hidden, or half of it if pairwise]
-    float *output_bias;   // [heads]
+    float *transformer_weight; // [input_buckets * features][hidden]
+    float *transformer_bias;   // [hidden]
+    float *output_weight;      // [heads][2 perspectives][hidden, or half of it if pairwise]
+    float *output_bias;        // [heads]
 } StokerParameters;
 
-#define STOKER_MOST_DENSE 9
+#define STOKER_MAX_DENSE 9
 
 // A dense layer for each head. In memory, `inputs` and `outputs` are both padded with zeros.
 typedef struct {
@@ -29,26 +29,29 @@ typedef struct {
     const float *weight;                    // [heads][outputs][inputs]
     const float *transposed;                // [heads][inputs][outputs]
     const float *bias;                      // [heads][outputs]
-    float *weight_gradient, *bias_gradient; // a copy for each thread, to which it adds
+    float *weight_gradient, *bias_gradient; // each thread adds to a copy of its own
 } StokerDense;
 
+// The width of a dense layer's inputs or outputs in memory.
 STOKER_API int stoker_padded_width(int width);
 
 // One batch through a network: outputs, loss and gradients.
 typedef struct {
+    int features, max_active; // of the feature set
     int hidden, input_buckets, heads;
     StokerActivation activation;
     bool pairwise;
-    // With its king on a square, a side sees an input as row `king_offset + (input ^ king_flip)`.
+    // By the square of a perspective's king: a feature's row is `king_offset + (index ^
+    // king_flip)`.
     uint16_t king_offset[64], king_flip[64];
-    uint8_t head_of[33]; // by the number of pieces
+    uint8_t head_of[33]; // by the number of active features
     StokerParameters weights;
     int depth; // the number of dense layers, or 0 for a network with one hidden layer
-    StokerDense dense[STOKER_MOST_DENSE];
+    StokerDense dense[STOKER_MAX_DENSE];
 
     int size;
-    const int16_t *inputs[2]; // stm's and nstm's, [size][32], padded at the end with -1
-    const float *target;      // [size]
+    const int16_t *indices[2]; // stm's and nstm's, [size][max_active], padded at the end with -1
+    const float *target;       // [size]
     float power;
 
     float *output;              // [size]
@@ -58,15 +61,17 @@ typedef struct {
     void *workspace; // aligned to 64 bytes
 } StokerStep;
 
+// Whether the kernel can run a feature set of this size. No other call may be made if not.
+STOKER_API bool stoker_step_is_supported(const StokerStep *step);
 STOKER_API size_t stoker_step_workspace_bytes(const StokerStep *step);
 
 // A step is these three in turn. All threads must finish one before any starts the next.
 STOKER_API void stoker_step_pack(const StokerStep *step, int thread);
-// Returns the number of a position whose inputs are not valid, or else -1.
+// Returns the index of a position whose features are not valid, or else -1.
 STOKER_API int stoker_step_run(const StokerStep *step, int thread, double *loss_sum);
 STOKER_API void stoker_step_unpack(const StokerStep *step, int thread);
 
-// A layer whose output is the activated sum of a bias and of the rows that a sample lists.
+// SparseLinear: the output is the activated sum of a bias and of the rows that a sample lists.
 typedef struct {
     int in_features, out_features;
     bool activated;

@@ -1,30 +1,72 @@
-// The passes over a block of positions.
+// The passes over a block of positions, and the activation and the loss that they share.
 #pragma once
 
-#include "nnue/activation.h"
+#include <math.h>
+
 #include "nnue/workspace.h"
 
-// Find the clamped accumulators, and with one hidden layer their part in the block's outputs.
+// The feature transformer: find the clamped accumulators. With one hidden layer, also add their
+// products with the output weights to the block's outputs.
 void forward_block(const StokerStep *step, const Workspace *space);
 
-// Take a deep network on from there to its loss, and back to the accumulators' deltas.
+// A deep network's head: from the accumulators to the loss, and back to their deltas.
 void dense_block(const StokerStep *step, const Workspace *space);
 
 // Add to the thread's gradients, given those deltas or else the gradients of the block's outputs.
 void backward_block(const StokerStep *step, const Workspace *space);
 
-typedef void Pass(const StokerStep *step, const Workspace *space, Form form);
+// An activation is a clamp, squared or not, so the clamped value is enough to find its slope.
+// A pass is compiled once for each pair of flags.
+typedef struct {
+    bool squared, pairwise;
+    float ceiling;
+} ActivationForm;
+
+INLINE Floats clamp(Floats x, float ceiling) {
+    return minimum(broadcast(ceiling), maximum(broadcast(0), x));
+}
+
+INLINE Floats activate(Floats clamped, bool squared) {
+    return squared ? clamped * clamped : clamped;
+}
+
+// The gradient before the activation from the one after it, without a square's factor of two.
+INLINE Floats unscaled_delta(Floats gradient, Floats clamped, ActivationForm form) {
+    const Floats ceiling = broadcast(form.ceiling);
+    if (form.squared)
+        return where_less(clamped, ceiling, gradient * clamped);
+    return where_less(clamped, ceiling, where_less(broadcast(0), clamped, gradient));
+}
+
+INLINE Floats delta_of(Floats gradient, Floats clamped, ActivationForm form) {
+    return unscaled_delta(form.squared ? gradient + gradient : gradient, clamped, form);
+}
+
+// Store a position's output, and add its loss, |sigmoid(output) - target| ** power, to `loss_sum`.
+// Returns the gradient of the mean loss with respect to that output.
+INLINE float add_loss(const StokerStep *step, int position, float output, double *loss_sum) {
+    const float predicted = 1 / (1 + expf(-output));
+    const float error = predicted - step->target[position];
+    const float slope = step->power == 2 || error == 0
+                            ? error
+                            : copysignf(powf(fabsf(error), step->power - 1), error);
+    step->output[position] = output;
+    *loss_sum += slope * error;
+    return slope * predicted * (1 - predicted) * (step->power / step->size);
+}
+
+typedef void Pass(const StokerStep *step, const Workspace *space, ActivationForm form);
 
 INLINE void run_with_constant_form(Pass *pass, const StokerStep *step, const Workspace *space) {
     const float ceiling = step->activation.ceiling;
     if (step->activation.squared && step->pairwise)
-        pass(step, space, (Form){true, true, ceiling});
+        pass(step, space, (ActivationForm){true, true, ceiling});
     else if (step->activation.squared)
-        pass(step, space, (Form){true, false, ceiling});
+        pass(step, space, (ActivationForm){true, false, ceiling});
     else if (step->pairwise)
-        pass(step, space, (Form){false, true, ceiling});
+        pass(step, space, (ActivationForm){false, true, ceiling});
     else
-        pass(step, space, (Form){false, false, ceiling});
+        pass(step, space, (ActivationForm){false, false, ceiling});
 }
 
 INLINE void add_to_strip(float *strip, const Floats *sum) {
@@ -32,6 +74,6 @@ INLINE void add_to_strip(float *strip, const Floats *sum) {
         store(strip + v * LANES, load(strip + v * LANES) + sum[v]);
 }
 
-// Rows are used in an order that no processor can foresee, and a wide layer's don't fit in L2.
+// Rows are used in an order that no processor can predict, and a wide layer's don't fit in L2.
 // So each pass fetches them for the next tile while it works on this one.
 INLINE void prefetch_to_l2(const float *address) { __builtin_prefetch(address, 0, 2); }

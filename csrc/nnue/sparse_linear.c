@@ -1,4 +1,4 @@
-// A sparse layer of any size, in the layout that PyTorch keeps it in.
+// SparseLinear, of any size, on weights in PyTorch's own layout.
 #include <math.h>
 #include <stdlib.h>
 

@@ -1,15 +1,15 @@
-// Forward pass, loss and backward pass, a block of positions at a time, while all is in cache.
-#include "nnue/loss.h"
+// Forward pass, loss and backward pass, a block of positions at a time, while the block is in
+// cache.
 #include "nnue/passes.h"
 
-// What follows the forward pass of a network with one hidden layer.
-static void score_block(const StokerStep *step, const Workspace *space) {
+// Finish the outputs of a network with one hidden layer, and find their losses and gradients.
+static void output_block(const StokerStep *step, const Workspace *space) {
     Block *block = space->block;
     double loss_sum = 0;
-    float bias_gradients[SLOTS] = {0};
+    float bias_gradients[MAX_HEADS] = {0};
     for (int i = 0; i < block->size; i++) {
         const float output = block->output[i] + step->weights.output_bias[block->head[i]];
-        block->output_gradient[i] = score(step, block->position[i], output, &loss_sum);
+        block->output_gradient[i] = add_loss(step, block->position[i], output, &loss_sum);
         bias_gradients[block->head[i]] += block->output_gradient[i];
     }
     for (int head = 0; head < step->heads; head++)
@@ -17,9 +17,14 @@ static void score_block(const StokerStep *step, const Workspace *space) {
     block->loss_sum = loss_sum;
 }
 
+bool stoker_step_is_supported(const StokerStep *step) {
+    return step->max_active == SLOTS && step->features <= INT16_MAX && bias_row(step) <= UINT16_MAX;
+}
+
 int stoker_step_run(const StokerStep *step, int thread, double *loss_sum) {
     const Workspace space = workspace_of(step, thread);
-    const int first = share(step, step->size, thread), end = share(step, step->size, thread + 1);
+    const int first = share_start(step, step->size, thread),
+              end = share_start(step, step->size, thread + 1);
     sort_positions(step, first, end, space.unsorted, space.order);
     clear_workspace(step, &space);
     *loss_sum = 0;
@@ -30,7 +35,7 @@ int stoker_step_run(const StokerStep *step, int thread, double *loss_sum) {
             return invalid;
         list_by_row(space.block, step, space.cursors);
         forward_block(step, &space);
-        (is_deep(step) ? dense_block : score_block)(step, &space);
+        (is_deep(step) ? dense_block : output_block)(step, &space);
         *loss_sum += space.block->loss_sum;
         if (wants_gradients(step))
             backward_block(step, &space);

@@ -1,6 +1,6 @@
 #include "nnue/workspace.h"
 
-static size_t input_floats(const StokerStep *step) {
+static size_t transformer_floats(const StokerStep *step) {
     return tile_count(step) * row_count(step) * TILE;
 }
 
@@ -8,7 +8,9 @@ static size_t output_floats(const StokerStep *step) {
     return (size_t)tile_count(step) * 2 * step->heads * TILE;
 }
 
-static size_t run_bytes(int width) { return RUN * stoker_padded_width(width) * sizeof(float); }
+int stoker_padded_width(int width) { return (int)padded(width); }
+
+static size_t head_batch_bytes(int width) { return HEAD_BATCH * padded(width) * sizeof(float); }
 
 static void *take(uintptr_t *next, size_t bytes) {
     void *taken = (void *)*next;
@@ -17,8 +19,8 @@ static void *take(uintptr_t *next, size_t bytes) {
 }
 
 static Tiles take_tiles(uintptr_t *next, const StokerStep *step) {
-    float *input = take(next, input_floats(step) * sizeof(float));
-    return (Tiles){input, take(next, output_floats(step) * sizeof(float))};
+    float *transformer = take(next, transformer_floats(step) * sizeof(float));
+    return (Tiles){transformer, take(next, output_floats(step) * sizeof(float))};
 }
 
 Workspace workspace_of(const StokerStep *step, int thread) {
@@ -31,14 +33,14 @@ Workspace workspace_of(const StokerStep *step, int thread) {
         space.clamped = take(&next, tile_count(step) * sizeof(Clamped));
         space.deltas = take(&next, (BLOCK + 1) * STRIP * sizeof(float));
         for (int depth = 0; depth < step->depth; depth++) {
-            space.active[depth] = take(&next, run_bytes(step->dense[depth].inputs));
-            space.sums[depth] = take(&next, run_bytes(step->dense[depth].outputs));
+            space.activations[depth] = take(&next, head_batch_bytes(step->dense[depth].inputs));
+            space.sums[depth] = take(&next, head_batch_bytes(step->dense[depth].outputs));
         }
-        space.active[step->depth] = take(&next, run_bytes(1));
+        space.activations[step->depth] = take(&next, head_batch_bytes(1));
         space.cursors = take(&next, row_count(step) * sizeof(uint32_t));
         space.block = take(&next, sizeof(Block));
-        space.unsorted = take(&next, positions * sizeof(Entry));
-        space.order = take(&next, positions * sizeof(Entry));
+        space.unsorted = take(&next, positions * sizeof(SortEntry));
+        space.order = take(&next, positions * sizeof(SortEntry));
     }
     space.bytes = next - (uintptr_t)step->workspace;
     return space;
@@ -49,14 +51,14 @@ size_t stoker_step_workspace_bytes(const StokerStep *step) {
 }
 
 void clear_workspace(const StokerStep *step, const Workspace *space) {
-    memset(space->gradients.input, 0, input_floats(step) * sizeof(float));
+    memset(space->gradients.transformer, 0, transformer_floats(step) * sizeof(float));
     memset(space->gradients.output, 0, output_floats(step) * sizeof(float));
     memset(space->output_bias_gradient, 0, step->heads * sizeof(float));
     memset(space->deltas + BLOCK * STRIP, 0, STRIP * sizeof(float));
     for (int tile = 0; tile < tile_count(step); tile++)
         for (int part = 0; part < 4; part++)
             memset(space->clamped[tile][part / 2][part % 2][BLOCK], 0, STRIP * sizeof(float));
-    memset(space->active[0], 0, (char *)space->cursors - (char *)space->active[0]);
+    memset(space->activations[0], 0, (char *)space->cursors - (char *)space->activations[0]);
     memset(space->cursors, 0, row_count(step) * sizeof(uint32_t));
 }
 
@@ -77,7 +79,7 @@ static size_t output_start(const StokerStep *step, int head, int side) {
 static void pack_row(const StokerStep *step, Tiles tiles, int row, const float *weights) {
     for (int strip = 0; strip < 2; strip++)
         for (int tile = 0; tile < tile_count(step); tile++)
-            pack_strip(input_tile(step, tiles, tile) + row * TILE + strip * STRIP, weights,
+            pack_strip(transformer_tile(step, tiles, tile) + row * TILE + strip * STRIP, weights,
                        columns_of(step, tile, strip));
 }
 
@@ -92,14 +94,15 @@ static void pack_head(const StokerStep *step, Tiles tiles, int head, int side) {
 
 void stoker_step_pack(const StokerStep *step, int thread) {
     const Tiles tiles = workspace_of(step, 0).weights;
-    const int end = share(step, zero_row(step), thread + 1);
-    for (int row = share(step, zero_row(step), thread); row < end; row++)
-        pack_row(step, tiles, row, step->weights.input_weight + (size_t)row * step->hidden);
+    const int end = share_start(step, zero_row(step), thread + 1);
+    for (int row = share_start(step, zero_row(step), thread); row < end; row++)
+        pack_row(step, tiles, row, step->weights.transformer_weight + (size_t)row * step->hidden);
     if (thread > 0)
         return;
     for (int tile = 0; tile < tile_count(step); tile++)
-        memset(input_tile(step, tiles, tile) + zero_row(step) * TILE, 0, TILE * sizeof(float));
-    pack_row(step, tiles, bias_row(step), step->weights.input_bias);
+        memset(transformer_tile(step, tiles, tile) + zero_row(step) * TILE, 0,
+               TILE * sizeof(float));
+    pack_row(step, tiles, bias_row(step), step->weights.transformer_bias);
     for (int head = 0; head < step->heads && !is_deep(step); head++)
         for (int side = 0; side < 2; side++)
             pack_head(step, tiles, head, side);
@@ -109,9 +112,9 @@ void stoker_step_pack(const StokerStep *step, int thread) {
 typedef struct {
     int count;
     size_t distance; // in floats
-} Copies;
+} ThreadCopies;
 
-INLINE void unpack_strip(float *row, const float *strip, Columns columns, Copies copies) {
+INLINE void unpack_strip(float *row, const float *strip, Columns columns, ThreadCopies copies) {
     Floats sum[STRIP_VECTORS] = {0};
     for (int copy = 0; copy < copies.count; copy++)
         UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) sum[v] +=
@@ -119,14 +122,16 @@ INLINE void unpack_strip(float *row, const float *strip, Columns columns, Copies
     store_columns(row, columns, sum);
 }
 
-static void unpack_row(const StokerStep *step, Tiles tiles, Copies copies, int row, float *to) {
+static void unpack_row(const StokerStep *step, Tiles tiles, ThreadCopies copies, int row,
+                       float *to) {
     for (int strip = 0; strip < 2; strip++)
         for (int tile = 0; tile < tile_count(step); tile++)
             unpack_strip(to, gradient_strip(step, tiles, tile, strip) + row * STRIP,
                          columns_of(step, tile, strip), copies);
 }
 
-static void unpack_head(const StokerStep *step, const Workspace *space, Copies copies, int head) {
+static void unpack_head(const StokerStep *step, const Workspace *space, ThreadCopies copies,
+                        int head) {
     for (int side = 0; side < 2; side++)
         for (int strip = 0; strip < (step->pairwise ? 1 : 2); strip++)
             for (int tile = 0; tile < tile_count(step); tile++)
@@ -142,15 +147,15 @@ static void unpack_head(const StokerStep *step, const Workspace *space, Copies c
 
 void stoker_step_unpack(const StokerStep *step, int thread) {
     const Workspace space = workspace_of(step, 0);
-    const Copies copies = {step->threads,
-                           (workspace_of(step, 1).bytes - space.bytes) / sizeof(float)};
-    const int end = share(step, zero_row(step), thread + 1);
-    for (int row = share(step, zero_row(step), thread); row < end; row++)
+    const ThreadCopies copies = {step->threads,
+                                 (workspace_of(step, 1).bytes - space.bytes) / sizeof(float)};
+    const int end = share_start(step, zero_row(step), thread + 1);
+    for (int row = share_start(step, zero_row(step), thread); row < end; row++)
         unpack_row(step, space.gradients, copies, row,
-                   step->gradients.input_weight + (size_t)row * step->hidden);
+                   step->gradients.transformer_weight + (size_t)row * step->hidden);
     if (thread > 0)
         return;
-    unpack_row(step, space.gradients, copies, bias_row(step), step->gradients.input_bias);
+    unpack_row(step, space.gradients, copies, bias_row(step), step->gradients.transformer_bias);
     for (int head = 0; head < step->heads && !is_deep(step); head++)
         unpack_head(step, &space, copies, head);
 }

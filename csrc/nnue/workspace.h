@@ -1,8 +1,8 @@
-// The memory of a step, and the form that weights and gradients take in it.
+// The scratch memory of a step, and the layout of weights and gradients in it.
 //
 // The hidden layer is cut into tiles. A tile is two strips of columns, one from each half of the
-// layer, so neurons that are multiplied pairwise meet in it. All rows of a tile lie together, and
-// the busiest of them stay in L1 while the positions go by.
+// layer, so it holds both neurons of a pairwise product. All rows of a tile are contiguous, and
+// the most used ones stay in L1 for a whole block.
 #pragma once
 
 #include "nnue/block.h"
@@ -10,55 +10,58 @@
 enum {
     TILE = 2 * STRIP,
     TILE_VECTORS = 2 * STRIP_VECTORS,
-    RUN = 32, // positions that go through a deep network's dense layers together
+    HEAD_BATCH = 32, // positions that go through a deep network's dense layers together
 };
 
 typedef struct {
-    float *input;  // weights: [tile][row][2][STRIP]; gradients: [tile][2][row][STRIP]
-    float *output; // [tile][side][head][2][STRIP]
+    float *transformer; // weights: [tile][row][2][STRIP]; gradients: [tile][2][row][STRIP]
+    float *output;      // [tile][side][head][2][STRIP]
 } Tiles;
 
-// A block's clamped accumulators in one tile. A deep network puts their deltas in their place.
+// A block's clamped accumulators in one tile. A deep network overwrites them with their deltas.
 typedef float Clamped[2][2][BLOCK + 1][STRIP]; // [side][strip][position, and then NO_POSITION]
 
 typedef struct {
-    Tiles weights; // shared by the threads; all else is one thread's own
+    Tiles weights; // shared by the threads; the other fields are one thread's own
     int thread;
     Tiles gradients;
     float *output_bias_gradient;
     Block *block;
     Clamped *clamped; // [tile]
     float *deltas;    // [BLOCK + 1][STRIP]
-    // Each dense layer's inputs, and its outputs before activation: [RUN][padded width].
-    float *active[STOKER_MOST_DENSE + 1], *sums[STOKER_MOST_DENSE];
-    Entry *unsorted, *order;
+    // Each dense layer's inputs, and its outputs before activation: [HEAD_BATCH][padded width].
+    float *activations[STOKER_MAX_DENSE + 1], *sums[STOKER_MAX_DENSE];
+    SortEntry *unsorted, *order;
     uint32_t *cursors;
     size_t bytes; // up to the end of this thread's part
 } Workspace;
 
 INLINE bool is_deep(const StokerStep *step) { return step->depth > 0; }
-INLINE bool wants_gradients(const StokerStep *step) { return step->gradients.input_weight; }
+INLINE bool wants_gradients(const StokerStep *step) { return step->gradients.transformer_weight; }
 INLINE int tile_count(const StokerStep *step) { return (step->hidden + TILE - 1) / TILE; }
 INLINE size_t row_count(const StokerStep *step) { return (size_t)bias_row(step) + 1; }
 
-// Where this thread's share of `total` things starts, and the previous thread's ends.
-INLINE int share(const StokerStep *step, int total, int thread) {
+// An odd number of cache lines, so that the lines of a column don't crowd into one cache set.
+INLINE size_t padded(int width) { return (size_t)((width + STRIP - 1) / STRIP * STRIP | STRIP); }
+
+// Where this thread's share of `total` items starts, and the previous thread's ends.
+INLINE int share_start(const StokerStep *step, int total, int thread) {
     return (int)((int64_t)total * thread / step->threads);
 }
 
-INLINE float *input_tile(const StokerStep *step, Tiles tiles, int tile) {
-    return tiles.input + tile * row_count(step) * TILE;
+INLINE float *transformer_tile(const StokerStep *step, Tiles tiles, int tile) {
+    return tiles.transformer + tile * row_count(step) * TILE;
 }
 
 INLINE float *gradient_strip(const StokerStep *step, Tiles gradients, int tile, int strip) {
-    return input_tile(step, gradients, tile) + strip * row_count(step) * STRIP;
+    return transformer_tile(step, gradients, tile) + strip * row_count(step) * STRIP;
 }
 
 INLINE float *output_tile(const StokerStep *step, Tiles tiles, int tile, int side) {
     return tiles.output + (2 * tile + side) * step->heads * TILE;
 }
 
-// The columns that a strip stands for. The last tile's strips may be part padding.
+// The columns of the hidden layer that a strip holds. The last tile's strips may be part padding.
 typedef struct {
     int first, count;
 } Columns;

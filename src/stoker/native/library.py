@@ -15,7 +15,7 @@ from stoker.errors import SetupError
 if TYPE_CHECKING:
     import numpy as np
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 
 _X86_ISAS = ("baseline", "avx2", "avx512")  # each includes those before it
 _REINSTALL = "Install stoker again, with `pip install --force-reinstall --no-deps .` in its folder."

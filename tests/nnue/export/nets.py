@@ -6,7 +6,7 @@ from functools import cache
 import chess
 import numpy as np
 
-from stoker.nnue.export.layout import Constants, layout, quantise
+from stoker.nnue.export.layout import Constants, quantise
 from stoker.nnue.model.architecture import Architecture
 
 MIRRORED_TABLE = (0, 0, 1, 1) + (2,) * 4 + (3,) * 24
@@ -32,7 +32,7 @@ def random_weights(architecture, seed=0):
     generator = np.random.default_rng(seed)
     return {
         name: generator.normal(0.01, 0.1 if name == "input.weight" else 0.3, shape).astype("f4")
-        for name, shape, _ in layout(architecture, Constants())
+        for name, shape in architecture.shapes.items()
     }
 
 

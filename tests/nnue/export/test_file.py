@@ -15,7 +15,7 @@ from stoker.nnue.model.features import features_of
 from tests.nnue.export.nets import ARCHITECTURES, random_net, random_weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
-USUAL = Description(Architecture(), Constants())
+DEFAULT = Description(Architecture(), Constants())
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_hidden_size_follows_from_the_length(hidden, form, tmp_path):
     content += b"" if form == "bare" else bytes(-len(content) % 64)
     header = b"CBNF".ljust(64, b"\0") if form == "with a header" else b""
     (tmp_path / "net").write_bytes(header + content)
-    net = read_net(tmp_path / "net", USUAL)
+    net = read_net(tmp_path / "net", DEFAULT)
     assert net.architecture.hidden == hidden
     assert all((values == 7).all() for values in net.arrays.values())
 
@@ -70,20 +70,20 @@ def test_hidden_size_follows_from_the_length(hidden, form, tmp_path):
 def test_a_cut_net_is_refused(size, tmp_path):
     (tmp_path / "net").write_bytes(bytes(size))
     with pytest.raises(WeightsError, match=f"no hidden size gives {size:,} bytes"):
-        read_net(tmp_path / "net", USUAL)
+        read_net(tmp_path / "net", DEFAULT)
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "games").open("wb") as file:
         file.truncate(1 << 32)
     with pytest.raises(WeightsError, match="found 4,294,967,296"):
-        read_net(tmp_path / "games", USUAL)
+        read_net(tmp_path / "games", DEFAULT)
 
 
 def test_forgotten_buckets_are_suggested(tmp_path):
     write_net(random_net(replace(ARCHITECTURES["buckets"], hidden=64)), tmp_path / "net")
     with pytest.raises(WeightsError, match="hidden 64 with 4 king buckets and 8 output buckets"):
-        read_net(tmp_path / "net", USUAL)
+        read_net(tmp_path / "net", DEFAULT)
 
 
 def test_the_json_of_another_net_is_noticed(path):

@@ -18,10 +18,10 @@ def zero_net(architecture):
 
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_no_net_clipped_as_usual_is_refused(name, sign):
+def test_no_net_with_the_default_clip_is_refused(name, sign):
     net = zero_net(ARCHITECTURES[name])
-    for array in net.layout:
-        net.arrays[array.name][:] = round(sign * 1.98 * array.factor)
+    for tensor in net.layout:
+        net.arrays[tensor.name][:] = round(sign * 1.98 * tensor.scale)
     assert find_overflow(net) is None
 
 
@@ -43,12 +43,12 @@ def test_no_position_passes_the_bound():
     assert "input.weight[:, 0]" in find_overflow(net)
 
 
-def test_inputs_that_cannot_be_on_together_are_not_summed():
+def test_features_that_cannot_be_active_together_are_not_summed():
     net = zero_net(Architecture(8))
     pieces = net.arrays["input.weight"].reshape(2, 6, 64, 8)
     pieces[0, 0, :8, 0] = pieces[1, 0, 56:, 0] = 30_000  # pawns on the back ranks
     pieces[0, 5, :, 1] = 30_000  # 64 kings
-    pieces[0, :5, 27, 2] = 30_000  # five men on one square
+    pieces[0, :5, 27, 2] = 30_000  # five pieces on one square
     assert find_overflow(net) is None
 
 

@@ -11,8 +11,13 @@ import torch
 from stoker.config.merge import bundled_configs
 from stoker.nnue import SparseBatch
 from stoker.nnue.model.architecture import Architecture
-from stoker.nnue.train.material import fit_material, material_loss
-from stoker.nnue.train.summary import batch_of, format_effort, format_losses
+from stoker.nnue.train.summary import (
+    batch_of,
+    fit_material,
+    format_losses,
+    format_totals,
+    material_loss,
+)
 from stoker.run.recipe import load_recipe
 from tests.nnue.data.games import random_games, turns_of
 from tests.nnue.train.runs import DEMO_GAMES, stoker_command
@@ -100,10 +105,10 @@ def test_the_summary_says_so_when_the_network_is_worse():
         ["75%", "lower"],
         ["25%", "higher"],
     ]
-    assert "by heart" in table
+    assert "overfitting" in table
     assert "Train for longer" in format_losses({"training": (5, 4), "validation": (5, 4)})
     assert len(format_losses({"training": (1, 4), "validation": (3, 4)}).splitlines()) == 3
 
 
 def test_a_long_run_is_timed_in_hours():
-    assert format_effort(Architecture(), 4e10, 20_000.4).endswith("40G positions in 5:33:20.")
+    assert format_totals(Architecture(), 4e10, 20_000.4).endswith("40G positions in 5:33:20.")

@@ -19,7 +19,7 @@ from stoker.writing import refuse_overwriting
 )
 @click.option("--qa", type=int, help="The integer for 1.0 in the accumulators.")
 @click.option("--qb", type=int, help="The integer for 1.0 in the output weights.")
-@click.option("--qc", type=int, help="What takes the place of --qb in a net with further layers.")
+@click.option("--qc", type=int, help="Replaces --qb in a net with further layers.")
 @click.option(
     "--allow-overflow", is_flag=True, help="Write a net that 16-bit sums or products can't hold."
 )
@@ -29,7 +29,7 @@ def command(run: Path, output: Path, allow_overflow: bool, **chosen: int | None)
     RUN is a run's folder, finished or not, or one of its checkpoints. The options default to the
     export section of its config.
     """
-    from stoker.nnue.export.quantise import export
+    from stoker.nnue.export.exporter import export
     from stoker.nnue.train.load import find_weights, load_network, read_run_config
     from stoker.run.folder import RunFolder
 

@@ -1,4 +1,4 @@
-# A small network on the bundled games, whose making docs/nnue.md records.
+# A small network on the bundled games. docs/nnue.md says how they were made.
 # They are few, so the net is narrow, the weight decay strong, and the target the score alone.
 recipe: nnue
 data:

@@ -1,5 +1,5 @@
 # Adds king buckets to nnue-output-buckets: the square of a side's own king picks one of four sets
-# of input weights. They need far more games than the demo has.
+# of feature transformer weights. They need far more games than the demo has.
 defaults: [nnue-output-buckets.yaml]
 model:
   king_buckets:  # files a to d, since the board is mirrored

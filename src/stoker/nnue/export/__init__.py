@@ -1,1 +1,1 @@
-"""A network in integers, as engines hold it. Nothing here needs torch."""
+"""A network in integers, as engines hold it. Only `exporter` needs torch."""

@@ -11,21 +11,16 @@ Integers = NDArray[np.int64]
 
 
 def evaluate(net: QuantisedNet, stm: Sequence[int], nstm: Sequence[int]) -> int:
-    """Centipawns for the side to move, from the inputs that are on in each side's view."""
-    accumulators = np.stack([_accumulate(net, stm), _accumulate(net, nstm)])  # [2, H]
-    head = int(net.architecture.heads(np.array(stm)))
-    finish = _through_layers if net.architecture.layers else _through_output_layer
-    output, one = finish(net, accumulators, head)
+    """Centipawns for the side to move, from the active features of each perspective."""
+    indices = np.array([stm, nstm], np.int64)
+    rows = net.arrays["input.weight"][net.architecture.features.rows(indices)]
+    accumulators = rows.sum(axis=1, dtype=np.int64) + net.arrays["input.bias"]  # [2, hidden]
+    run_head = _deep_head if net.architecture.layers else _output_layer_head
+    output, one = run_head(net, accumulators, int(net.architecture.heads(indices[0])))
     return int(_divide(output * net.constants.scale, one)[0])
 
 
-def _accumulate(net: QuantisedNet, inputs: Sequence[int]) -> Integers:
-    rows = net.arrays["input.weight"][net.architecture.features.rows(np.array(inputs))]
-    accumulator: Integers = rows.sum(axis=0, dtype=np.int64) + net.arrays["input.bias"]
-    return accumulator
-
-
-def _through_output_layer(
+def _output_layer_head(
     net: QuantisedNet, accumulators: Integers, head: int
 ) -> tuple[Integers, int]:
     """The output, and the integer that stands for 1.0 in it. Products keep all their bits."""
@@ -40,7 +35,7 @@ def _through_output_layer(
     return _dense(net, 0, head, activations.ravel(), divisor), qa * net.constants.qb
 
 
-def _through_layers(net: QuantisedNet, accumulators: Integers, head: int) -> tuple[Integers, int]:
+def _deep_head(net: QuantisedNet, accumulators: Integers, head: int) -> tuple[Integers, int]:
     """The same for a deeper net, whose activations are rounded so that they stay small."""
     qa, qc = net.constants.qa, net.constants.qc
     activations = _activate(net, accumulators, qa)
@@ -76,5 +71,5 @@ def _multiply(left: Integers, right: Integers, one: int) -> Integers:
 
 
 def _divide(values: Integers, divisor: int) -> Integers:
-    """Towards zero, as C does."""
+    """Division that truncates towards zero, as in C."""
     return np.where(values < 0, -(-values // divisor), values // divisor)

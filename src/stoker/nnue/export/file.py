@@ -1,18 +1,27 @@
-"""A net on disk: bullet's layout, with a JSON file beside it that says how to read it."""
+"""Write and read a net's file, and the JSON file beside it that describes it."""
 
 import hashlib
 import json
+from bisect import bisect_right
 from dataclasses import asdict, dataclass, replace
-from itertools import product
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from stoker import limits
 from stoker.errors import WeightsError
-from stoker.nnue.export.layout import Constants, QuantisedNet, layout
+from stoker.messages import check_version, first_problem
+from stoker.nnue.export.layout import (
+    Constants,
+    Layout,
+    MakeLayout,
+    QuantisedNet,
+    SavedTensor,
+    default_layout,
+    offsets,
+)
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.features import MAX_KING_BUCKETS
 from stoker.writing import atomic_path
@@ -21,14 +30,13 @@ FORMAT_VERSION = 1
 NET_NAME = "quantised.bin"  # in a run's folder
 FLOAT_SUFFIXES = (".safetensors", ".pt", ".pth")  # any other file is taken for a quantised net
 
-_ALIGNMENT = 64
-_PADDING = b"bullet" * 11
-_HEADER_MAGIC, _HEADER_BYTES = b"CBNF", 64  # some engines put this before the arrays
+_PADDING = b"bullet"  # repeated as far as needed
+_HEADER_MAGIC, _HEADER_BYTES = b"CBNF", 64  # some engines put this before the tensors
 
 
 @dataclass(frozen=True)
 class Description:
-    """What a reader needs beyond a net's bytes."""
+    """The settings that a net's bytes don't state."""
 
     architecture: Architecture
     constants: Constants
@@ -41,20 +49,31 @@ def description_path(net: Path) -> Path:
 
 def write_net(net: QuantisedNet, path: Path) -> None:
     content, arrays = bytearray(), []
-    for array in net.layout:
-        arrays.append({**array._asdict(), "offset": len(content)})
-        content += net.arrays[array.name].astype("<i2").tobytes()
-    content += _PADDING[: -len(content) % _ALIGNMENT]
+    for tensor, end in zip(net.layout, offsets(net.layout)[1:], strict=True):
+        arrays.append(_describe_tensor(tensor, net.layout[0], len(content)))
+        content += tensor.encode(net.arrays[tensor.name])
+        content.extend(islice(cycle(_PADDING), end - len(content)))
     description = {
         "version": FORMAT_VERSION,
         **asdict(Description(net.architecture, net.constants, hashlib.sha256(content).hexdigest())),
         "bytes": len(content),
-        "dtype": "int16, little-endian, row-major",
+        "dtype": f"{net.layout[0].dtype}, little-endian, row-major",
         "arrays": arrays,
     }
     with atomic_path(description_path(path)) as json_file, atomic_path(path) as net_file:
         net_file.write_bytes(content)
         json_file.write_bytes(_format(description).encode())
+
+
+def _describe_tensor(tensor: SavedTensor, first: SavedTensor, offset: int) -> dict[str, Any]:
+    """The JSON states the first tensor's type for the whole file, so only another one is listed."""
+    shape = tensor.shape[::-1] if tensor.transpose else tensor.shape
+    entry = {"name": tensor.name, "shape": shape, "factor": tensor.scale, "offset": offset}
+    if tensor.dtype != first.dtype:
+        entry["dtype"] = str(tensor.dtype)
+    if tensor.transpose:
+        entry["transposed"] = True
+    return entry
 
 
 def _format(description: dict[str, Any]) -> str:
@@ -77,80 +96,83 @@ def read_description(net: Path) -> Description | None:
     try:
         fields = json.loads(_read(path, limits.CONFIG_BYTES))
         version = fields.get("version") if isinstance(fields, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise WeightsError(
-                f"{path} has format version {version}, and this stoker reads up to "
-                f"{FORMAT_VERSION}. Upgrade stoker."
-            )
+        check_version(path, version, FORMAT_VERSION, WeightsError)
         if version != FORMAT_VERSION:
             raise WeightsError(f"{path}: expected a version, found {version!r}. {remedy}")
         return TypeAdapter(Description).validate_python(fields)
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        cause = problem["msg"].removeprefix("Value error, ").removesuffix(".")
-        raise WeightsError(f"{path}, {place}: {cause}. {remedy}") from error
+        problem = first_problem(error)
+        raise WeightsError(f"{path}, {problem.key}: {problem.message}. {remedy}") from error
     except (ValueError, RecursionError) as error:
         raise WeightsError(f"{path}: expected JSON ({error}). {remedy}") from error
 
 
-def read_net(path: Path, description: Description) -> QuantisedNet:
-    """Read a net whose hidden size, whatever `description` says, follows from the file's size."""
+def read_net(
+    path: Path, description: Description, make_layout: MakeLayout = default_layout
+) -> QuantisedNet:
+    """Read a net. Its hidden size follows from the file's size, not from `description`."""
+    constants = description.constants
     largest = replace(description.architecture, hidden=limits.HIDDEN_SIZE)
-    content = _read(path, _size_of(largest) + _ALIGNMENT + _HEADER_BYTES)
+    layout = make_layout(largest, constants)
+    content = _read(path, _HEADER_BYTES + _sizes(layout)[0] + layout[-1].pad_to)
     if description.sha256 not in (None, hashlib.sha256(content).hexdigest()):
         raise WeightsError(
             f"{path} is not the net that {description_path(path).name} describes: its checksum "
             "differs. Export it again, or delete that file and state the layout yourself."
         )
-    offset = _HEADER_BYTES if content.startswith(_HEADER_MAGIC) else 0
-    architecture = _fit(description.architecture, len(content) - offset)
+    start = _HEADER_BYTES if content.startswith(_HEADER_MAGIC) else 0
+    architecture = _fit(description, len(content) - start, make_layout)
     if architecture is None:
-        raise WeightsError(_explain_size(path, description.architecture, len(content) - offset))
-    arrays = {}
-    for array in layout(architecture, description.constants):
-        arrays[array.name] = np.frombuffer(content, "<i2", array.size, offset).reshape(array.shape)
-        offset += 2 * array.size
-    return QuantisedNet(architecture, description.constants, arrays)
+        raise WeightsError(_explain_size(path, description, len(content) - start, make_layout))
+    layout = make_layout(architecture, constants)
+    arrays = {
+        tensor.name: tensor.decode(content, start + offset)
+        for tensor, offset in zip(layout, offsets(layout), strict=False)
+    }
+    return QuantisedNet(architecture, constants, layout, arrays)
 
 
-def _read(path: Path, most_bytes: int) -> bytes:
+def _read(path: Path, max_bytes: int) -> bytes:
     try:
-        if path.stat().st_size <= most_bytes:
+        if path.stat().st_size <= max_bytes:
             with path.open("rb") as file:
-                return file.read(most_bytes)  # a device has no size, and may have no end
+                return file.read(max_bytes)  # a device has no size, and may have no end
     except OSError as error:
         raise WeightsError(f"Could not read {path}: {error.strerror or error}.") from error
     raise WeightsError(
-        f"{path}: expected at most {most_bytes:,} bytes, found {path.stat().st_size:,}. "
+        f"{path}: expected at most {max_bytes:,} bytes, found {path.stat().st_size:,}. "
         "Check that this is the right file, and that its layout is stated in full."
     )
 
 
-def _size_of(architecture: Architecture) -> int:
-    return sum(2 * array.size for array in layout(architecture, Constants()))
+def _sizes(layout: Layout) -> tuple[int, int]:
+    """A file's bytes without the padding at its end, which is optional, and with it."""
+    *_, last, end = offsets(layout)
+    return last + layout[-1].nbytes, end
 
 
-def _fit(architecture: Architecture, size: int) -> Architecture | None:
-    """`architecture` with the hidden size that takes `size` bytes, with or without padding."""
-    at_8, at_16 = (_size_of(replace(architecture, hidden=hidden)) for hidden in (8, 16))
-    further_eights, padding = divmod(size - at_8, at_16 - at_8)
-    hidden = 8 + 8 * further_eights
-    if 8 <= hidden <= limits.HIDDEN_SIZE and (
-        not padding or padding == -(size - padding) % _ALIGNMENT
-    ):
-        return replace(architecture, hidden=hidden)
-    return None
+def _fit(description: Description, size: int, make_layout: MakeLayout) -> Architecture | None:
+    """The described architecture, with the hidden size whose file takes `size` bytes."""
+
+    def sizes(hidden: int) -> tuple[int, int]:
+        architecture = replace(description.architecture, hidden=hidden)
+        return _sizes(make_layout(architecture, description.constants))
+
+    choices = range(8, limits.HIDDEN_SIZE + 1, 8)
+    hidden = choices[bisect_right(choices, size, key=lambda hidden: sizes(hidden)[0]) - 1]
+    return replace(description.architecture, hidden=hidden) if size in sizes(hidden) else None
 
 
-def _explain_size(path: Path, architecture: Architecture, size: int) -> str:
+def _explain_size(path: Path, description: Description, size: int, make_layout: MakeLayout) -> str:
+    architecture = description.architecture
     message = (
         f"{path}: no hidden size gives {size:,} bytes with {_name_buckets(architecture)}. "
         "The file is cut, or has another layout."
     )
     for kings, heads in product(range(MAX_KING_BUCKETS), (1, 2, 4, 8, 16, 32)):
         guess = replace(architecture, mirror=True, king_buckets=(kings,) * 32, output_buckets=heads)
-        if (fitted := _fit(guess, size)) and fitted.hidden % 32 == 0:
+        fitted = _fit(replace(description, architecture=guess), size, make_layout)
+        if fitted and fitted.hidden % 32 == 0:
             return f"{message} It would fit hidden {fitted.hidden} with {_name_buckets(fitted)}."
     return message
 

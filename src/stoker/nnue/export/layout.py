@@ -1,9 +1,9 @@
-"""The 16-bit arrays of a net, and the way between them and float weights."""
+"""`Layout`: which tensors an exported net holds and how, and quantising weights to fit one."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stoker.errors import ConfigError, WeightsError
 from stoker.nnue.model.architecture import Architecture
 
-INT16_MIN, INT16_MAX = -(1 << 15), (1 << 15) - 1
+INT16 = np.iinfo(np.int16)  # of the stored weights, and of an engine's accumulators
 
 
 @dataclass(frozen=True)
@@ -25,82 +25,105 @@ class Constants:
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if not 1 <= value <= INT16_MAX:
-                raise ConfigError(f"{name} must be from 1 to {INT16_MAX}, not {value}.")
+            if not 1 <= value <= INT16.max:
+                raise ConfigError(f"{name} must be from 1 to {INT16.max}, not {value}.")
 
 
-class Array(NamedTuple):
-    """One array of a net's file, which holds `round(weight * factor)`."""
+@dataclass(frozen=True)
+class SavedTensor:
+    """One tensor of a net's file, which holds `round(weight * scale)`, little-endian."""
 
-    name: str  # as in Network.state_dict()
-    shape: tuple[int, ...]
-    factor: int
+    name: str  # as in Architecture.shapes
+    shape: tuple[int, ...]  # in the network, before any transpose
+    scale: float
+    dtype: np.dtype[np.signedinteger] = INT16.dtype
+    transpose: bool = False
+    pad_to: int = 1  # padding follows the tensor, up to a multiple of this many bytes in the file
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def encode(self, values: NDArray[np.signedinteger]) -> bytes:
+        return (values.T if self.transpose else values).astype(self._stored_type).tobytes()
+
+    def decode(self, content: bytes, offset: int) -> NDArray[np.signedinteger]:
+        values = np.frombuffer(content, self._stored_type, math.prod(self.shape), offset)
+        return values.reshape(self.shape, order="F" if self.transpose else "C")
+
+    @property
+    def _stored_type(self) -> np.dtype[Any]:
+        return self.dtype.newbyteorder("<")
 
 
-def layout(architecture: Architecture, constants: Constants) -> list[Array]:
-    """The arrays of a net, in the order of its file."""
-    hidden, heads, widths = architecture.hidden, architecture.output_buckets, architecture.widths
-    arrays = [
-        Array("input.weight", architecture.shapes["input.weight"], constants.qa),
-        Array("input.bias", (hidden,), constants.qa),
-    ]
-    if architecture.layers:
-        weight_factor = bias_factor = constants.qc
-    else:
-        weight_factor, bias_factor = constants.qb, constants.qa * constants.qb
-    for layer in range(len(widths) - 1):
-        rows = heads * widths[layer + 1]
-        arrays.append(Array(f"layers.{layer}.weight", (rows, widths[layer]), weight_factor))
-        arrays.append(Array(f"layers.{layer}.bias", (rows,), bias_factor))
-    return arrays
+Layout = list[SavedTensor]  # in the order of the file
+MakeLayout = Callable[[Architecture, Constants], Layout]
+
+
+def default_layout(architecture: Architecture, constants: Constants) -> Layout:
+    """bullet's layout. For a net with further layers engines share none, so that one is ours."""
+    qa, qb = constants.qa, constants.qb
+    scales = {"input.weight": qa, "input.bias": qa}
+    if not architecture.layers:
+        scales |= {"layers.0.weight": qb, "layers.0.bias": qa * qb}
+    *tensors, last = (
+        SavedTensor(name, shape, scales.get(name, constants.qc))
+        for name, shape in architecture.shapes.items()
+    )
+    return [*tensors, replace(last, pad_to=64)]
+
+
+def offsets(layout: Layout) -> list[int]:
+    """The byte at which each tensor starts, and then the size of the file."""
+    starts = [0]
+    for tensor in layout:
+        end = starts[-1] + tensor.nbytes
+        starts.append(end + -end % tensor.pad_to)
+    return starts
 
 
 @dataclass(frozen=True, eq=False)
 class QuantisedNet:
     architecture: Architecture
     constants: Constants
-    arrays: dict[str, NDArray[np.int16]]
-
-    @property
-    def layout(self) -> list[Array]:
-        return layout(self.architecture, self.constants)
+    layout: Layout
+    arrays: dict[str, NDArray[np.signedinteger]]  # in the network's shapes
 
     def float_weights(self) -> dict[str, NDArray[np.float32]]:
         return {
-            name: (self.arrays[name] / factor).astype(np.float32) for name, _, factor in self.layout
+            tensor.name: (self.arrays[tensor.name] / tensor.scale).astype(np.float32)
+            for tensor in self.layout
         }
 
 
 def quantise(
-    weights: Mapping[str, NDArray[np.floating]], architecture: Architecture, constants: Constants
+    weights: Mapping[str, NDArray[np.floating]],
+    architecture: Architecture,
+    constants: Constants,
+    make_layout: MakeLayout = default_layout,
 ) -> QuantisedNet:
     """Round float weights, whose factoriser is already folded in. Refuse any that doesn't fit."""
-    arrays = {
-        array.name: _round(weights[array.name], array) for array in layout(architecture, constants)
-    }
-    return QuantisedNet(architecture, constants, arrays)
+    layout = make_layout(architecture, constants)
+    arrays = {tensor.name: _round(weights[tensor.name], tensor) for tensor in layout}
+    return QuantisedNet(architecture, constants, layout, arrays)
 
 
-def _round(weights: NDArray[np.floating], array: Array) -> NDArray[np.int16]:
-    scaled = weights.astype(np.float64) * array.factor
+def _round(weights: NDArray[np.floating], tensor: SavedTensor) -> NDArray[np.signedinteger]:
+    scaled, integer = weights.astype(np.float64) * tensor.scale, np.iinfo(tensor.dtype)
     rounded = np.trunc(scaled + np.copysign(0.5, scaled))  # halves away from zero, as bullet does
-    fits = (rounded >= INT16_MIN) & (rounded <= INT16_MAX)
+    fits = (rounded >= integer.min) & (rounded <= integer.max)
     if fits.all():
-        return rounded.astype(np.int16)
+        return rounded.astype(tensor.dtype)
     worst = np.unravel_index(np.argmax(np.where(fits, 0, np.abs(scaled))), scaled.shape)
-    found = f"{element(array.name, worst)} is {weights[worst]:.4g}"
+    found = f"{element_name(tensor.name, worst)} is {weights[worst]:.4g}"
     if not np.isfinite(weights[worst]):
         raise WeightsError(f"{found}. Export a checkpoint from before the training diverged.")
     raise WeightsError(
-        f"{found}, which times {array.factor:,} doesn't fit 16 bits: the limit is "
-        f"±{INT16_MAX / array.factor:.4g}, and {np.count_nonzero(~fits):,} of {array.size:,} "
+        f"{found}, which times {tensor.scale:,} doesn't fit {integer.bits} bits: the limit is "
+        f"±{integer.max / tensor.scale:.4g}, and {np.count_nonzero(~fits):,} of {fits.size:,} "
         "values pass it. Export with smaller constants, or train with a lower model.clip."
     )
 
 
-def element(name: str, index: tuple[int | np.integer, ...]) -> str:
+def element_name(name: str, index: tuple[int | np.integer, ...]) -> str:
     return f"{name}[{', '.join(map(str, index))}]"

@@ -3,30 +3,20 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.nnue.export.layout import (
-    INT16_MAX,
-    INT16_MIN,
-    Constants,
-    QuantisedNet,
-    element,
-    layout,
-)
+from stoker.nnue.export.layout import INT16, Constants, QuantisedNet, default_layout, element_name
 from stoker.nnue.model.architecture import Architecture
 
 
 def find_overflow(net: QuantisedNet) -> str | None:
     """Describe a 16-bit accumulator or product that may overflow, or return None if none can."""
-    features = net.architecture.features
-    buckets = net.arrays["input.weight"].reshape(-1, features.num_features, net.architecture.hidden)
-    bias = net.arrays["input.bias"].astype(np.int64)
-    highest = bias + np.max(
-        [features.accumulator_bound(rows.astype(np.int32)) for rows in buckets], axis=0
+    features, bias = net.architecture.features, net.arrays["input.bias"].astype(np.int64)
+    tables = net.arrays["input.weight"].reshape(features.num_buckets, features.num_features, -1)
+    above, below = (
+        np.max([features.accumulator_bound(sign * rows.astype(np.int32)) for rows in tables], 0)
+        for sign in (1, -1)
     )
-    lowest = bias - np.max(
-        [features.accumulator_bound(-rows.astype(np.int32)) for rows in buckets], axis=0
-    )
-    for bound in (highest, lowest):
-        if (neuron := _worst_misfit(bound)) is not None:
+    for bound in (bias + above, bias - below):
+        if (neuron := _worst_overflow(bound)) is not None:
             return (
                 f"The accumulator that sums input.weight[:, {neuron[0]}] may reach "
                 f"{bound[neuron]:,} at qa {net.constants.qa}, which doesn't fit 16 bits."
@@ -36,12 +26,12 @@ def find_overflow(net: QuantisedNet) -> str | None:
 
 def largest_safe_weight(architecture: Architecture, constants: Constants) -> float:
     """A net whose weights are all within this fits its file, and can't overflow."""
-    bounds = [INT16_MAX / array.factor for array in layout(architecture, constants)]
-    bounds.append(
-        INT16_MAX // (architecture.features.max_active + 1) / constants.qa
-    )  # the pieces and the bias
+    layout = default_layout(architecture, constants)
+    bounds = [np.iinfo(tensor.dtype).max / tensor.scale for tensor in layout]
+    terms = architecture.features.max_active + 1  # of an accumulator: the features and the bias
+    bounds.append(INT16.max // terms / constants.qa)
     if _has_16_bit_products(architecture):
-        bounds.append(INT16_MAX // constants.qa / constants.qb)
+        bounds.append(INT16.max // constants.qa / constants.qb)
     return min(bounds)
 
 
@@ -55,15 +45,16 @@ def _has_16_bit_products(architecture: Architecture) -> bool:
 
 def _find_product_overflow(net: QuantisedNet) -> str | None:
     weights, qa = net.arrays["layers.0.weight"], net.constants.qa
-    if (worst := _worst_misfit(weights.astype(np.int64) * qa)) is None:
+    if (worst := _worst_overflow(weights.astype(np.int64) * qa)) is None:
         return None
     return (
-        f"{element('layers.0.weight', worst)} is {weights[worst]} at qb {net.constants.qb}, and "
-        f"its product with an activation of {qa} doesn't fit 16 bits: the limit is "
-        f"±{INT16_MAX // qa}."
+        f"{element_name('layers.0.weight', worst)} is {weights[worst]} at qb {net.constants.qb}, "
+        f"and its product with an activation of {qa} doesn't fit 16 bits: the limit is "
+        f"±{INT16.max // qa}."
     )
 
 
-def _worst_misfit(values: NDArray[np.int64]) -> tuple[np.intp, ...] | None:
-    excess = np.maximum(values - INT16_MAX, INT16_MIN - values)
+def _worst_overflow(values: NDArray[np.int64]) -> tuple[np.intp, ...] | None:
+    """The index of the value that is furthest outside 16 bits, if any is."""
+    excess = np.maximum(values - INT16.max, INT16.min - values)
     return np.unravel_index(excess.argmax(), excess.shape) if excess.max() > 0 else None

@@ -1,62 +1,94 @@
-"""A batch through a network, forward and backward, in one pass of C."""
+"""The fused CPU kernel: a batch's outputs, loss and gradients in one pass of C.
+
+`weights` are always the tensors of `Architecture.shapes`, in that order.
+"""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from stoker import native
 from stoker.errors import DataError
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.kernels.fused_dense import DenseLayer
-from stoker.nnue.kernels.sparse_cpu import as_floats, for_c, is_native, threads_for
+from stoker.nnue.kernels.sparse_cpu import contiguous, float_pointers, is_native, threads_for
 from stoker.nnue.model.architecture import Architecture
 
+MAX_DENSE_WIDTH = 128  # wider layers are left to PyTorch's matrix products
+MIN_POSITIONS_PER_THREAD = 512  # each thread has gradients of its own to clear and add up
 _HUGE_PAGE = 2 << 20
-_POSITIONS_FOR_A_THREAD = 512  # each has gradients of its own, which must be cleared and added
-_WIDEST_DENSE_LAYER = 128  # wider ones are left to PyTorch's matrix products
 
 _workspaces = threading.local()
 
 
-class Result(NamedTuple):
-    output: Tensor
-    loss: Tensor
-    gradients: list[Tensor]
-
-
 def can_fuse(architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch) -> bool:
+    features = architecture.features
+    fits = torch.compiler.disable(_fits) if torch.compiler.is_compiling() else _fits
     return (
         is_native(*weights, batch.target)
-        and max(architecture.widths[1:]) <= _WIDEST_DENSE_LAYER
         and [tensor.shape for tensor in weights] == [*architecture.shapes.values()]
         and not batch.target.requires_grad
         and batch.size < 1 << 31
         and all(
-            inputs.is_cpu
-            and inputs.dtype == torch.int16
-            and inputs.shape[1] == architecture.features.max_active
-            for inputs in (batch.stm, batch.nstm)
+            side.is_cpu and side.dtype == torch.int16 and side.shape[1] == features.max_active
+            for side in (batch.stm, batch.nstm)
         )
+        and fits(architecture)
     )
 
 
-def fused_step(
-    architecture: Architecture,
-    weights: Sequence[Tensor],
-    batch: SparseBatch,
-    *,
-    power: float = 2.0,
-    with_gradients: bool = False,
-) -> Result:
-    """`weights` are each layer's weight and then its bias, from the input to the output."""
-    # torch.compile can't trace work on addresses.
-    step = torch.compiler.disable(_step) if torch.compiler.is_compiling() else _step
-    return step(architecture, [each.detach() for each in weights], batch, power, with_gradients)
+def _fits(architecture: Architecture) -> bool:
+    if architecture.features.king_table is None or max(architecture.widths[1:]) > MAX_DENSE_WIDTH:
+        return False
+    library = native.load()
+    return bool(library.c.stoker_step_is_supported(_step_template(library, architecture)))
+
+
+def need_gradients(weights: Iterable[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+
+
+def fused_output(
+    architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch
+) -> Tensor:
+    """Each position's output, with no gradient."""
+    return _step(architecture, weights, batch, 2.0, with_gradients=False).output
+
+
+def fused_loss(
+    architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch, power: float
+) -> Tensor:
+    """The mean loss, from which autograd can go back to `weights`."""
+    training = need_gradients(weights)
+    _, loss, gradients = _step(architecture, weights, batch, power, training)
+    attach: Callable[..., Tensor] = _KnownGradients.apply
+    return attach(loss, gradients, *weights) if training else loss
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Gives autograd a loss whose gradients have been found already."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
+
+
+class _StepResult(NamedTuple):
+    output: Tensor
+    loss: Tensor
+    gradients: list[Tensor]
 
 
 def _step(
@@ -65,34 +97,40 @@ def _step(
     batch: SparseBatch,
     power: float,
     with_gradients: bool,
-) -> Result:
+) -> _StepResult:
+    if torch.compiler.is_compiling():  # which can't trace work on addresses
+        untraced: Callable[..., _StepResult] = torch.compiler.disable(_step)
+        return untraced(architecture, weights, batch, power, with_gradients)
+    weights = [weight.detach() for weight in weights]
     library = native.load()
-    step = library.ffi.new("StokerStep *", _describe(library, architecture)[0])
+    step = library.ffi.new("StokerStep *", _step_template(library, architecture)[0])
     step.size, step.power = batch.size, power
     step.threads = min(
         threads_for(batch.stm.numel() * architecture.hidden),
-        max(1, batch.size // _POSITIONS_FOR_A_THREAD),
+        max(1, batch.size // MIN_POSITIONS_PER_THREAD),
     )
-    inputs, target = [for_c(batch.stm), for_c(batch.nstm)], for_c(batch.target)
+    indices, target = [contiguous(batch.stm), contiguous(batch.nstm)], contiguous(batch.target)
     output = torch.empty_like(target)
-    step.inputs = [library.pointer("int16_t", side.data_ptr()) for side in inputs]
-    step.target, step.output = as_floats(library, target, output)
+    step.indices = [library.pointer("int16_t", side.data_ptr()) for side in indices]
+    step.target, step.output = float_pointers(library, target, output)
 
-    # C lays out the input layer for itself, and a lone output layer along with it.
-    tiled = [for_c(weight) for weight in (weights[:2] if architecture.layers else weights)]
+    # C packs the feature transformer into tiles, and the output layer too if it is the whole head.
+    tiled = [contiguous(weight) for weight in (weights[:2] if architecture.layers else weights)]
     gradients = [torch.empty_like(weight) for weight in tiled if with_gradients]
-    step.weights, step.gradients = as_floats(library, *tiled), as_floats(library, *gradients)
+    step.weights = float_pointers(library, *tiled)
+    step.gradients = float_pointers(library, *gradients)
     rest = weights[len(tiled) :]
-    dense = [DenseLayer(library, step, *pair) for pair in zip(rest[::2], rest[1::2], strict=True)]
-    step.depth, step.dense = len(dense), [layer.for_c() for layer in dense]
+    dense = [_PaddedLayer(library, step, *pair) for pair in zip(rest[::2], rest[1::2], strict=True)]
+    step.depth, step.dense = len(dense), [layer.fields for layer in dense]
 
     loss = _run(library, step, with_gradients) / max(batch.size, 1)
     if with_gradients:
         gradients += [gradient for layer in dense for gradient in layer.gradients()]
-    return Result(output, output.new_tensor(loss), gradients)
+    return _StepResult(output, output.new_tensor(loss), gradients)
 
 
 def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
+    """Returns the sum of the losses."""
     c, losses = library.c, library.ffi.new("double[]", step.threads)
     step.workspace = library.pointer("void", _workspace(c.stoker_step_workspace_bytes(step)))
     native.run_in_threads(lambda thread: c.stoker_step_pack(step, thread), step.threads)
@@ -102,7 +140,7 @@ def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
     if max(invalid) >= 0:
         raise DataError(
             f"Position {max(invalid)} of the batch is not valid. Expected the same number of "
-            f"inputs from 0 to 767 for stm and for nstm, and then only -1."
+            f"features from 0 to {step.features - 1} for stm and for nstm, and then only -1."
         )
     if with_gradients:
         native.run_in_threads(lambda thread: c.stoker_step_unpack(step, thread), step.threads)
@@ -110,15 +148,38 @@ def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
 
 
 @lru_cache(maxsize=16)
-def _describe(library: native.Library, architecture: Architecture) -> Any:
-    """A step with only the architecture filled in."""
-    step = library.ffi.new("StokerStep *")
+def _step_template(library: native.Library, architecture: Architecture) -> Any:
+    """A StokerStep with only the architecture filled in."""
+    step, features = library.ffi.new("StokerStep *"), architecture.features
+    step.features, step.max_active = features.num_features, features.max_active
+    step.input_buckets = features.num_buckets
+    step.king_offset, step.king_flip = zip(*features.king_table or (), strict=True)
     step.hidden, step.pairwise = architecture.hidden, architecture.pairwise
-    step.input_buckets, step.heads = architecture.input_buckets, architecture.output_buckets
     step.activation = architecture.form
-    step.king_offset, step.king_flip = zip(*architecture.features.king_table or (), strict=True)
-    step.head_of = architecture.head_table
+    step.heads, step.head_of = architecture.output_buckets, architecture.head_table
     return step
+
+
+class _PaddedLayer:
+    """A dense layer as C needs it. It owns the arrays of a StokerDense: keep it for the step."""
+
+    def __init__(self, library: native.Library, step: Any, weight: Tensor, bias: Tensor) -> None:
+        self._outputs, self._inputs = len(weight) // step.heads, weight.shape[1]
+        more_outputs, more_inputs = (
+            library.c.stoker_padded_width(width) - width for width in (self._outputs, self._inputs)
+        )
+        by_head = weight.unflatten(0, (step.heads, -1))
+        weight = functional.pad(by_head, (0, more_inputs, 0, more_outputs)).contiguous()
+        bias = functional.pad(bias.unflatten(0, (step.heads, -1)), (0, more_outputs)).contiguous()
+        self._arrays = (weight, weight.mT.contiguous(), bias)
+        self._gradients = [each.new_zeros(step.threads, *each.shape) for each in (weight, bias)]
+        pointers = float_pointers(library, *self._arrays, *self._gradients)
+        self.fields = [self._inputs, self._outputs, *pointers]
+
+    def gradients(self) -> tuple[Tensor, Tensor]:
+        """The gradients of the weight and the bias, unpadded and summed over the threads."""
+        of_weight, of_bias = (each[:, :, : self._outputs] for each in self._gradients)
+        return of_weight[..., : self._inputs].sum(0).flatten(0, 1), of_bias.sum(0).flatten()
 
 
 def _workspace(size: int) -> int:

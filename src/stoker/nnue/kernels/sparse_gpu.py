@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from stoker.native.gpu import Kernel
-from stoker.nnue.kernels.reference import sparse_linear_twin
+from stoker.nnue.kernels.reference import sparse_linear_reference
 from stoker.nnue.model.architecture import ACTIVATIONS, Activation
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def has_kernel(weight: Tensor, bias: Tensor) -> bool:
-    """Whether Triton can work on these. Fake tensors and other subclasses have no address."""
+    """Whether Triton can work on the tensors. Fake tensors and other subclasses have no address."""
     return (
         all(type(tensor) in (Tensor, nn.Parameter) for tensor in (weight, bias))
         and weight.dtype in _TYPES
@@ -38,7 +38,7 @@ class TritonSparseLinear(torch.autograd.Function):
         if indices.dtype == torch.int64:
             indices = indices.clamp(-1, features)  # or narrowing could make a wrong index valid
         indices, output = indices.int().contiguous(), weight.new_empty(size, width)
-        ctx.features, ctx.form = features, _form(activation)
+        ctx.features, ctx.form = features, _activation_arguments(activation)
         ctx.save_for_backward(indices, output)
         tensors = indices, weight.contiguous(), bias.contiguous(), output
         programs = math.ceil(size / kernels.ROWS.value)
@@ -67,8 +67,8 @@ class TritonSparseLinear(torch.autograd.Function):
 def _sum_by_feature(indices: Tensor, deltas: Tensor, features: int, dtype: torch.dtype) -> Tensor:
     from stoker.nnue.kernels import triton_kernels as kernels
 
-    sorted_indices, places = indices.flatten().sort(stable=True)
-    samples = places.floor_divide_(indices.shape[1])
+    sorted_indices, order = indices.flatten().sort(stable=True)
+    samples = order.floor_divide_(indices.shape[1])
     every_feature = torch.arange(features + 1, dtype=torch.int32, device=indices.device)
     starts = torch.searchsorted(sorted_indices, every_feature)
     spans, width = len(samples) // kernels.SPAN.value, deltas.shape[1]
@@ -79,8 +79,8 @@ def _sum_by_feature(indices: Tensor, deltas: Tensor, features: int, dtype: torch
     return of_weight
 
 
-def _form(activation: Activation | None) -> dict[str, float]:
-    """As arguments rather than constants, so that one compilation serves every activation."""
+def _activation_arguments(activation: Activation | None) -> dict[str, float]:
+    """Kernel arguments rather than constants, so that one compilation serves every activation."""
     if activation is None:
         return {"floor": -math.inf, "ceiling": math.inf, "squared": 0}
     ceiling, squared = ACTIVATIONS[activation]
@@ -111,15 +111,17 @@ def _self_check(device: torch.device) -> None:
         (torch.bfloat16, 5, "crelu"),
     ]
     for dtype, width, activation in cases:
-        # Sums of these are exact in any type, so rounding can't move one past a corner.
+        # These sums are exact in any type, so rounding can't move one past a clamp's bound.
         numbers = [draw(-6, 9, *shape, width).float() / 64 for shape in ((4,), (), (37,))]
         weight, bias, gradient = (each.to(device, dtype) for each in numbers)
         found = _results(TritonSparseLinear.apply, activation, indices, weight, bias, gradient)
-        expected = _results(sparse_linear_twin, activation, indices, *numbers)
+        expected = _results(sparse_linear_reference, activation, indices, *numbers)
         for name, ours in found.items():
             error = (ours - expected[name]).abs()
             if not (error <= 1e-5 + torch.finfo(dtype).eps * expected[name].abs()).all():
-                raise ArithmeticError(f"{name} differ from the twin's by up to {error.max():.3g}")
+                raise ArithmeticError(
+                    f"{name} differ from the reference's by up to {error.max():.3g}"
+                )
 
 
 def _results(

@@ -5,7 +5,7 @@ is the grid's slow axis, so the programs that run together share one strip of th
 Sums are float32. Loops use `while`, as Triton 3.6 can't interpret a `range` under NumPy 2.4.
 
 The backward pass works on the entries of `indices` in stable order of feature. Nothing is added
-atomically, so it is deterministic. So that no program is left alone with a busy feature, the sorted
+atomically, so it is deterministic. To share out the work of a frequent feature, the sorted
 entries are cut into spans, and each span that holds only one feature is summed first.
 """
 
@@ -47,7 +47,7 @@ def find_deltas(output, gradient, deltas, size, width, floor, ceiling, squared):
 
 @triton.jit
 def sum_spans(sorted_indices, samples, deltas, span_sums, width):
-    """A program for each whole span. Those of several features are never read, so not written."""
+    """A program for each whole span. The sum of a span of several features is never used."""
     span = tl.program_id(0).to(tl.int64)
     begin, end = span * SPAN, span * SPAN + SPAN
     feature = tl.load(sorted_indices + begin)
@@ -95,14 +95,14 @@ def _columns():
 
 
 @triton.jit
-def _load(matrix, rows, wanted, width):
-    """This program's columns of some rows, with zeros for those that are not wanted."""
+def _load(matrix, rows, mask, width):
+    """This program's columns of some rows, with zeros where `mask` is false."""
     columns = _columns()
     at = matrix + rows.to(tl.int64) * width + columns
-    return tl.load(at, (columns < width) & wanted, 0.0).to(tl.float32)
+    return tl.load(at, (columns < width) & mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store(matrix, rows, wanted, width, values):
+def _store(matrix, rows, mask, width, values):
     columns = _columns()
-    tl.store(matrix + rows * width + columns, values, (columns < width) & wanted)
+    tl.store(matrix + rows * width + columns, values, (columns < width) & mask)

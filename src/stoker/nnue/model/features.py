@@ -167,7 +167,7 @@ def features_of(fen: str) -> tuple[list[int], list[int]]:
 def look_up(table: tuple[Any, ...], indices: Indices) -> Indices:
     """`table[indices]`, in the type and on the device of `indices`."""
     if isinstance(indices, np.ndarray | np.generic):
-        return np.array(table)[indices]
+        return np.array(table)[np.asarray(indices)]
     return _on_device(table, indices.dtype, indices.device)[indices]
 
 

@@ -1,25 +1,28 @@
-"""The NNUE network, an ordinary torch module."""
+"""`Network`: a feature transformer and a head, as an ordinary torch module."""
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import pairwise as consecutive
-from typing import Any, cast
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from stoker.errors import ConfigError
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.kernels.fused_cpu import can_fuse, fused_step
-from stoker.nnue.model import layered
+from stoker.nnue.kernels.fused_cpu import can_fuse, fused_loss, fused_output, need_gradients
+from stoker.nnue.kernels.reference import activate, position_losses
+from stoker.nnue.kernels.sparse_cpu import is_native
 from stoker.nnue.model.architecture import Activation, Architecture
-from stoker.nnue.model.sparse_linear import SparseLinear, fresh_weights
+from stoker.nnue.model.sparse_linear import SparseLinear, call_with_weight, fresh_weights
 from stoker.weights import VarBuilder, linear
 
 
 class Network(nn.Module):
     """`(768 x king buckets -> hidden) x 2 -> layers... -> 1`. See Architecture for the settings.
+
+    `input` is the feature transformer, and `layers` are the head. They may be hooked, parametrised
+    or replaced: the fused CPU kernel stands in for them only while they are as they were built.
 
     With king buckets, the `factoriser` is one more matrix that all of them share while training,
     so that a rare bucket learns from the others. `weights` loads or initialises the parameters.
@@ -43,95 +46,152 @@ class Network(nn.Module):
         self.architecture = Architecture(
             hidden, activation, mirror, table, output_buckets, pairwise, tuple(layers)
         )
+        features = self.architecture.features
+        (rows, _), *dense = (shape for shape in self.architecture.shapes.values() if shape[1:])
         vb = fresh_weights() if weights is None else weights
-        buckets = self.architecture.input_buckets
-        self.input = SparseLinear(
-            self.architecture.features.num_features * buckets,
-            hidden,
-            activation=activation,
-            weights=vb / "input",
-        )
+        self.input = SparseLinear(rows, hidden, activation=activation, weights=vb / "input")
         self.factoriser = (
-            nn.Parameter(
-                vb.get("factoriser", (self.architecture.features.num_features, hidden), init=0.0)
-            )
-            if factoriser and buckets > 1
+            nn.Parameter(vb.get("factoriser", (features.num_features, hidden), init=0.0))
+            if factoriser and features.num_buckets > 1
             else None
         )
         self.layers = nn.ModuleList(
-            linear(vb / "layers" / depth, inputs, output_buckets * outputs)
-            for depth, (inputs, outputs) in enumerate(consecutive(self.architecture.widths))
+            linear(vb / "layers" / depth, inputs, outputs)
+            for depth, (outputs, inputs) in enumerate(dense)
         )
 
     def forward(self, batch: SparseBatch) -> Tensor:
         """Each position's output for the side to move. Times the scale, it is the evaluation."""
-        weights = self._weights()
-        if not _need_gradients(weights) and can_fuse(self.architecture, weights, batch):
-            return fused_step(self.architecture, weights, batch).output
-        return layered.evaluate(self.architecture, weights, batch)
+        weights = None if need_gradients(self.parameters()) else self._weights_to_fuse(batch)
+        if weights and not need_gradients(weights):
+            return fused_output(self.architecture, weights, batch)
+        return self._head(self._feature_transformer(batch), batch)
 
     def loss(self, batch: SparseBatch, power: float = 2.0) -> Tensor:
-        """The mean of `|sigmoid(output) - target| ** power`, or 0 for an empty batch.
+        """The mean of `|sigmoid(self(batch)) - target| ** power`, or 0 for an empty batch.
 
         This is the fast way to train: on the CPU it finds the gradients in the same pass.
         """
         if not 1 <= power < math.inf:
             raise ConfigError(f"The loss's power must be at least 1, not {power}.")
-        architecture, weights = self.architecture, self._weights()
-        if not can_fuse(architecture, weights, batch):
-            output = layered.evaluate(architecture, weights, batch)
-            return layered.losses(output, batch.target, power).sum() / max(batch.size, 1)
-        training = _need_gradients(weights)
-        _, loss, gradients = fused_step(
-            architecture, weights, batch, power=power, with_gradients=training
-        )
-        return _with_gradients(loss, gradients, *weights) if training else loss
+        output = _call_from_loss(self, batch) if _is_customised(self, Network) else None
+        if output is None:
+            if weights := self._weights_to_fuse(batch):
+                return fused_loss(self.architecture, weights, batch, power)
+            output = self._head(self._feature_transformer(batch), batch)
+        return position_losses(output, batch.target, power).sum() / max(batch.size, 1)
 
     def input_weight(self) -> Tensor:
-        """The input weights as an engine gets them: with the factoriser added to each bucket."""
+        """The feature transformer's weight as an engine gets it: with the factoriser added."""
         if self.factoriser is None:
             return self.input.weight
-        by_bucket = torch.unflatten(
-            self.input.weight, 0, (-1, self.architecture.features.num_features)
-        )
+        by_bucket = torch.unflatten(self._sparse_layer().weight, 0, (-1, len(self.factoriser)))
         return (by_bucket + self.factoriser).flatten(0, 1)
 
     @torch.no_grad()
     def clip_weights(self, limit: float = 1.98) -> None:
         """Keep each weight and bias within ±limit, so that it can be quantised."""
+        weight = None if self.factoriser is None else self._sparse_layer().weight
         for parameter in self.parameters():
-            if parameter is not self.input.weight or self.factoriser is None:
+            if parameter is not weight:
                 parameter.clamp_(-limit, limit)
-        if self.factoriser is not None:  # what an engine gets is their sum
-            by_bucket = self.input.weight.unflatten(
-                0, (-1, self.architecture.features.num_features)
-            )
+        if weight is not None and self.factoriser is not None:  # an engine gets their sum
+            by_bucket = weight.unflatten(0, (-1, len(self.factoriser)))
             by_bucket.clamp_(-limit - self.factoriser, limit - self.factoriser)
 
     def extra_repr(self) -> str:
         return str(self.architecture)
 
-    def _weights(self) -> list[Tensor]:
+    def _feature_transformer(self, batch: SparseBatch) -> Tensor:
+        """The activated accumulators of both perspectives, joined: [size, widths[0]]."""
+        rows = self.architecture.features.rows(torch.stack([batch.stm, batch.nstm], dim=1).int())
+        if self.factoriser is None and not _overrides(self, Network, "input_weight"):
+            values: Tensor = self.input(rows)  # [size, 2, hidden]
+        else:
+            values = call_with_weight(self.input, rows, self._sparse_layer(), self.input_weight)
+        if self.architecture.pairwise:
+            first_half, second_half = values.chunk(2, dim=2)
+            values = first_half * second_half
+        return values.flatten(1)
+
+    def _head(self, values: Tensor, batch: SparseBatch) -> Tensor:
+        """Each layer computes all output buckets, and each position keeps its own."""
+        architecture, buckets = self.architecture, self.architecture.output_buckets
+        heads = architecture.heads(batch.stm)[:, None, None] if buckets > 1 else None
+        for depth, layer in enumerate(self.layers):
+            values = layer(activate(values, architecture.activation) if depth else values)
+            if heads is not None:
+                values = values.unflatten(1, (buckets, -1)).take_along_dim(heads, dim=1).squeeze(1)
+        return values.squeeze(1)
+
+    def _sparse_layer(self) -> SparseLinear:
+        """`input`, or the feature transformer inside it if it is a wrapper."""
+        shape = self.architecture.shapes["input.weight"]
+        for layer in self.input.modules():
+            if isinstance(layer, SparseLinear) and (layer.in_features, layer.out_features) == shape:
+                return layer
+        return self.input
+
+    def _weights_to_fuse(self, batch: SparseBatch) -> list[Tensor] | None:
+        """The tensors of `architecture.shapes`, if the kernel would give what the layers give."""
+        kinds = [(self.input, SparseLinear), *((layer, nn.Linear) for layer in self.layers)]
+        if any(type(layer) is not kind or _is_customised(layer, kind) for layer, kind in kinds):
+            return None  # parametrising a layer changes its type too
         dense = [part for layer in self.layers for part in (layer.weight, layer.bias)]
-        return cast(list[Tensor], [self.input_weight(), self.input.bias, *dense])
+        rest = cast(list[Tensor], [self.input.bias, *dense])
+        if self.input.activation != self.architecture.activation or not can_fuse(
+            self.architecture, [self.input.weight, *rest], batch
+        ):
+            return None
+        weight = self.input_weight()  # only now, since adding the factoriser takes a whole pass
+        fits = is_native(weight) and weight.shape == self.input.weight.shape
+        return [weight, *rest] if fits else None
 
 
-def _need_gradients(weights: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+def _is_customised(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` does more than `kind.forward`. torch has no public way to ask.
+
+    Hooks on parameters don't count: autograd runs them for the fused kernel's gradients too.
+    """
+    everywhere = nn.modules.module
+    return _overrides(module, kind, "forward") or bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_backward_pre_hooks
+        or everywhere._global_backward_hooks
+    )
 
 
-class _KnownGradients(torch.autograd.Function):
-    """Hands autograd a loss whose gradients have been found already."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return loss.clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
+def _overrides(module: nn.Module, kind: type[nn.Module], method: str) -> bool:
+    return method in vars(module) or getattr(type(module), method) is not getattr(kind, method)
 
 
-_with_gradients: Callable[..., Tensor] = _KnownGradients.apply
+class _ForwardCallsLoss(Exception):
+    pass
+
+
+_calling: ContextVar[Network | None] = ContextVar("calling", default=None)
+
+
+def _call_from_loss(network: Network, batch: SparseBatch) -> Tensor | None:
+    """`network(batch)`, or None if that calls `loss` in turn, as a `forward` for DDP often does."""
+    if _calling.get() is network:
+        raise _ForwardCallsLoss
+    token = _calling.set(network)
+    try:
+        output = network(batch)
+    except _ForwardCallsLoss:
+        return None
+    finally:
+        _calling.reset(token)
+    if not (isinstance(output, Tensor) and output.shape == batch.target.shape):
+        found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise ConfigError(
+            f"Network.loss needs forward to give one output a position, [{batch.size}], "
+            f"not {found}. Change forward, or override loss too."
+        )
+    return output

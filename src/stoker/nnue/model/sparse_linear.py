@@ -1,16 +1,20 @@
-"""A linear layer for inputs that are zeros and a few ones."""
+"""`SparseLinear`: a linear layer over the indices of a few active features."""
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 from stoker.errors import ConfigError, DataError
-from stoker.nnue.kernels.reference import sparse_linear_twin
+from stoker.nnue.kernels.reference import sparse_linear_reference
 from stoker.nnue.kernels.sparse_cpu import NativeSparseLinear, is_native
 from stoker.nnue.kernels.sparse_gpu import TritonSparseLinear, has_kernel
-from stoker.nnue.model.architecture import ACTIVATIONS, Activation
+from stoker.nnue.model.architecture import Activation, check_activation
 from stoker.weights import Normal, VarBuilder
 
 
@@ -36,20 +40,20 @@ class SparseLinear(nn.Module):
                 f"SparseLinear needs sizes from 1 to 2**31 - 1, not {in_features} "
                 f"and {out_features}."
             )
-        if activation is not None and activation not in ACTIVATIONS:
-            raise ConfigError(
-                f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}."
-            )
+        if activation is not None:
+            check_activation(activation)
         self.in_features, self.out_features = in_features, out_features
         self.activation = activation
         vb = fresh_weights() if weights is None else weights
-        # The scale suits a few dozen inputs that are on, however many are off.
+        # The scale suits a few dozen active features, whatever in_features is.
         init = Normal(std=math.sqrt(2 / 768))
         self.weight = nn.Parameter(vb.get("weight", (in_features, out_features), init=init))
         self.bias = nn.Parameter(vb.get("bias", (out_features,), init=0.0)) if bias else None
 
     def forward(self, indices: Tensor) -> Tensor:
-        return sparse_linear(indices, self.weight, self.bias, self.activation)
+        # The kernels work on addresses, which torch.compile cannot trace.
+        dispatch = torch.compiler.disable(_dispatch) if torch.compiler.is_compiling() else _dispatch
+        return dispatch(self, indices)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, activation={self.activation}"
@@ -63,28 +67,65 @@ def fresh_weights() -> VarBuilder:
     )
 
 
-def sparse_linear(
-    indices: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None
-) -> Tensor:
-    """What SparseLinear computes, by the fastest path for these tensors."""
-    # The kernels work on addresses, which torch.compile cannot trace.
-    dispatch = torch.compiler.disable(_dispatch) if torch.compiler.is_compiling() else _dispatch
-    return dispatch(indices, weight, bias, activation)
+@dataclass
+class _Substitute:
+    layer: SparseLinear
+    weight: Callable[[], Tensor]  # called after the layer's pre-hooks, which may set its weight
+    was_used: bool = False
 
 
-def _dispatch(
-    indices: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None
+_substitute: ContextVar[_Substitute | None] = ContextVar("substitute", default=None)
+
+
+def call_with_weight(
+    module: nn.Module, indices: Tensor, layer: SparseLinear, weight: Callable[[], Tensor]
 ) -> Tensor:
+    """`module(indices)`, during which `layer` (the module, or one inside it) uses `weight()`.
+
+    This is how a factoriser gets in before the activation. Unlike `torch.func.functional_call`, it
+    changes no module, so it is safe with threads and with parametrised or pruned weights.
+    """
+    if torch.compiler.is_compiling():
+        untraced: Callable[..., Tensor] = torch.compiler.disable(call_with_weight)
+        return untraced(module, indices, layer, weight)
+    remedy = "Build the Network with factoriser=False."
+    # Activation checkpointing inside `module` would run the layer again after this call has ended.
+    no_checkpointing = (
+        nullcontext()
+        if type(module).forward is SparseLinear.forward
+        else disable_saved_tensors_hooks(f"A factorised input can't be checkpointed. {remedy}")
+    )
+    token = _substitute.set(substitute := _Substitute(layer, weight))
+    try:
+        with no_checkpointing:
+            output: Tensor = module(indices)
+    finally:
+        _substitute.reset(token)
+    if not substitute.was_used:
+        raise ConfigError(
+            f"The network's input, a {type(module).__name__}, didn't call SparseLinear.forward, "
+            f"so the factoriser could not be added to its weight. {remedy}"
+        )
+    return output
+
+
+def _dispatch(layer: SparseLinear, indices: Tensor) -> Tensor:
+    """The layer's output, by the fastest path for its tensors."""
+    if (substitute := _substitute.get()) and substitute.layer is layer:
+        weight, substitute.was_used = substitute.weight(), True
+    else:
+        weight = layer.weight
+    bias: Tensor | None = layer.bias
     _check(indices, weight, bias)
     samples = indices.reshape(math.prod(indices.shape[:-1]), indices.shape[-1])
     if bias is None:
         bias = weight.new_zeros(weight.shape[1])
-    path: Callable[..., Tensor] = sparse_linear_twin
+    path: Callable[..., Tensor] = sparse_linear_reference
     if is_native(weight, bias):
         path = NativeSparseLinear.apply
     elif has_kernel(weight, bias):
         path = TritonSparseLinear.apply
-    output = path(samples, weight, bias, activation)
+    output = path(samples, weight, bias, layer.activation)
     return output.view(*indices.shape[:-1], weight.shape[1])
 
 

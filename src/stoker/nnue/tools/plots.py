@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import StokerError, StokerWarning
 from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.model.features import BATCH_FEATURES
 from stoker.nnue.train.config import NnueConfig
 from stoker.nnue.train.load import find_weights, load_network, read_run_config
 from stoker.nnue.train.validation import read_validation
@@ -24,20 +25,20 @@ if TYPE_CHECKING:
 Values = NDArray[np.float64]
 
 _PIECES = ("Pawn", "Knight", "Bishop", "Rook", "Queen", "King")
-_MOST_RUNS = 8
+MAX_RUNS = 8
 _POSITIONS = 1 << 15
-_LARGEST_SCORE = 8  # in units of the scale. Beyond it, a float32 target hardly tells scores apart
-_RIDGE = 10.0  # as if each square had been seen this often with its piece's usual value
-_LEAST_SIGHTINGS = 10
+MAX_SCORE = 8  # in units of the scale. Beyond it, a float32 target hardly tells scores apart
+_RIDGE = 10.0  # as if each square had been seen this often with its piece's mean value
+MIN_OCCURRENCES = 10
 
 
 def chess_panels(folders: Sequence[Path]) -> list[Panel]:
-    """Two for each run. One whose weights or data can't be read gets a warning instead."""
+    """Two panels for each run, or a warning if its weights or data can't be read."""
     panels: list[Panel] = []
-    if len(folders) > _MOST_RUNS:
-        message = f"Only the first {_MOST_RUNS} runs get chess panels."
+    if len(folders) > MAX_RUNS:
+        message = f"Only the first {MAX_RUNS} runs get chess panels."
         warnings.warn(message, StokerWarning, stacklevel=2)
-    for folder in folders[:_MOST_RUNS]:
+    for folder in folders[:MAX_RUNS]:
         try:
             panels += _panels_of(folder)
         except StokerError as error:
@@ -46,25 +47,28 @@ def chess_panels(folders: Sequence[Path]) -> list[Panel]:
 
 
 def fit_piece_squares(positions: SparseBatch, scores: Values) -> Values:
-    """[6, 64]: the table that comes nearest to `scores`, as a piece's owner sees the board.
+    """[6, 64]: the piece-square table that best fits `scores`, from its owner's perspective.
 
-    A network has no such table, so this is its mean opinion. Rarely seen squares are NaN.
+    A network has no such table, so this is a ridge regression. Rarely seen squares are NaN.
     Both sides always have a king, so only the differences between its squares mean anything.
     """
     side, rows = 6 * 64, torch.arange(positions.size)[:, None]
-    leads = torch.zeros(positions.size, side + 1)  # the last column takes what is not a side's own
-    for sign, inputs in ((1, positions.stm), (-1, positions.nstm)):
-        own = torch.where((inputs >= 0) & (inputs < side), inputs, side).long()
-        leads[rows, own] += sign
-    leads[:, side] = 1  # and then stands for having the move
-    sightings = leads[:, :side].count_nonzero(dim=0).numpy().reshape(6, 64)
+    counts = torch.zeros(
+        positions.size, side + 1
+    )  # the last column takes padding and opposing pieces
+    for sign, indices in ((1, positions.stm), (-1, positions.nstm)):
+        pieces = BATCH_FEATURES.pieces(indices)
+        own = torch.where((pieces >= 0) & (pieces < side), pieces, side).long()
+        counts[rows, own] += sign
+    counts[:, side] = 1  # and is then the intercept: the value of having the move
+    occurrences = counts[:, :side].count_nonzero(dim=0).numpy().reshape(6, 64)
 
     # Each value is pulled towards its piece's mean, and not towards zero.
     spread = np.kron(np.eye(6), np.eye(64) - 1 / 64)
     penalty = _RIDGE * np.pad(spread, (0, 1)) + 1e-6 * np.eye(side + 1)
-    moments = (leads.T @ torch.from_numpy(scores).float()).numpy()
-    values = np.linalg.solve((leads.T @ leads).numpy() + penalty, moments)[:side].reshape(6, 64)
-    return np.where(sightings >= _LEAST_SIGHTINGS, values, np.nan)
+    moments = (counts.T @ torch.from_numpy(scores).float()).numpy()
+    values = np.linalg.solve((counts.T @ counts).numpy() + penalty, moments)[:side].reshape(6, 64)
+    return np.where(occurrences >= MIN_OCCURRENCES, values, np.nan)
 
 
 def _panels_of(folder: Path) -> list[Panel]:
@@ -74,12 +78,12 @@ def _panels_of(folder: Path) -> list[Panel]:
     with torch.no_grad():
         predicted = scale * load_network(weights, config)(positions).double().numpy()
     true = scale * positions.target.double().logit().numpy()
-    plain = np.abs(true) <= _LARGEST_SCORE * scale
-    if not (plain.any() and np.isfinite(predicted).all()):
+    in_range = np.abs(true) <= MAX_SCORE * scale
+    if not (in_range.any() and np.isfinite(predicted).all()):
         raise StokerError("its scores, or the network's, are all out of range.")
     name, part = printable(str(folder)), "validation" if config.data.validation else "training"
     return [
-        partial(_draw_scores, name, part, true[plain], predicted[plain]),
+        partial(_draw_scores, name, part, true[in_range], predicted[in_range]),
         partial(_draw_boards, name, fit_piece_squares(positions, predicted)),
     ]
 
@@ -102,8 +106,8 @@ def _scored_positions(config: NnueConfig) -> SparseBatch:
 
 
 def _draw_scores(name: str, part: str, true: Values, predicted: Values, axes: "Axes") -> None:
-    reach = max(1.1 * float(np.quantile(np.abs(true), 0.98)), 10)
-    bounds = (-reach, reach)
+    limit = max(1.1 * float(np.quantile(np.abs(true), 0.98)), 10)
+    bounds = (-limit, limit)
     axes.hexbin(
         true, predicted, gridsize=60, extent=(*bounds, *bounds), bins="log", cmap="viridis", lw=0.2
     )
@@ -122,14 +126,14 @@ def _draw_scores(name: str, part: str, true: Values, predicted: Values, axes: "A
 def _draw_boards(name: str, values: Values, axes: "Axes") -> None:
     medians = np.array([np.nanmedian(row) if np.isfinite(row).any() else np.nan for row in values])
     bonuses = values - medians[:, None]
-    reach = max(float(np.quantile(np.abs(np.nan_to_num(bonuses)), 0.98)), 1)
+    limit = max(float(np.quantile(np.abs(np.nan_to_num(bonuses)), 0.98)), 1)
     axes.set_axis_off()
     axes.set_title(f"{name}: piece-square values", parse_math=False)
     for index, piece in enumerate(_PIECES):
         board = axes.inset_axes((0.31 * (index % 3), 0.5 - 0.52 * (index // 3), 0.29, 0.42))
         board.set_facecolor("0.75")
         squares = board.imshow(
-            bonuses[index].reshape(8, 8), "RdBu", vmin=-reach, vmax=reach, origin="lower"
+            bonuses[index].reshape(8, 8), "RdBu", vmin=-limit, vmax=limit, origin="lower"
         )
         has_value = piece != "King" and np.isfinite(medians[index])
         board.set_title(f"{piece} {medians[index]:.0f}" if has_value else piece, size=9, pad=3)

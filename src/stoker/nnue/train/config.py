@@ -1,5 +1,6 @@
 """The settings of `recipe: nnue`."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import fields
@@ -10,7 +11,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from stoker import limits
 from stoker.config.schema import Adjustable, InputPath, RecipeConfig, Section, TrainSettings
 from stoker.nnue.data.settings import LoaderSettings
-from stoker.nnue.export.layout import INT16_MAX, Constants, layout
+from stoker.nnue.export.layout import INT16, Constants
 from stoker.nnue.model.architecture import (
     MAX_LAYERS,
     Activation,
@@ -40,7 +41,7 @@ _Files = Annotated[tuple[InputPath, ...], Field(min_length=1), BeforeValidator(_
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Bucket = Annotated[int, Field(ge=0, lt=MAX_KING_BUCKETS)]
 _Width = Annotated[int, Field(ge=1, le=limits.HIDDEN_SIZE)]
-_Constant = Annotated[int, Field(ge=1, le=INT16_MAX)]
+_Constant = Annotated[int, Field(ge=1, le=INT16.max)]
 
 
 class NnueData(LoaderSettings):
@@ -53,7 +54,7 @@ class NnueData(LoaderSettings):
         1 << 17,
         ge=1,
         le=limits.BATCH_SIZE,
-        description="The most positions to validate on. They are drawn once and kept in memory.",
+        description="Validate on at most this many positions, drawn once and kept in memory.",
     )
     batch_size: int = Field(
         16384, ge=1, le=limits.BATCH_SIZE, description="Positions in a step, over all processes."
@@ -61,7 +62,7 @@ class NnueData(LoaderSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _hold_nothing_out_of_a_library(cls, value: object) -> object:
+    def _no_default_holdout_with_a_library(cls, value: object) -> object:
         """Only stoker's own readers know where games end."""
         if isinstance(value, dict) and value.get("library"):
             return {"validation": 0.0} | value
@@ -76,17 +77,19 @@ class NnueModel(Section):
     hidden: int = Field(
         256, ge=8, le=limits.HIDDEN_SIZE, multiple_of=8, description="Neurons in each accumulator."
     )
-    activation: Activation = Field("screlu", description="What follows each layer but the last.")
+    activation: Activation = Field(
+        "screlu", description="The activation after each layer but the last."
+    )
     mirror: bool = Field(
         False, description="A side whose king is on files e to h sees the board mirrored."
     )
     king_buckets: Annotated[tuple[_Bucket, ...], BeforeValidator(_join_rows)] | None = Field(
         None,
-        description="The set of input weights for each square of a side's own king, from its a1: "
-        "64 numbers, or 32 (files a to d) with `mirror`.",
+        description="The feature transformer's bucket for each square of a side's own king, from "
+        "its a1: 64 numbers, or 32 (files a to d) with `mirror`.",
     )
     factoriser: bool = Field(
-        True, description="With king buckets, also train input weights that they all share."
+        True, description="With king buckets, also train weights that all buckets share."
     )
     output_buckets: int = Field(
         1, ge=1, le=MAX_PIECES, description="Heads, of which the number of pieces picks one."
@@ -105,7 +108,7 @@ class NnueModel(Section):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         architecture = self.architecture  # which refuses a table of the wrong length
-        weights = sum(array.size for array in layout(architecture, Constants()))
+        weights = sum(map(math.prod, architecture.shapes.values()))
         if weights > limits.NETWORK_WEIGHTS:
             raise ValueError(
                 f"{architecture} has {weights:,} weights, past the limit of "
@@ -131,7 +134,7 @@ class NnueLoss(Section):
     scale: float = Field(
         400.0,
         ge=1,
-        le=INT16_MAX,
+        le=INT16.max,
         description="A score stands for the result `sigmoid(score/scale)`. `stoker nnue info` "
         "suggests one.",
     )
@@ -140,7 +143,7 @@ class NnueLoss(Section):
     )
 
     def wdl_at(self, step: int, total_steps: int) -> float:
-        """For the step that follows `step` finished ones."""
+        """The wdl of the step that follows `step` finished ones."""
         progress = min(step / max(total_steps - 1, 1), 1.0)
         return self.wdl + progress * (self.last_wdl - self.wdl)
 
@@ -160,9 +163,7 @@ class NnueTrain(TrainSettings):
 class NnueExport(Section):
     qa: _Constant = Field(Constants.qa, description="The integer for 1.0 in the accumulators.")
     qb: _Constant = Field(Constants.qb, description="The integer for 1.0 in the output weights.")
-    qc: _Constant = Field(
-        Constants.qc, description="What takes the place of `qb` in a net with further `layers`."
-    )
+    qc: _Constant = Field(Constants.qc, description="Replaces `qb` in a net with further `layers`.")
     round_early: float = Field(
         0.1,
         ge=0,
@@ -176,9 +177,9 @@ class NnueExport(Section):
 
 
 class NnueConfig(RecipeConfig):
-    data: NnueData = Field(description="What to train on, and how to read it.")
+    data: NnueData = Field(description="The training data, and how to read it.")
     model: NnueModel = Field(default_factory=NnueModel, description="The network.")
-    loss: NnueLoss = Field(default_factory=NnueLoss, description="What the network aims at.")
+    loss: NnueLoss = Field(default_factory=NnueLoss, description="The target and the loss.")
     train: NnueTrain = Field(description="How long to train.")
     export: Annotated[NnueExport, Adjustable] = Field(
         default_factory=NnueExport, description="How weights become the engine's integers."
@@ -189,6 +190,10 @@ class NnueConfig(RecipeConfig):
         return Constants(self.export.qa, self.export.qb, self.export.qc, round(self.loss.scale))
 
     def unrounded_steps(self, total_steps: int) -> int:
-        """The other schedules have no end to settle in: a longer run repeats a shorter one."""
-        settles = self.optim.schedule in ("cosine", "linear") and not self.model.layers
-        return total_steps - int(settles * self.export.round_early * total_steps)
+        """The steps before the output weights are kept rounded (`export.round_early`).
+
+        Only schedules that decay to the run's end round. With the others, a run that is made
+        longer must repeat the steps of the shorter one.
+        """
+        rounds = self.optim.schedule in ("cosine", "linear") and not self.model.layers
+        return total_steps - int(rounds * self.export.round_early * total_steps)

@@ -1,4 +1,4 @@
-"""Networks from what is on disk: a run, a checkpoint, a weights file or an engine's net."""
+"""Load a Network from a run, a checkpoint, a weights file or an engine's net."""
 
 import json
 import warnings
@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker.config import load_config
 from stoker.errors import StokerError, StokerWarning, WeightsError
 from stoker.nnue.export.file import FLOAT_SUFFIXES, Description, read_description, read_net
+from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig
 from stoker.run.checkpoint.store import read_checkpoint
@@ -28,7 +29,7 @@ def save_network(network: Network, run_folder: Path, step: int) -> None:
 
 
 def find_weights(path: Path) -> Path:
-    """For a run's folder, its latest weights, even while it trains. Any other path is its own."""
+    """For a run's folder, its latest weights, even while it trains. Otherwise, `path`."""
     folder = RunFolder(path)
     if not folder.config.is_file():
         return path
@@ -44,7 +45,8 @@ def read_run_config(weights: Path) -> NnueConfig:
     folder = RunFolder.containing(weights)
     if not folder.config.is_file():
         raise WeightsError(
-            f"{weights}: expected a run's folder, with config.yaml in it, or a checkpoint there."
+            f"{weights}: expected a run's folder, with {folder.config.name} in it, or a "
+            "checkpoint there."
         )
     if (recipe := load_config(folder).get("recipe")) != "nnue":
         raise WeightsError(f"{folder}: expected a run of the recipe nnue, found one of {recipe}.")
@@ -64,12 +66,9 @@ def load_network(path: Path, config: NnueConfig) -> Network:
         stored = {name: builder.get(name) for name in builder.names()}
     else:
         stored = _read_quantised(source, _describe(config))
-    factoriser = stored.pop(
-        "factoriser",
-        torch.zeros(network.architecture.features.num_features, network.architecture.hidden),
-    )
-    _check_shapes(source, stored | {"factoriser": factoriser}, network)
-    _warn_of_another_meaning(source, _describe(config))
+    factoriser = stored.pop("factoriser", torch.zeros(_factoriser_shape(network.architecture)))
+    _check_shapes(source, stored | {"factoriser": factoriser}, network.architecture)
+    _warn_of_changed_settings(source, _describe(config))
     if network.factoriser is not None:
         stored["factoriser"] = factoriser
     else:
@@ -94,31 +93,35 @@ def _describe(config: NnueConfig) -> Description:
     return Description(config.model.architecture, config.constants)
 
 
-def _warn_of_another_meaning(path: Path, wanted: Description) -> None:
-    """These settings leave every shape as it is, so nothing else would notice them."""
+def _warn_of_changed_settings(path: Path, wanted: Description) -> None:
+    """Compare the settings that change no weight's shape, and so pass `_check_shapes`."""
     stored = None
-    with suppress(StokerError):  # weights that were copied out of their run say nothing of it
+    with suppress(StokerError):  # weights that were copied out of their run have no config
         stored = read_description(path) or _describe(read_run_config(path))
-    for key, was in _meaning(stored or wanted).items():
-        if was != (now := _meaning(wanted)[key]):
+    for key, was in _settings(stored or wanted).items():
+        if was != (now := _settings(wanted)[key]):
             message = f"{path} was trained with {key}: {json.dumps(was)}, not {json.dumps(now)}."
             warnings.warn(message, StokerWarning, stacklevel=2)
 
 
-def _meaning(description: Description) -> dict[str, object]:
+def _settings(description: Description) -> dict[str, object]:
     names = ("activation", "mirror", "king_buckets")
     model = {f"model.{name}": getattr(description.architecture, name) for name in names}
     return model | {"loss.scale": description.constants.scale}
 
 
-def _check_shapes(path: Path, stored: dict[str, Tensor], network: Network) -> None:
+def _factoriser_shape(architecture: Architecture) -> tuple[int, ...]:
+    return architecture.features.num_features, architecture.hidden
+
+
+def _check_shapes(path: Path, stored: dict[str, Tensor], architecture: Architecture) -> None:
     found = {name: list(tensor.shape) for name, tensor in stored.items()}
-    wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
-    wanted["factoriser"] = [network.architecture.features.num_features, network.architecture.hidden]
+    shapes = architecture.shapes | {"factoriser": _factoriser_shape(architecture)}
+    wanted = {name: list(shape) for name, shape in shapes.items()}
     for name in wanted | found:
         if wanted.get(name) != found.get(name):
             raise WeightsError(
-                f"{path} doesn't fit {network.architecture}: for {name}, expected "
+                f"{path} doesn't fit {architecture}: for {name}, expected "
                 f"{wanted.get(name, 'nothing')}, found {found.get(name, 'nothing')}. "
                 "Make the config's model section match it."
             )

@@ -1,4 +1,4 @@
-"""`recipe: nnue`: train a chess network, sum it up, and export it for an engine."""
+"""`recipe: nnue`: train a chess network, summarise it, and export it for an engine."""
 
 import warnings
 
@@ -8,36 +8,41 @@ from stoker.errors import StokerWarning, WeightsError
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.files import shown_path
 from stoker.nnue.data.loader import BatchLoader
+from stoker.nnue.export.exporter import engine_weights, export, round_output_weights
 from stoker.nnue.export.file import NET_NAME
 from stoker.nnue.export.overflow import largest_safe_weight
-from stoker.nnue.export.quantise import engine_weights, export, round_output_weights
 from stoker.nnue.model.network import Network
-from stoker.nnue.train.config import NnueConfig
+from stoker.nnue.train.config import NnueConfig, NnueLoss
 from stoker.nnue.train.load import load_network, make_network, save_network
-from stoker.nnue.train.material import fit_material, material_loss
-from stoker.nnue.train.summary import format_effort, format_evaluations, format_losses
+from stoker.nnue.train.summary import (
+    fit_material,
+    format_evaluations,
+    format_losses,
+    format_totals,
+    material_loss,
+)
 from stoker.nnue.train.validation import (
     find_leaked_file,
     join,
+    mean_loss,
     read_validation,
-    shared_loss,
     steps_between_validations,
 )
 from stoker.run.optimizer import learning_rate, make_optimizer
 from stoker.run.run import Run
 from stoker.terminal import printable
 
-_POSITIONS_TO_SUM_UP, _MOST_BATCHES_TO_SUM_UP = 1 << 16, 256
+_SUMMARY_POSITIONS, MAX_SUMMARY_BATCHES = 1 << 16, 256
 
 
 def train(run: Run, config: NnueConfig) -> None:
     data, loss = config.data, config.loss
-    network = _starting_network(run, config)
+    network, wdl = _starting_network(run, config), _WdlSchedule(loss)
     with BatchLoader(
         data.train,
         data.batch_size,
         loss.scale,
-        lambda step: loss.wdl_at(step, total_steps),
+        wdl,
         seed=config.seed,
         rank=run.rank,
         world_size=run.world_size,
@@ -46,10 +51,11 @@ def train(run: Run, config: NnueConfig) -> None:
         **data.loader_options(),
     ) as loader:
         total_steps = config.train.steps or loader.count_batches() * (config.train.epochs or 1)
+        wdl.total_steps = total_steps
         validation = read_validation(config)
         if leaked := find_leaked_file(config):
             _warn(run, f"{leaked} is in data.train too, so the validation loss will look too good.")
-        _take_steps(run, config, network, loader, validation, total_steps)
+        _training_loop(run, config, network, loader, validation, total_steps)
         if run.rank == 0:
             save_network(network, run.dir, run.step)
         if data.holdout and not validation:
@@ -58,7 +64,19 @@ def train(run: Run, config: NnueConfig) -> None:
             run.print(f"Damaged records skipped: {loader.bad_records:,}")
         losses = _final_losses(run, network, _draw_sample(run, loader), validation, loss.power)
     if run.rank == 0:
-        _sum_up_and_export(run, config, network.cpu(), losses)
+        _summarise_and_export(run, config, network.cpu(), losses)
+
+
+class _WdlSchedule:
+    """A loader's `wdl`. The run's length is set afterwards, because that loader counts it."""
+
+    total_steps: int
+
+    def __init__(self, loss: NnueLoss) -> None:
+        self._loss = loss
+
+    def __call__(self, step: int) -> float:
+        return self._loss.wdl_at(step, self.total_steps)
 
 
 class _Objective(nn.Module):
@@ -72,7 +90,7 @@ class _Objective(nn.Module):
         return self.network.loss(batch, self.power)
 
 
-def _take_steps(
+def _training_loop(
     run: Run,
     config: NnueConfig,
     network: Network,
@@ -97,11 +115,11 @@ def _take_steps(
         if config.model.clip:
             network.clip_weights(config.model.clip)
         if validation and step.number % validate_every == 0:
-            run.log(val_loss=shared_loss(run, network, validation, config.loss.power))
+            run.log(val_loss=mean_loss(run, network, validation, config.loss.power))
 
 
 def _starting_network(run: Run, config: NnueConfig) -> Network:
-    """Also warns, before hours are spent, of weights that `model.clip` will spoil or let grow."""
+    """Also warns, before hours are spent, if `model.clip` is too low or too high."""
     model = config.model
     safe = largest_safe_weight(model.architecture, config.constants)
     if model.clip and model.clip > safe and not config.export.allow_overflow:
@@ -129,9 +147,9 @@ def _warn(run: Run, message: str) -> None:
 
 
 def _draw_sample(run: Run, loader: BatchLoader) -> SparseBatch:
-    """The next training positions, whole on every rank."""
+    """The next training positions, gathered so that every rank has them all."""
     batches: list[SparseBatch] = []
-    while sum(map(len, batches)) < _POSITIONS_TO_SUM_UP and len(batches) < _MOST_BATCHES_TO_SUM_UP:
+    while sum(map(len, batches)) < _SUMMARY_POSITIONS and len(batches) < MAX_SUMMARY_BATCHES:
         _, own = loader.next_batch("cpu")
         batches.append(SparseBatch(*run.gather((own.stm, own.nstm, own.target))))
     return join(batches)
@@ -142,7 +160,7 @@ def _final_losses(
 ) -> dict[str, tuple[float, float]]:
     values = fit_material(sample, power)
     losses = {
-        part: (shared_loss(run, network, positions, power), material_loss(values, positions, power))
+        part: (mean_loss(run, network, positions, power), material_loss(values, positions, power))
         for part, positions in {"training": sample, "validation": validation}.items()
         if positions
     }
@@ -151,12 +169,12 @@ def _final_losses(
     return losses
 
 
-def _sum_up_and_export(
+def _summarise_and_export(
     run: Run, config: NnueConfig, network: Network, losses: dict[str, tuple[float, float]]
 ) -> None:
     positions, seconds = (float(run.metrics.get(name) or 0) for name in ("samples", "seconds"))
     print(
-        format_effort(network.architecture, positions, seconds),
+        format_totals(network.architecture, positions, seconds),
         format_losses(losses),
         format_evaluations(network, config.loss.scale),
         sep="\n\n",

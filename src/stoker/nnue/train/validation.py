@@ -17,8 +17,8 @@ from stoker.nnue.train.config import NnueConfig
 from stoker.run.run import Run
 
 _CHUNK = 16384  # positions, which bounds the activations of a network that isn't fused
-_VALIDATIONS_IN_A_RUN, _LONGEST_GAP = 20, 1000
-_TRAINED_FOR_EACH_VALIDATED = 20  # positions, at least: so validation takes under 2% of the time
+_VALIDATIONS_IN_A_RUN, MAX_DEFAULT_INTERVAL = 20, 1000
+MIN_TRAINED_PER_VALIDATED = 20  # positions, so that validation takes under 2% of the time
 
 
 def read_validation(config: NnueConfig) -> SparseBatch | None:
@@ -40,10 +40,10 @@ def read_validation(config: NnueConfig) -> SparseBatch | None:
         try:
             positions = join(islice(loader, math.ceil(data.validation_positions / size)))
         except NoPositions:
-            if data.holdout:  # of a few games, which are still worth a trial run
+            if data.holdout:  # too few games to hold any out, but a trial run may go on
                 return None
             raise
-    return _part(positions, slice(data.validation_positions))
+    return _slice(positions, slice(data.validation_positions))
 
 
 def find_leaked_file(config: NnueConfig) -> Path | None:
@@ -56,18 +56,18 @@ def find_leaked_file(config: NnueConfig) -> Path | None:
 
 
 def steps_between_validations(config: NnueConfig, total_steps: int, positions: int) -> int:
-    """By default a multiple of `log_every`, so that each has a training loss beside it."""
-    usual = min(total_steps / _VALIDATIONS_IN_A_RUN, _LONGEST_GAP)
-    affordable = _TRAINED_FOR_EACH_VALIDATED * positions / config.data.batch_size
-    rows = math.ceil(max(usual, affordable) / config.run.log_every)
+    """By default a multiple of `log_every`, so that a training loss is logged with each."""
+    default = min(total_steps / _VALIDATIONS_IN_A_RUN, MAX_DEFAULT_INTERVAL)
+    affordable = MIN_TRAINED_PER_VALIDATED * positions / config.data.batch_size
+    rows = math.ceil(max(default, affordable) / config.run.log_every)
     return config.train.validate_every or rows * config.run.log_every
 
 
 @torch.no_grad()
-def shared_loss(run: Run, network: Network, positions: SparseBatch, power: float) -> float:
+def mean_loss(run: Run, network: Network, positions: SparseBatch, power: float) -> float:
     """The mean loss, to which each rank adds its share. Every rank must call it."""
     total = torch.zeros((), device=run.device)
-    for chunk in _chunks(_part(positions, slice(run.rank, None, run.world_size))):
+    for chunk in _chunks(_slice(positions, slice(run.rank, None, run.world_size))):
         total += network.loss(chunk.to(run.device), power) * chunk.size
     return float(sum(run.gather(total.item())) / positions.size)
 
@@ -79,8 +79,8 @@ def join(batches: Iterable[SparseBatch]) -> SparseBatch:
 
 def _chunks(positions: SparseBatch) -> Iterator[SparseBatch]:
     for start in range(0, positions.size, _CHUNK):
-        yield _part(positions, slice(start, start + _CHUNK))
+        yield _slice(positions, slice(start, start + _CHUNK))
 
 
-def _part(positions: SparseBatch, rows: slice) -> SparseBatch:
+def _slice(positions: SparseBatch, rows: slice) -> SparseBatch:
     return SparseBatch(positions.stm[rows], positions.nstm[rows], positions.target[rows])

@@ -133,7 +133,7 @@ def test_a_users_library_feeds_training_and_validation(train, tmp_path):
     assert run.last("val_loss") == mean_loss(run.weights, tmp_path / "other", filter=False)
 
 
-def test_a_finished_run_is_summed_up_again_and_can_be_made_longer(train):
+def test_a_finished_run_is_summarised_again_and_can_be_made_longer(train):
     first = train()
     net = (first.dir / "quantised.bin").read_bytes()
     assert train().result.stdout == first.result.stdout
@@ -142,7 +142,7 @@ def test_a_finished_run_is_summed_up_again_and_can_be_made_longer(train):
     assert (first.dir / "quantised.bin").read_bytes() != net
 
 
-def test_a_constant_rate_gives_the_same_weights_in_two_runs_as_in_one(train):
+def test_a_constant_learning_rate_gives_the_same_weights_in_two_runs_as_in_one(train):
     train("optim.schedule=constant")
     resumed = train("optim.schedule=constant", length="train.steps=20")
     unbroken = train("optim.schedule=constant", name="unbroken", length="train.steps=20")

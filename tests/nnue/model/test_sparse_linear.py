@@ -82,7 +82,7 @@ def test_any_negative_index_is_padding():
 
 @pytest.mark.parametrize(
     ("indices", "message"),
-    [([[4]], "4 inputs, but got the index 4"), ([[2**32]], "4294967296"), ([[1.0]], "float32")],
+    [([[4]], "4 features, but got the index 4"), ([[2**32]], "4294967296"), ([[1.0]], "float32")],
 )
 def test_bad_indices_are_refused(indices, message):
     with pytest.raises(StokerError, match=message):

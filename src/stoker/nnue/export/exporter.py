@@ -14,7 +14,7 @@ from stoker.nnue.export.overflow import find_overflow
 from stoker.nnue.model.network import Network
 from stoker.terminal import format_bytes
 
-# The bundled games, so that the figure needs no data and can be compared between nets.
+# The bundled games, so that the rounding error needs no data and can be compared between nets.
 _GAMES = Path(__file__).parents[1] / "configs" / "demo.vf"
 _POSITIONS_TO_COMPARE = 1000
 
@@ -30,7 +30,7 @@ def export(network: Network, constants: Constants, path: Path, *, allow_overflow
                 "For an engine with wider integers, export with --allow-overflow."
             )
         warnings.warn(overflow, StokerWarning, stacklevel=2)
-    errors = _errors(network, net)
+    errors = _rounding_errors(network, net)
     write_net(net, path)
     return (
         f"Wrote {path} ({format_bytes(path.stat().st_size)}).\n"
@@ -41,10 +41,10 @@ def export(network: Network, constants: Constants, path: Path, *, allow_overflow
 
 @torch.no_grad()
 def round_output_weights(network: Network, constants: Constants) -> None:
-    """Move them to values that an export stores exactly.
+    """Round the output layer's weights to values that an export stores exactly.
 
     Their steps of 1/QB are coarse, and activations are never negative, so rounding them shifts all
-    evaluations one way. Steps of training that come afterwards take that shift out again.
+    evaluations one way. Further training steps correct that shift.
     """
     network.get_parameter("layers.0.weight").mul_(constants.qb).round_().div_(constants.qb)
 
@@ -57,7 +57,7 @@ def engine_weights(network: Network) -> dict[str, torch.Tensor]:
 
 
 @torch.no_grad()
-def _errors(network: Network, net: QuantisedNet) -> torch.Tensor:
+def _rounding_errors(network: Network, net: QuantisedNet) -> torch.Tensor:
     """How far the integer evaluation of each position is from the float one, in centipawns."""
     with BatchLoader(_GAMES, _POSITIONS_TO_COMPARE) as loader:
         _, batch = loader.next_batch()

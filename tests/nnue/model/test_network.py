@@ -7,7 +7,6 @@ import torch
 
 from stoker import StokerError, VarBuilder
 from stoker.nnue import Network, SparseBatch
-from stoker.nnue.model import layered
 from tests.nnue.random_batches import KING_TABLE, dense_outputs, random_batch, random_network
 
 BUCKETED = {"mirror": True, "king_buckets": KING_TABLE, "output_buckets": 8}
@@ -44,60 +43,60 @@ def loss_and_gradients(network, batch, power=2.0):
     return [loss.detach(), *(parameter.grad for parameter in network.parameters())]
 
 
-def assert_matches_twin(network, batch, power=2.0, tolerance=1e-5):
-    twin = copy.deepcopy(network).double()
-    expected = loss_and_gradients(twin, batch, power)
+def assert_matches_reference(network, batch, power=2.0, tolerance=1e-5):
+    reference = copy.deepcopy(network).double()
+    expected = loss_and_gradients(reference, batch, power)
     for found, wanted in zip(loss_and_gradients(network, batch, power), expected, strict=True):
         assert (found - wanted).norm() <= tolerance * wanted.norm()
     with torch.no_grad():
-        torch.testing.assert_close(network(batch).double(), twin(batch), rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(network(batch).double(), reference(batch), rtol=1e-5, atol=1e-5)
         assert network.loss(batch, power).item() == pytest.approx(expected[0].item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("settings", SHALLOW + DEEP, ids=str)
-def test_the_twin_is_the_textbook_network(settings):
-    twin, batch = random_network(**settings).double(), random_batch(50)
-    expected = dense_outputs(twin.state_dict(), batch, **settings)
-    torch.testing.assert_close(twin(batch), expected, rtol=1e-12, atol=1e-12)
+def test_the_reference_is_the_textbook_network(settings):
+    reference, batch = random_network(**settings).double(), random_batch(50)
+    expected = dense_outputs(reference.state_dict(), batch, **settings)
+    torch.testing.assert_close(reference(batch), expected, rtol=1e-12, atol=1e-12)
     wanted = (expected.sigmoid() - batch.target).abs().pow(2.5).mean()
-    torch.testing.assert_close(twin.loss(batch, 2.5), wanted)
+    torch.testing.assert_close(reference.loss(batch, 2.5), wanted)
 
 
 @pytest.mark.parametrize("settings", [*SHALLOW, *DEEP, TOO_WIDE_TO_FUSE], ids=str)
-def test_loss_and_gradients_match_the_twin(isa, settings):
-    assert_matches_twin(random_network(**settings), random_batch(1133))
+def test_loss_and_gradients_match_the_reference(isa, settings):
+    assert_matches_reference(random_network(**settings), random_batch(1133))
 
 
 @pytest.mark.parametrize("size", [1, 3, 511, 512, 513, 40_001])
 @pytest.mark.parametrize("layers", [(), (16,)])
 def test_any_batch_size(isa, size, layers):
-    assert_matches_twin(
+    assert_matches_reference(
         random_network(hidden=8, layers=layers), random_batch(size, seed=size, most=12)
     )
 
 
 @pytest.mark.parametrize("hidden", [1024, 4096])
 def test_wide_networks(isa, hidden):
-    assert_matches_twin(random_network(hidden=hidden), random_batch(67))
+    assert_matches_reference(random_network(hidden=hidden), random_batch(67))
 
 
 @pytest.mark.parametrize("power", [1.0, 2.6])
 def test_other_powers(isa, power):
-    assert_matches_twin(random_network(hidden=16), random_batch(301), power)
+    assert_matches_reference(random_network(hidden=16), random_batch(301), power)
 
 
 @pytest.mark.parametrize("settings", SHALLOW + DEEP, ids=str)
-def test_every_usual_network_is_fused(settings, monkeypatch):
-    monkeypatch.delattr(layered, "evaluate")
+def test_narrow_layers_are_fused(settings, monkeypatch):
+    monkeypatch.delattr(torch.nn.functional, "linear")
     assert random_network(**settings).loss(random_batch(9)).requires_grad
 
 
-def test_sides_that_are_unrelated_or_repeat_an_input(isa):
-    """A user's own loader may give any inputs."""
+def test_sides_that_are_unrelated_or_repeat_a_feature(isa):
+    """A user's own loader may give any features."""
     batch = random_batch(700, fewest=32)
-    assert_matches_twin(random_network(hidden=16), replace(batch, nstm=batch.stm.roll(1, 0)))
+    assert_matches_reference(random_network(hidden=16), replace(batch, nstm=batch.stm.roll(1, 0)))
     same = replace(batch, stm=torch.full_like(batch.stm, 5))  # one float32 sum of 16,384 terms
-    assert_matches_twin(random_network(hidden=64), same, tolerance=1e-4)
+    assert_matches_reference(random_network(hidden=64), same, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -108,7 +107,7 @@ def test_the_same_threads_give_the_same_bits(isa, threads, count, settings):
     first = loss_and_gradients(network, batch)
     loss_and_gradients(random_network(hidden=256), random_batch(600))  # leaves its scratch behind
     assert all(map(torch.equal, first, loss_and_gradients(network, batch)))
-    assert_matches_twin(network, batch)
+    assert_matches_reference(network, batch)
 
 
 @pytest.mark.parametrize("settings", [SHALLOW[-1], *DEEP], ids=str)
@@ -154,7 +153,7 @@ def test_a_weight_that_is_not_a_number_shows_in_the_loss_and_leaves_no_trace(isa
     network, batch = random_network(hidden=8, layers=layers), random_batch(9)
     network.input.weight.data[int(batch.stm[4, 0]), 3] = torch.nan
     assert loss_and_gradients(network, batch)[0].isnan()
-    assert_matches_twin(random_network(hidden=8, layers=layers), batch)
+    assert_matches_reference(random_network(hidden=8, layers=layers), batch)
 
 
 def test_compiling_the_loss_changes_nothing():
@@ -165,7 +164,7 @@ def test_compiling_the_loss_changes_nothing():
 
 
 @pytest.mark.parametrize(("slot", "value"), [(0, 768), (1, 32767), (0, -1), (31, -2), (31, 5)])
-def test_inputs_out_of_range_are_refused(isa, slot, value):
+def test_features_out_of_range_are_refused(isa, slot, value):
     batch = random_batch(600, most=20)
     batch.nstm[555, slot] = value
     with pytest.raises(StokerError, match="Position 555"):

@@ -44,7 +44,7 @@ def results(layer, indices, upstream):
     return output, *torch.autograd.grad(output, list(layer.parameters()), upstream.to(output))
 
 
-def assert_matches_twin(layer, indices, device, dtype=torch.float32):
+def assert_matches_reference(layer, indices, device, dtype=torch.float32):
     upstream = torch.randn(*indices.shape[:-1], layer.out_features).to(dtype)
     expected = results(copy.deepcopy(layer).double(), indices, upstream)
     for found, wanted in zip(
@@ -59,7 +59,7 @@ def assert_matches_twin(layer, indices, device, dtype=torch.float32):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_activation(device, activation, dtype):
-    assert_matches_twin(make(3, 19, activation), random_indices(3, 11, 3), device, dtype)
+    assert_matches_reference(make(3, 19, activation), random_indices(3, 11, 3), device, dtype)
 
 
 @pytest.mark.triton
@@ -74,7 +74,7 @@ def test_each_activation(device, activation, dtype):
     ],
 )
 def test_odd_sizes(device, outputs, shape, dtype):
-    assert_matches_twin(make(2, outputs), random_indices(2, *shape).short(), device, dtype)
+    assert_matches_reference(make(2, outputs), random_indices(2, *shape).short(), device, dtype)
 
 
 @pytest.mark.triton
@@ -92,14 +92,14 @@ def test_features_of_any_length(device, monkeypatch, counts):
     spoil(monkeypatch, "stoker.nnue.kernels.triton_kernels", SPAN=4)
     layer = make(len(counts) - 1, 8, None)
     listed = torch.arange(-1, len(counts) - 1).repeat_interleave(torch.tensor(counts))
-    assert_matches_twin(layer, listed[torch.randperm(len(listed))].view(-1, 2), device)
+    assert_matches_reference(layer, listed[torch.randperm(len(listed))].view(-1, 2), device)
 
 
 @pytest.mark.triton
 def test_strided_tensors_and_a_frozen_weight(device):
     layer, indices = make(4, 6), random_indices(4, 3, 5).T
     layer.weight.data = layer.weight.data.T.contiguous().T
-    assert_matches_twin(layer, indices, device)
+    assert_matches_reference(layer, indices, device)
     (expected,) = torch.autograd.grad(layer(indices.to(device)).sum(), layer.bias)
     layer.weight.requires_grad_(False)
     layer(indices.to(device)).sum().backward()
@@ -134,14 +134,14 @@ def test_self_check_passes_in_the_midst_of_a_users_pass(triton_device):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("fault", ["forward", "find_deltas", "sum_spans", "compiling"])
-def test_a_wrong_kernel_gives_way_to_the_twin(triton_device, monkeypatch, fault):
-    from stoker.nnue.kernels import triton_kernels as triton_sparse
+def test_a_wrong_kernel_gives_way_to_the_reference(triton_device, monkeypatch, fault):
+    from stoker.nnue.kernels import triton_kernels
 
     launch = sparse_gpu._launch
 
     def slightly_wrong(kernel, programs, like, *arguments, **form):
         launch(kernel, programs, like, *arguments, **form)
-        if kernel is getattr(triton_sparse, fault, None):
+        if kernel is getattr(triton_kernels, fault, None):
             [each for each in arguments if torch.is_tensor(each)][-1][:, -2:].add_(0.01)
 
     monkeypatch.setattr(sparse_gpu, "_launch", slightly_wrong)
@@ -181,8 +181,8 @@ def test_kernels_compile_with_wide_loads_and_no_atomics(tmp_path):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_a_whole_batch_on_a_card_is_right_and_repeats(device, inputs, outputs, dtype):
     layer, indices = make(inputs, outputs), random_indices(inputs, 16384, 32)
-    indices[:, 0] = 5  # one input that is always on
-    assert_matches_twin(layer, indices, device, dtype)
+    indices[:, 0] = 5  # one feature that is always active
+    assert_matches_reference(layer, indices, device, dtype)
     case = layer, indices.to(device), torch.randn(16384, outputs, device=device)
     with never_waiting():
         first, second = results(*case), results(*case)

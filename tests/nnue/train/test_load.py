@@ -152,4 +152,4 @@ def test_a_run_of_version_1_resumes(train, games, tmp_path):
     assert list(run.logged("loss")) == list(range(1, 26))
     frozen = load_file(VERSION_1 / "model.safetensors")
     moved = max((run.weights[name] - weight).abs().max() for name, weight in frozen.items())
-    assert 0 < moved < 0.005  # the five rates add up to 0.002
+    assert 0 < moved < 0.005  # the five learning rates add up to 0.002
