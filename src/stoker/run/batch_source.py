@@ -35,16 +35,18 @@ class Microbatch(NamedTuple, Generic[T]):
 class BatchSource(Generic[T]):
     """A loader that splits each batch among the ranks by itself. Each batch is one step."""
 
-    def __init__(self, loader: StatefulLoader[T], batches_per_step: int) -> None:
-        self.loader, self.default_batches_per_step = loader, batches_per_step
-        self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+    def __init__(self, loader: StatefulLoader[T], default_batches_per_step: int) -> None:
+        self.loader, self.default_batches_per_step = loader, default_batches_per_step
+
+    def begin_loop(self, batches_per_step: int) -> None:
+        """Called once, before the first epoch."""
 
     def batches_per_epoch(self) -> int | None:
         with suppress(TypeError):  # how a loader says that it has no length
             return len(self.loader) if isinstance(self.loader, Sized) else None
         return None
 
-    def rest_of_epoch(self, batches_per_step: int) -> Iterator[Iterator[Microbatch[T]]]:
+    def rest_of_epoch(self) -> Iterator[Iterator[Microbatch[T]]]:
         """For each step, this rank's microbatches. Only the first is read before it is needed."""
         for batch in self.loader:
             yield iter([Microbatch(batch, getattr(self.loader, "is_filler", False), is_last=True)])
@@ -59,11 +61,13 @@ class _ShardedSource(BatchSource[T]):
 
     loader: ShardedLoader[T]
 
+    def begin_loop(self, batches_per_step: int) -> None:
+        self.loader.batches_per_step = batches_per_step
+
     def batches_per_epoch(self) -> int | None:
         return self.loader.batches_per_epoch
 
-    def rest_of_epoch(self, batches_per_step: int) -> Iterator[Iterator[Microbatch[T]]]:
-        self.loader.batches_per_step = batches_per_step
+    def rest_of_epoch(self) -> Iterator[Iterator[Microbatch[T]]]:
         batches = iter(self.loader)
         for first in batches:
             yield self._step(self._microbatch(first), batches)

@@ -64,8 +64,8 @@ class MeanGradient:
             )
         if (first := self._counts.setdefault(index, count)) != count:
             raise StokerError(
-                f"run.backward got count={first:g} and then count={count:g} for one batch. Give a "
-                "mean over other things a `for batch in step` of its own."
+                f"run.backward got count={first:g} and then count={count:g} for one batch. For a "
+                "loss with another count, use a second `for batch in step`."
             )
 
     def _set_earlier_gradients_aside(self) -> None:

@@ -73,8 +73,9 @@ class MetricsLog:
     def open(self, folder: RunFolder, step: int, tensorboard: bool) -> None:
         """Carry on after `step`."""
         self._loggers.append(jsonl := JsonlLogger(folder.metrics, step))
-        for self._row in jsonl.rows():
-            self.latest |= self._row
+        for row in jsonl.rows():
+            self.latest |= row
+            self._row = row
         if tensorboard:
             self._loggers.append(TensorBoardLogger(folder.tensorboard, step, self._row))
 

@@ -5,6 +5,10 @@
             run.backward(loss)      # `backward` weights the loss, for a mean over all ranks
         optimizer.step()            # back in `steps`: count the step, then log, save or stop
 
+With 3 batches a step on 2 ranks, rank 0 gets batches 0 and 2. Rank 1 gets batch 1 and a filler, a
+repeated batch with no weight, so that both make the same number of backward passes. In the last of
+those the ranks add up their sample counts and average their gradients.
+
 No checkpoint holds the global RNGs. They are seeded from the run's seed and the step's number, so
 a resumed run draws what an unbroken one does.
 """
@@ -19,7 +23,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import compress, count
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -67,6 +71,11 @@ class Counters:
     samples_at_log: float = 0.0
 
 
+class _DataState(NamedTuple):
+    loader: Mapping[str, Any]
+    mid_epoch: bool
+
+
 @dataclass
 class LoopState(Generic[T]):
     """One call of `Run.steps`: its data, its length, and how much of that is finished."""
@@ -78,9 +87,8 @@ class LoopState(Generic[T]):
     steps: int = 0
     epochs: int = 0
     mid_epoch: bool = False  # whether the current epoch has given a step
-    # The loader's state and `mid_epoch` from before a step that has been read but not finished.
-    _before_step: tuple[Mapping[str, Any], bool] | None = None
-    _final_loader_state: Mapping[str, Any] | None = None
+    _before_step: _DataState | None = None  # while a step has been read but not finished
+    _at_close: _DataState | None = None  # kept because a later loop may advance the same loader
 
     def __post_init__(self) -> None:
         self.batches_per_step = self.asked_batches_per_step or self.source.default_batches_per_step
@@ -93,52 +101,51 @@ class LoopState(Generic[T]):
 
     def remaining_steps(self) -> Iterator[Iterator[Microbatch[T]]]:
         """For each step, this rank's microbatches. Call `count_step` after each."""
-        was_empty = False
+        self.source.begin_loop(self.batches_per_step)
+        empty_passes = 0
         while self.steps < self.max_steps and self.epochs < self.max_epochs:
-            before = self.source.state_dict()
-            for microbatches in self.source.rest_of_epoch(self.batches_per_step):
-                self._before_step, self.mid_epoch = (before, self.mid_epoch), True
+            before = self._data_state()
+            for microbatches in self.source.rest_of_epoch():
+                self._before_step, self.mid_epoch = before, True
                 yield microbatches
                 if self.steps >= self.max_steps:
                     return
-                before = self.source.state_dict()
-            # One empty pass is no error: an earlier loop may have ended on the epoch's last batch.
-            if was_empty and not self.mid_epoch:
+                before = self._data_state()
+            if self.mid_epoch:
+                self.epochs, self.mid_epoch, empty_passes = self.epochs + 1, False, 0
+            elif (empty_passes := empty_passes + 1) > 1:  # one ends an earlier loop's last epoch
                 raise DataError(
                     f"The data gave no batch for epoch {self.epochs + 1}. Check that it isn't "
                     "empty, and that it can be read again: a generator can be read only once."
                 )
-            self.epochs += self.mid_epoch
-            was_empty, self.mid_epoch = not self.mid_epoch, False
 
     def count_step(self) -> None:
         self.steps, self._before_step = self.steps + 1, None
 
     def close(self) -> None:
-        """Rewind an unfinished step. Keep the loader's state, as a later loop may advance it."""
-        if self._before_step:
-            loader_state, self.mid_epoch = self._before_step
-            self.source.load_state_dict(loader_state)
-            self._before_step = None
-        if self._final_loader_state is None:
-            self._final_loader_state = copy.deepcopy(self.source.state_dict())
+        if self._before_step:  # rewind, so that the next loop gets the unfinished step's batches
+            self.source.loader.load_state_dict(self._before_step.loader)
+            self.mid_epoch, self._before_step = self._before_step.mid_epoch, None
+        self._at_close = self._at_close or copy.deepcopy(self._data_state())
 
     def state_dict(self, *, with_current_step: bool = False) -> dict[str, Any]:
-        loader_state, mid_epoch = self._final_loader_state, self.mid_epoch
-        if self._before_step and not with_current_step:
-            loader_state, mid_epoch = self._before_step
+        before_step = None if with_current_step else self._before_step
+        data = before_step or self._at_close or self._data_state()
         return {
             "steps": self.steps + with_current_step,
             "epochs": self.epochs,
-            "mid_epoch": mid_epoch,
+            "mid_epoch": data.mid_epoch,
             "batches_per_step": self.batches_per_step,
-            "position": self.source.state_dict() if loader_state is None else loader_state,
+            "position": data.loader,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps, self.epochs = state["steps"], state["epochs"]
         self.mid_epoch, self.batches_per_step = state["mid_epoch"], state["batches_per_step"]
-        self.source.load_state_dict(state["position"])
+        self.source.loader.load_state_dict(state["position"])
+
+    def _data_state(self) -> _DataState:
+        return _DataState(self.source.loader.state_dict(), self.mid_epoch)
 
 
 @dataclass
@@ -192,14 +199,14 @@ class TrainingLoop:
     ) -> Generator[Step[T], None, None]:
         self._begin_loop(loop)
         try:
-            if not self.checkpointer.replay.is_catching_up:  # else this loop was over already
+            if not self.checkpointer.replay.skips_loop:
                 with self._stop, self._progress_bar(loop, unit) as bar:
                     for microbatches in loop.remaining_steps():
                         step = self._begin_step(microbatches)
                         try:
                             yield Step(step.number, loop.epochs, partial(self._batches, loop, step))
-                            self._skip_unread_batches(step)
-                        finally:  # after a break or an error too, but those save nothing
+                            self._finish_reading(step)
+                        finally:
                             self._count_step(loop, step)
                         self._log_save_or_stop(loop, step, checkpoint_every)
                         bar.note = self.metrics.note
@@ -223,7 +230,7 @@ class TrainingLoop:
         except CheckpointError as error:
             raise CheckpointError(f"{self.checkpointer.newest}: {error}") from error
         asked, kept = loop.asked_batches_per_step, loop.batches_per_step
-        if asked not in (None, kept) and not self.checkpointer.replay.is_catching_up:
+        if asked not in (None, kept) and not self.checkpointer.replay.skips_loop:
             self.text_log.warn(
                 f"Keeping batches_per_step={kept} from the checkpoint, rather than {asked}. To "
                 "change it, use another folder."
@@ -248,7 +255,7 @@ class TrainingLoop:
             microbatch, step.index = step.microbatches[index], index
             # A batch's seed follows from its index among the batches of all ranks, so it doesn't
             # depend on the world size. Batch 0 goes on drawing from the step's own seed.
-            if global_index := index * world_size + rank:
+            if (global_index := index * world_size + rank) > 0:
                 self._reseed(step.number, step.passes, global_index)
             with ExitStack() as stack:
                 step.is_in_batch = True
@@ -264,7 +271,7 @@ class TrainingLoop:
         self._count_samples(step, gradient)
         if gradient.total is not None:  # so that an evaluation finds one model on all ranks
             self.strategy.sync_buffers()
-        if index:  # a step's only batch stays current, for `(batch,) = step`
+        if index > 0:  # a step's only batch stays current, for `(batch,) = step`
             step.index = None
         self._reseed(step.number, step.passes, "over")  # from here, all ranks draw alike
 
@@ -293,7 +300,7 @@ class TrainingLoop:
         if step.samples:
             self._checks.after_whole_gradient()
 
-    def _skip_unread_batches(self, step: _StepState[Any]) -> None:
+    def _finish_reading(self, step: _StepState[Any]) -> None:
         if step.gradient and step.gradient.is_partial:
             raise StokerError(
                 f"Step {step.number:,} left `for batch in step` before its last batch, so its "
@@ -303,6 +310,7 @@ class TrainingLoop:
         step.is_in_batch = False
 
     def _count_step(self, loop: LoopState[Any], step: _StepState[Any]) -> None:
+        """A break or an error counts a consumed step too, but never saves: it may be half done."""
         self._step = None
         if step.is_consumed:
             loop.count_step()
@@ -313,7 +321,8 @@ class TrainingLoop:
         self, loop: LoopState[Any], step: _StepState[Any], checkpoint_every: int | None
     ) -> None:
         if step.number == self.first_step + 1:
-            self._checks.after_first_step(max(loop.batches_per_step, self.group.world_size))
+            batches = max(loop.batches_per_step, self.group.world_size)  # with the fillers
+            self._checks.after_first_step(several_batches=batches > 1)
             for choice in gpu.choices():
                 self.text_log.record(str(choice))
         minutes = self.settings.checkpoint_minutes or math.inf
@@ -321,20 +330,20 @@ class TrainingLoop:
         wants_save, stop_signal = self._vote(SyncPoint.STEP_END, step.wants_save or is_overdue)
         self.strategy.sync_buffers()
         if step.number % self.settings.log_every == 0:
-            self._log_mean_loss()
+            self._log_mean_loss(SyncPoint.STEP_END)
         if wants_save or stop_signal or (checkpoint_every and step.number % checkpoint_every == 0):
             self._save()
         self._exit_on(stop_signal)
 
     def _end_loop(self) -> None:
-        self._log_mean_loss()
+        self._log_mean_loss(SyncPoint.LOOP_END)
         if self.checkpointer.saved_step < self.counters.step:
             self._save()
-        _, stop_signal = self._vote(SyncPoint.LOG, False)  # one may have come during that save
+        _, stop_signal = self._vote(SyncPoint.LOOP_END, False)  # it may come during that save
         self._exit_on(stop_signal)
 
     def log(self, metrics: Mapping[str, object], *, overwrite: bool = True) -> None:
-        if not self.checkpointer.replay.repeats_logs:
+        if not self.checkpointer.replay.skips_loop:  # else an earlier start has logged this
             step = self._step.number if self._step else self.counters.step
             progress = step, round(self.counters.samples), self._seconds()
             self.metrics.write(progress, metrics, overwrite=overwrite)
@@ -342,7 +351,7 @@ class TrainingLoop:
     def save(self) -> Path | None:
         """`Run.save`, which may be called between loops or anywhere in a step."""
         step = self._step
-        if step is None and self.checkpointer.holds_this_save():
+        if step is None and self.checkpointer.replay_save():
             return self.checkpointer.newest
         if step is None or not step.microbatches:
             return self._save()
@@ -395,8 +404,8 @@ class TrainingLoop:
         self.counters.loss_sum += total
         self._local_loss, self._finite_until = 0.0, self.counters.step
 
-    def _log_mean_loss(self) -> None:
-        self._reduce_loss(SyncPoint.LOG)
+    def _log_mean_loss(self, point: SyncPoint) -> None:
+        self._reduce_loss(point)
         counters = self.counters
         loss_sum, samples = counters.loss_sum, counters.samples - counters.samples_at_log
         counters.loss_sum, counters.samples_at_log = 0.0, counters.samples

@@ -59,11 +59,11 @@ class LoopChecks:
                 "own copy. Pass their model to run.wrap, and call what that returns."
             )
 
-    def after_first_step(self, batches_with_fillers: int) -> None:
+    def after_first_step(self, *, several_batches: bool) -> None:
         if not (self._saw_gradient or self._strategy.models or self._tracked.optimizers):
             return  # a loop that trains nothing
         self._uncleared = list(filter(_has_gradient, self._tracked.optimized_parameters()))
-        if batches_with_fillers > 1 and self._tracked.optimizers and not self._saw_gradient:
+        if several_batches and self._tracked.optimizers and not self._saw_gradient:
             self._warn(
                 "A step went by without run.backward. Call it instead of loss.backward(), which "
                 "adds up a step's batches rather than averaging them, and gives fillers weight."

@@ -73,6 +73,7 @@ class Run:
         )
         seed_everything(seed)
         self.dir, self.seed = Path(dir).expanduser().absolute(), int(seed)
+        # `stoker train` passes a RunFolder that also checks and stores its config.
         folder = dir if isinstance(dir, RunFolder) else RunFolder(self.dir)
         self._group = Group(self._settings.timeout)
         self.rank, self.world_size = self._group.rank, self._group.world_size
@@ -127,7 +128,7 @@ class Run:
             kept = checkpointer.newest
             where = f"The last good checkpoint is {kept}." if kept else "Nothing was saved yet."
             error.args = (f"{error} {where} Lower the learning rate, or check the data.",)
-        elif error is None and checkpointer.replay.point.loops:
+        elif error is None and checkpointer.replay.point.loops > 0:
             if self.step == self._loop.first_step > 0:
                 self.print(f"This run had already finished, at step {self.step:,}.")
             elif self.step > (saved := checkpointer.saved_step):

@@ -429,3 +429,10 @@ def test_an_optimizer_follows_a_model_that_is_cast_before_its_scheduler_is_track
                 optimizer.step()
                 optimizer.zero_grad()
     assert optimizer.state[model.weight]["exp_avg"].dtype == torch.float64
+
+
+def test_a_finished_run_gives_its_loader_the_stored_step_size(tmp_path):
+    for _ in ("to finish", "when finished"):
+        with opened(tmp_path) as run:
+            script = Script(run).loop(steps=2, batches_per_step=5)
+        assert script.batches.batches_per_step == 5

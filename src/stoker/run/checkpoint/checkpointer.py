@@ -4,12 +4,13 @@ A resume runs the user's script from its first line:
 
 1. `Run(...)` reads the newest checkpoint, and the training loop starts from its counters.
 2. `run.track(name=obj)` loads the object's state at once.
-3. `run.steps(loader)` loads the state of the loop and its loader. A tracked object that the script
-   has changed since (2), say by loading pretrained weights, is set back.
+3. `run.steps(loader)` loads the state of the loop, of its loader, and of the side loaders (the
+   others from `run.shard`). If the script has changed a tracked object since (2), say by loading
+   pretrained weights, that object is set back. An optimizer is not, before a script's first loop.
 4. After the first step, the checkpoint is dropped from memory.
 
-`replay` decides which loop that is in a script with several. The training loop passes plain data
-in and gets plain data back: nothing here calls it.
+In a script with several loops, the objects are set back at the `run.steps` or the `run.save` that
+took the checkpoint; `replay` finds that call. Nothing here calls the training loop.
 """
 
 import time
@@ -95,22 +96,24 @@ class Checkpointer:
 
     def begin_loop(self) -> State | None:
         """Return this rank's saved state of the loop that is beginning, if it has one."""
-        index, is_due = self.replay.point.loops, self.replay.count_loop()
+        index = self.replay.point.loops
+        self.replay.count_loop()
         if (checkpoint := self._resumed) is None:
             return None
         loops = checkpoint.state["loops"]
         if index == len(loops) - 1:
             self._check_names(checkpoint, index)
-        if is_due:
-            # A learning rate that a script sets by hand before its first loop is meant to hold.
+        if self.replay.is_at_checkpoint:
+            # A learning rate that a script sets by hand before its first loop takes precedence.
             self._undo_changes(checkpoint, optimizers=index > 0)
         return self._own_state(loops[index], checkpoint) if index < len(loops) else None
 
-    def holds_this_save(self) -> bool:
-        """Count a call of `Run.save` outside a loop. Return whether an earlier start made it."""
-        if self.replay.count_save() and self._resumed:
+    def replay_save(self) -> bool:
+        """Follow a call of `Run.save` outside a loop. Return True if an earlier start made it."""
+        self.replay.count_save()
+        if self._resumed and self.replay.is_at_checkpoint:
             self._undo_changes(self._resumed, optimizers=True)
-        return self.replay.repeats_save
+        return self.replay.skips_save
 
     def end_resume(self) -> None:
         """A step has gone past the checkpoint, so nothing more is restored from it."""
@@ -118,27 +121,15 @@ class Checkpointer:
         self.replay.end()
 
     def _restore(self, tracked: TrackedObject) -> list[str]:
-        """Load an object's saved state, unless the object has been loaded and holds it still.
-
-        Returns the hyperparameters that the script now sets otherwise. Their new values hold.
-        """
-        if self._resumed is None:
-            return []
-        saved = self._resumed.state["tracked"].get(tracked.name)
+        """The one place where a tracked object is loaded. Returns its changed hyperparameters."""
+        saved = self._resumed and self._resumed.state["tracked"].get(tracked.name)
         # A name may pass to a new object between two loops. The state is then the later object's.
-        if saved is None or saved["loops_before"] > tracked.loops_before:
-            return []
-        try:
-            return tracked.load(saved, self._resumed.tensors)
-        except (StokerError, RuntimeError, ValueError, LookupError, TypeError) as error:
-            raise CheckpointError(
-                f"{self._resumed.path} doesn't fit what is tracked as {tracked.name}: "
-                f"{str(error).strip()}\n"
-                "Change it back, or start again (--restart, or another folder)."
-            ) from error
+        if self._resumed and saved and saved["loops_before"] <= tracked.loops_before:
+            return tracked.load(self._resumed)
+        return []
 
     def _undo_changes(self, checkpoint: Checkpoint, *, optimizers: bool) -> None:
-        """Undo what the script did on its way here. The checkpoint includes its effects."""
+        """Undo what the script has done so far, since the checkpoint includes those effects."""
         for tracked in self._tracked.values():
             if optimizers or not isinstance(tracked.obj, Optimizer):
                 self._restore(tracked)

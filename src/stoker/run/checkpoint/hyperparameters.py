@@ -1,7 +1,7 @@
 """Keeping a hyperparameter that the user has changed when a checkpoint is loaded over it.
 
 Beside its state, a checkpoint holds each optimizer's and scheduler's hyperparameters as the script
-constructed them. Where the script now constructs them otherwise, the new value holds.
+constructed them. Where the script now constructs them otherwise, the new value is kept.
 """
 
 import copy

@@ -25,35 +25,29 @@ class ScriptPoint(NamedTuple):
 class Replay:
     def __init__(self, checkpoint_point: ScriptPoint) -> None:
         self.point = ScriptPoint()
+        self.is_at_checkpoint = False  # whether the call counted last is where to restore
         # A checkpoint from before the first loop leaves nothing to replay.
         self._target = checkpoint_point if checkpoint_point.loops else ScriptPoint()
 
     @property
-    def is_catching_up(self) -> bool:
-        """Whether the script has yet to begin the checkpoint's loop."""
-        return self.point.loops < self._target.loops
-
-    @property
-    def repeats_logs(self) -> bool:
-        """Whether the script is between loops that were over, where it has logged before."""
+    def skips_loop(self) -> bool:
+        """Whether the loop counted last was over when the checkpoint was taken."""
         return 0 < self.point.loops < self._target.loops
 
     @property
-    def repeats_save(self) -> bool:
-        """Whether the call of `Run.save` just counted came before the checkpoint, or took it."""
+    def skips_save(self) -> bool:
+        """Whether the call of `Run.save` counted last took the checkpoint, or came before it."""
         return self.point <= self._target
 
-    def count_loop(self) -> bool:
-        """Count a call of `Run.steps`, and return whether the checkpoint's state is due."""
+    def count_loop(self) -> None:
         before, self.point = self.point, ScriptPoint(self.point.loops + 1)
         # The call of `Run.save` that took the checkpoint may not be made again: "save if best".
         save_was_left_out = before.loops == self._target.loops and before < self._target
-        return self.point.loops == self._target.loops or save_was_left_out
+        self.is_at_checkpoint = self.point.loops == self._target.loops or save_was_left_out
 
-    def count_save(self) -> bool:
-        """Count a call of `Run.save` outside a loop, and return whether that state is due."""
+    def count_save(self) -> None:
         self.point = ScriptPoint(self.point.loops, self.point.saves + 1)
-        return self.point == self._target
+        self.is_at_checkpoint = self.point == self._target
 
     def end(self) -> None:
         self._target = ScriptPoint()

@@ -115,14 +115,15 @@ def _pack_scalar(value: object, path: str) -> object:
     )
 
 
-def same_state(first: object, second: object) -> bool:
+def same_state(first: object, second: object, *, any_device: bool = False) -> bool:
     """Whether two states are equal, their tensors bit for bit. False if one can't be packed."""
     packer = Packer()
 
     def same(a: Any, b: Any) -> bool:
         if isinstance(a, dict) and isinstance(b, dict):
             if a.get("$") == b.get("$") == "tensor":
-                return _same_bits(packer.tensors[a["name"]], packer.tensors[b["name"]])
+                tensors = packer.tensors[a["name"]], packer.tensors[b["name"]]
+                return (any_device or a["on_cpu"] == b["on_cpu"]) and _same_bits(*tensors)
             return list(a) == list(b) and all(map(same, a.values(), b.values()))
         if isinstance(a, list) and isinstance(b, list):
             return len(a) == len(b) and all(map(same, a, b))
@@ -135,8 +136,10 @@ def same_state(first: object, second: object) -> bool:
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    bits = [each.resolve_neg().cpu().view(_INTEGERS_BY_SIZE[each.itemsize]) for each in (a, b)]
-    return a.dtype == b.dtype and torch.equal(*bits)
+    bits = _INTEGERS_BY_SIZE[a.itemsize]
+    return a.dtype == b.dtype and torch.equal(
+        a.resolve_neg().view(bits).to(b.device), b.resolve_neg().view(bits)
+    )
 
 
 def unpack(tree: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from stoker.errors import ConfigError
+from stoker.errors import CheckpointError, ConfigError, StokerError
 from stoker.optim import AdamW8bit
 from stoker.optim.convert import to_torch
 from stoker.run.checkpoint.hyperparameters import apply_changes, hyperparameters_of
 from stoker.run.checkpoint.serialize import Packer, same_state, unpack
+from stoker.run.checkpoint.store import Checkpoint
 from stoker.run.distributed.strategy import Strategy
 
 _CPU = torch.device("cpu")
@@ -30,11 +31,11 @@ class TrackedObject:
         self.name, self.obj, self.loops_before = name, obj, loops_before
         self._get_state, self._set_state = _accessors(name, obj, strategy)
         self._hyperparameters = hyperparameters_of(obj)
-        # A module copies what it loads, and a second copy on the GPU might not fit.
-        self._load_device = _CPU if isinstance(obj, nn.Module) else device
-        self._placement_at_load: object = None
-        if not isinstance(obj, nn.Module):  # whose lazy layers have no tensors yet
-            Packer().pack(self._get_state(), name)  # to fail now rather than at the first save
+        self._device, self._is_loaded = device, False
+        self._parameter_types: list[tuple[torch.device, torch.dtype]] = []  # at the last load
+        # Fail now rather than at the first save. A module's lazy layers have no tensors yet.
+        if not isinstance(obj, nn.Module):
+            Packer().pack(self._get_state(), name)
 
     def pack(self, packer: Packer) -> dict[str, Any]:
         return {
@@ -44,20 +45,33 @@ class TrackedObject:
             "loops_before": self.loops_before,
         }
 
-    def load(self, saved: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> list[str]:
-        """Load what `pack` gave. Returns the hyperparameters that the script has changed since."""
-        state = unpack(saved["state"], tensors, self._load_device)
-        changes: list[str] = []
-        if self._hyperparameters is not None:
-            if saved.get("class", kind := type(self.obj).__name__) != kind:
-                changes.append(f"{self.name}: {saved['class']} -> {kind}")
-            old = unpack(saved["settings"], tensors, self._load_device)
-            state = apply_changes(state, old, self._hyperparameters, self.name, changes)
-        # Loading an optimizer also casts its state to the device and type of its parameters.
-        placement = [(each.device, each.dtype) for each in _parameters_of(self.obj)]
-        if placement != self._placement_at_load or not same_state(state, self._get_state()):
-            self._set_state(state)
-            self._placement_at_load = placement
+    def load(self, checkpoint: Checkpoint) -> list[str]:
+        """Load the saved state, unless that was done and the object has not changed since.
+
+        A hyperparameter that the script now sets otherwise keeps its new value, and is returned.
+        """
+        saved, changes = checkpoint.state["tracked"][self.name], []
+        # A module copies what it loads, and a second copy on the GPU might not fit.
+        is_module = isinstance(self.obj, nn.Module)
+        state = checkpoint.tracked_state(self.name, _CPU if is_module else self._device)
+        # Loading an optimizer also casts its state to the device and dtype of its parameters.
+        types = [(each.device, each.dtype) for each in _parameters_of(self.obj)]
+        try:
+            if self._hyperparameters is not None:
+                if saved.get("class", kind := type(self.obj).__name__) != kind:
+                    changes.append(f"{self.name}: {saved['class']} -> {kind}")
+                old = unpack(saved["settings"], checkpoint.tensors, self._device)
+                state = apply_changes(state, old, self._hyperparameters, self.name, changes)
+            may_skip = self._is_loaded and types == self._parameter_types
+            if not (may_skip and same_state(state, self._get_state(), any_device=is_module)):
+                self._set_state(state)
+        except (StokerError, RuntimeError, ValueError, LookupError, TypeError) as error:
+            raise CheckpointError(
+                f"{checkpoint.path} doesn't fit what is tracked as {self.name}: "
+                f"{str(error).strip()}\n"
+                "Change it back, or start again (--restart, or another folder)."
+            ) from error
+        self._is_loaded, self._parameter_types = True, types
         return sorted(changes)
 
 

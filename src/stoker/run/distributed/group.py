@@ -30,7 +30,7 @@ class SyncPoint(Enum):
     START = "at the start of the run"
     BACKWARD = "in run.backward"
     STEP_END = "at the end of a step"
-    LOG = "at the end of run.steps"
+    LOOP_END = "at the end of run.steps"
     SAVE = "in run.save"
     GATHER = "in run.gather"
 

@@ -4,7 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,17 +16,24 @@ from stoker.run.distributed.group import Group, SyncPoint
 from stoker.weights.module_state import plain_name, plain_state
 
 
-class Strategy(Protocol):
-    models: list[nn.Module]  # as they were passed to `wrap`
+class Strategy:
+    """What the training loop asks of any strategy. The methods here serve a single process."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.models: list[nn.Module] = []  # as they were passed to `wrap`
+        self._group, self._device = group, device
 
     def wrap(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
         """Move `model` to the device, and return the module for the user to call."""
+        self.models.append(model.to(self._device))
+        return model
 
     def adopt(self, model: nn.Module) -> None:
         """Manage the parts of `model` that the user has distributed already."""
 
     def accumulate(self, *, sync: bool) -> AbstractContextManager[None]:
         """The context of a microbatch. With `sync`, its backward pass averages over the ranks."""
+        return nullcontext()
 
     def prepare_empty_backward(self) -> None:
         """Prepare a backward pass that syncs, although this rank has no sample for it."""
@@ -36,46 +43,10 @@ class Strategy(Protocol):
 
     def count_unsynced_gradients(self, parameters: Iterable[torch.Tensor]) -> int:
         """How many gradients should be equal on all ranks, and are not. Every rank calls it."""
-
-    def get_state(self, obj: nn.Module | Optimizer) -> dict[str, Any]:
-        """A `state_dict` whose names are the same under every strategy."""
-
-    def set_state(self, obj: nn.Module | Optimizer, state: dict[str, Any]) -> None: ...
-
-
-def choose_strategy(group: Group, device: torch.device) -> Strategy:
-    # A process group may have one rank, and still hold a DDP model that the user made.
-    in_group = dist.is_available() and dist.is_initialized()
-    return DDP(group, device) if in_group else Single(device)
-
-
-class Single:
-    """One process holds the whole model."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.models: list[nn.Module] = []
-        self._device = device
-
-    def wrap(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
-        self.models.append(model.to(self._device))
-        return model
-
-    def adopt(self, model: nn.Module) -> None:
-        pass
-
-    def accumulate(self, *, sync: bool) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def prepare_empty_backward(self) -> None:
-        pass
-
-    def sync_buffers(self) -> None:
-        pass
-
-    def count_unsynced_gradients(self, parameters: Iterable[torch.Tensor]) -> int:
         return 0
 
     def get_state(self, obj: nn.Module | Optimizer) -> dict[str, Any]:
+        """A `state_dict` whose names are the same under every strategy."""
         return plain_state(obj) if isinstance(obj, nn.Module) else obj.state_dict()
 
     def set_state(self, obj: nn.Module | Optimizer, state: dict[str, Any]) -> None:
@@ -88,12 +59,11 @@ class Single:
         obj.load_state_dict(state)
 
 
-class DDP(Single):
+class DDP(Strategy):
     """Each rank holds a replica of the model, which DistributedDataParallel keeps equal."""
 
     def __init__(self, group: Group, device: torch.device) -> None:
-        super().__init__(device)
-        self._group = group
+        super().__init__(group, device)
         self._wrappers: list[DistributedDataParallel] = []
         self._buffers: list[tuple[nn.Module, str]] = []  # by name, as a module may replace one
 
@@ -151,6 +121,12 @@ class DDP(Single):
         norms = [0.0 if each is None else float(each.abs().float().norm()) for each in gradients]
         by_rank = self._group.all_gather(SyncPoint.BACKWARD, norms)
         return sum(max(each) > 1.001 * min(each) for each in zip(*by_rank, strict=False))
+
+
+def choose_strategy(group: Group, device: torch.device) -> Strategy:
+    # A process group may have one rank, and still hold a DDP model that the user made.
+    in_group = dist.is_available() and dist.is_initialized()
+    return DDP(group, device) if in_group else Strategy(group, device)
 
 
 def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
