@@ -192,6 +192,12 @@ def test_the_kernel_is_used_again_once_a_hook_is_removed():
     assert calls == [network.input]
 
 
+def test_a_parametrised_layer_is_not_fused():
+    network = random_network(hidden=8)
+    add_low_rank_update(network.layers[0])
+    assert not is_fused(network)
+
+
 def test_hooks_on_parameters_and_subclasses_that_keep_forward_stay_fused():
     network, seen = type("Named", (Network,), {})(8), []
     network.input.bias.register_hook(lambda gradient: gradient / 2)
