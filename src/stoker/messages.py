@@ -1,11 +1,16 @@
-"""Parts of error messages that several packages share."""
+"""Parts of errors and warnings that several packages share."""
 
+import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
-from stoker.errors import StokerError
+from stoker.errors import StokerError, StokerWarning
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, StokerWarning, stacklevel=3)
 
 
 def check_version(what: object, found: object, newest: int, error: type[StokerError]) -> None:

@@ -4,7 +4,6 @@ A resume seeks if the stream has a working `state_dict`, and otherwise replays t
 """
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice
@@ -25,7 +24,8 @@ from stoker.data.introspection import (
 from stoker.data.rng import RngSet, derive_seed, seed_random
 from stoker.data.sampler import unshard_nested_samplers, warn_if_sharded
 from stoker.data.workers import inner_loader, needs_inner_loader
-from stoker.errors import CheckpointError, DataError, StokerWarning
+from stoker.errors import CheckpointError, DataError
+from stoker.messages import warn
 
 StreamBatches = Iterator[tuple[Any, dict[str, Any]]]  # each batch with its `resume_info`
 
@@ -113,12 +113,10 @@ class IterableReader:
             is_random = UserCode(self._stream).mentions(*_RANDOM_NAMES)
             if not is_random or working.holds_iterator() or self._passes_trial_seek(epoch):
                 return True
-        warnings.warn(
+        warn(
             f"{self._name} gives other batches after load_state_dict than without a stop, so a "
             "resume will replay the epoch instead. That is exact, but slower. To seek, its "
-            "state_dict must hold its order, its buffers and its RNG states.",
-            StokerWarning,
-            stacklevel=2,
+            "state_dict must hold its order, its buffers and its RNG states."
         )
         return False
 
@@ -194,11 +192,9 @@ class IterableReader:
             evidence = "two workers opened with the same batch"
         else:
             return
-        warnings.warn(
+        warn(
             f"{self._name} would repeat its samples in each of {self._num_workers()} workers: "
-            f"{evidence}. Split it by get_worker_info(), or set num_workers to 0 or 1.",
-            StokerWarning,
-            stacklevel=2,
+            f"{evidence}. Split it by get_worker_info(), or set num_workers to 0 or 1."
         )
 
 

@@ -1,6 +1,5 @@
 """Read a map-style dataset: every rank runs the sampler, and loads only its own batches."""
 
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -21,7 +20,8 @@ from stoker.data.introspection import (
 from stoker.data.rng import RngSet, derive_seed, preserve_rng_state
 from stoker.data.sampler import CHUNK_BATCHES, RepeatableSampler, warn_if_sharded
 from stoker.data.workers import inner_loader, needs_inner_loader
-from stoker.errors import CheckpointError, DataError, StokerWarning
+from stoker.errors import CheckpointError, DataError
+from stoker.messages import warn
 
 FetchTask = tuple[int, int, Any]  # one batch's epoch, seed and sample indices
 
@@ -92,7 +92,7 @@ class MapStyleReader:
         advice = "Draw from the global RNGs, and keep state in its own attributes."
         if split.world_size > 1:
             raise DataError(f"{problem}, so ranks would repeat and miss samples. {advice}")
-        warnings.warn(f"{problem}, so it can't be resumed. {advice}", StokerWarning, stacklevel=2)
+        warn(f"{problem}, so it can't be resumed. {advice}")
 
     def _check_ranks_agree(self, start: LoaderState, split: StepSplit, head: list[Any]) -> None:
         facts = {
@@ -145,7 +145,7 @@ class MapStyleReader:
         try:
             for batch, warning in self._run(iter(next_task, None), seed, start.subclass_pass <= 1):
                 if warning:
-                    warnings.warn(warning, StokerWarning, stacklevel=2)
+                    warn(warning)
                 yield AssignedBatch(batch, *pending.popleft()[1:])
         finally:
             share = iter(())  # breaks a reference cycle that would keep persistent workers alive

@@ -1,12 +1,12 @@
 """Read a loader that gives only this rank's batches, keeping the ranks' step counts equal."""
 
-import warnings
 from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
 from stoker.data.assignment import SINGLE_RANK, AssignedBatch, EpochReader, LoaderState, StepSplit
-from stoker.errors import ConfigError, StokerWarning
+from stoker.errors import ConfigError
+from stoker.messages import warn
 
 
 class PreshardedReader:
@@ -93,10 +93,8 @@ class PreshardedReader:
                 f"{split.world_size} ranks, but it is {split.batches_per_step}."
             )
         if self._fill and not split.in_process_group():
-            warnings.warn(
+            warn(
                 f"{self._name} is presharded, and there is no process group of {split.world_size} "
                 "ranks to ask who has batches left, so no fillers are given. Call "
-                "init_process_group first, or pass fill=False.",
-                StokerWarning,
-                stacklevel=2,
+                "init_process_group first, or pass fill=False."
             )

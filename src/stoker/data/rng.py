@@ -6,7 +6,6 @@ The global RNGs are Python's, NumPy's, torch's on the CPU and, once CUDA is used
 import hashlib
 import os
 import random
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
@@ -17,7 +16,8 @@ import torch
 from numpy.random import mtrand
 
 from stoker.data.introspection import reachable
-from stoker.errors import ConfigError, StokerWarning
+from stoker.errors import ConfigError
+from stoker.messages import warn
 
 _RNG_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
@@ -116,11 +116,9 @@ class RngSet:
         self._scratch = np.random.MT19937(0)
         for path, obj in reachable(*owners, skip=skip):
             if issubclass(type(obj), random.SystemRandom):
-                warnings.warn(
+                warn(
                     f"{type(owners[0]).__name__} uses a SystemRandom, which can't be seeded, so "
-                    "its draws won't repeat after a resume. Use random.Random.",
-                    StokerWarning,
-                    stacklevel=2,
+                    "its draws won't repeat after a resume. Use random.Random."
                 )
             elif issubclass(type(obj), _RNG_TYPES):
                 self._owned[path] = obj

@@ -1,7 +1,6 @@
 """Run the user's sampler repeatably, as one process would, undoing any sharding of its own."""
 
 import copy
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -20,7 +19,8 @@ from stoker.data.introspection import (
     set_single_rank,
 )
 from stoker.data.rng import RngSet, derive_seed, get_rng_state, preserve_rng_state, set_rng_state
-from stoker.errors import DataError, StokerWarning
+from stoker.errors import DataError
+from stoker.messages import warn
 
 CHUNK_BATCHES = 64  # sampled at a time: a sampler may never end, and swapping RNG states is slow
 _MAX_COUNTED = 1 << 18  # items; beyond this a sampler's `len` is trusted
@@ -103,12 +103,10 @@ class RepeatableSampler:
         if self._originals_checksum is None or self._is_from_torch():
             return
         if self._checksum(self._originals()) != self._originals_checksum:
-            warnings.warn(
+            warn(
                 f"{self.name} was changed during an epoch. An epoch's order is fixed when it "
                 "starts, so the change takes effect in the next. Make it on every rank, and again "
-                "after a resume.",
-                StokerWarning,
-                stacklevel=2,
+                "after a resume."
             )
 
     def _copy_and_replay(self, epoch: int) -> None:
@@ -183,11 +181,9 @@ def _snapshot(indices: Any) -> Any:
 def warn_if_sharded(dataset: object, split: StepSplit) -> None:
     """Unlike a sampler's, a dataset's own sharding can't be undone, nor known for sure."""
     if split.world_size > 1 and declared_world_size(dataset) > 1:
-        warnings.warn(
+        warn(
             f"{type(dataset).__name__} has a rank and a world size of its own. If it gives only "
-            "this rank's part, pass presharded=True: sharding it again would drop samples.",
-            StokerWarning,
-            stacklevel=2,
+            "this rank's part, pass presharded=True: sharding it again would drop samples."
         )
 
 

@@ -4,7 +4,6 @@ Its code runs on a working copy, in which `super().__iter__()` gives an inner re
 """
 
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, count, islice, repeat
@@ -19,7 +18,8 @@ from stoker.data.iterable import IterableReader, StreamBatches, assign_stream
 from stoker.data.map_style import MapStyleReader
 from stoker.data.overrides import Override, overrides_internals
 from stoker.data.rng import RngSet, derive_seed
-from stoker.errors import DataError, StokerWarning
+from stoker.errors import DataError
+from stoker.messages import warn
 
 _ParentIter = Callable[[], Iterator[Any]]  # stands in for `super().__iter__`
 
@@ -126,7 +126,7 @@ class SubclassReader:
             yield batch, {}
 
     def _warn(self, problem: str) -> None:
-        warnings.warn(f"{self._name}.__iter__ {problem}", StokerWarning, stacklevel=2)
+        warn(f"{self._name}.__iter__ {problem}")
 
 
 def _run_subclass(

@@ -5,7 +5,6 @@ each is compared with its reference on first use, and the reference is used inst
 can't compile or disagrees.
 """
 
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from importlib import import_module
 
 import torch
 
-from stoker.errors import StokerWarning
+from stoker.messages import warn
 
 _TRITON_DEVICES = ("cuda",)  # ROCm's devices have this type too
 
@@ -55,11 +54,9 @@ class Kernel:
         if (self, device) not in _choices:
             choice = _choices[self, device] = self._choose(device)
             if choice.problem:
-                warnings.warn(
+                warn(
                     f"{self.name} uses plain PyTorch on {device}, which is slower but as correct, "
-                    f"because {choice.problem}.",
-                    StokerWarning,
-                    stacklevel=2,
+                    f"because {choice.problem}."
                 )
         return _choices[self, device]
 
