@@ -29,16 +29,22 @@ def run_in_threads(task: Callable[[int], T], count: int) -> list[T]:
     if count == 1:
         return [task(0)]
     results: dict[int, T] = {}
+    errors: list[BaseException] = []
     waiting = iter(range(count))
 
     def work() -> None:
-        for index in waiting:
-            results[index] = task(index)
+        try:
+            for index in waiting:
+                results[index] = task(index)
+        except BaseException as error:  # an exception can't propagate through C
+            errors.append(error)
 
     if team := _openmp_team():
         team(work)
     else:
         _run_in_pool(work, count)
+    if errors:
+        raise errors[0]
     return [results[index] for index in range(count)]
 
 
@@ -51,40 +57,25 @@ def _openmp_team() -> Team | None:
         return None
     ffi: Any = FFI()
     ffi.cdef("void GOMP_parallel(void (*)(void *), void *, unsigned threads, unsigned flags);")
-
     try:
         runtime = ffi.dlopen(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-        entry = ffi.callback("void(void *)", lambda handle: _catching(*ffi.from_handle(handle)))
+        entry = ffi.callback("void(void *)", lambda handle: ffi.from_handle(handle)())
     except (OSError, MemoryError):  # cffi raises MemoryError if the system forbids callbacks
         return None
     if not hasattr(runtime, "GOMP_parallel"):
         return None
 
     def team(work: Callable[[], None]) -> None:
-        errors: list[BaseException] = []
         # Always the whole team: asking for fewer threads would end the others.
-        runtime.GOMP_parallel(entry, ffi.new_handle((work, errors)), torch.get_num_threads(), 0)
-        if errors:
-            raise errors[0]
+        runtime.GOMP_parallel(entry, ffi.new_handle(work), torch.get_num_threads(), 0)
 
     return team
 
 
-def _catching(work: Callable[[], None], errors: list[BaseException]) -> None:
-    try:
-        work()
-    except BaseException as error:  # an exception can't propagate through C
-        errors.append(error)
-
-
 def _run_in_pool(work: Callable[[], None], count: int) -> None:
     others = [_pool(os.getpid()).submit(work) for _ in range(1, count)]
-    try:
-        work()
-    finally:
-        wait(others)
-    for other in others:
-        other.result()
+    work()
+    wait(others)
 
 
 @cache
