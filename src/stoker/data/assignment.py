@@ -13,6 +13,8 @@ from stoker.errors import DataError
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """The arguments of `shard` that decide which batches a reader gives."""
+
     seed: int
     presharded_rank: int | None  # this rank, if the loader gives only this rank's batches
 
@@ -23,8 +25,8 @@ class LoaderState:
 
     epoch: int
     cursor: int = 0  # batches of the epoch that all ranks together have taken
-    resume_info: Any = None  # from the last of those batches: lets the reader check or seek
-    subclass_pass: int = 0  # from 1 if a subclass is reading: it may make several passes an epoch
+    resume_info: Any = None  # the reader's record of the last of those, to check or seek with
+    subclass_pass: int = 0  # which `super().__iter__()` call of the epoch; 0 without a subclass
 
 
 class AssignedBatch(NamedTuple):

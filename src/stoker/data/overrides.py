@@ -82,7 +82,7 @@ def _is_bookkeeping(statement: ast.stmt) -> bool:
         case ast.If(test, body, orelse):
             return _calls_are_harmless(test) and all(map(_is_bookkeeping, body + orelse))
         case ast.Assign() | ast.AugAssign() | ast.AnnAssign() | ast.Expr(ast.Call()):
-            return _calls_are_harmless(statement) and not _contains([statement], *_JUMPS)
+            return _calls_are_harmless(statement) and not _has_jump(statement)
     return False
 
 
@@ -118,7 +118,7 @@ def _count_yields(statements: list[ast.stmt]) -> int | None:
             case ast.With(_, body):
                 counts = {_count_yields(body)}
             case _:
-                counts = {None if _contains([statement], *_JUMPS) else 0}
+                counts = {None if _has_jump(statement) else 0}
         count = counts.pop()
         if counts or count is None:
             return None
@@ -166,5 +166,5 @@ def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     return (part for node in nodes for part in ast.walk(node))
 
 
-def _contains(nodes: Iterable[ast.AST], *types: type) -> bool:
-    return any(isinstance(node, types) for node in _walk(nodes))
+def _has_jump(statement: ast.stmt) -> bool:
+    return any(isinstance(node, _JUMPS) for node in ast.walk(statement))

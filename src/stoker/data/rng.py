@@ -57,7 +57,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def seed_random(seed: int) -> None:
-    """Seed the global RNGs with the result of `derive_seed`."""
+    """Seed the global RNGs. `seed` must use all 63 bits, as one from `derive_seed` does."""
     random.seed(seed)
     # NumPy and torch run one algorithm from 32 bits: given the same bits they would draw alike.
     np.random.seed(seed >> 31)

@@ -5,9 +5,9 @@ Its code runs on a working copy, in which `super().__iter__()` gives an inner re
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, count, islice, repeat
-from typing import Any, Self
+from typing import Any
 
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -164,20 +164,18 @@ def _replace_parent_iter(loader: DataLoader[Any], parent_iter: _ParentIter) -> N
     own["persistent_workers"] = False  # the inner loader has the workers
 
 
-class _SizedIterator:
+@dataclass(eq=False)
+class _SizedIterator(Iterator[Any]):
     """The result of `super().__iter__()` in the working copy. Like torch's, it has a length."""
 
-    def __init__(self, batches: Iterator[Any], sampler: Any) -> None:
-        self._batches, self._sampler = batches, sampler
-
-    def __iter__(self) -> Self:
-        return self
+    batches: Iterator[Any]
+    sampler: Any
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        return next(self.batches)
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self.sampler)
 
 
 def _attributes_checksum(loader: DataLoader[Any]) -> int:
