@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class View:
-    """One source of tensors, with a prefix and renames."""
+    """One source of tensors, with a prefix and renames. `otherwise` gives a builder several."""
 
     source: WeightFile | Fresh | Zeros
     prefix: str = ""
@@ -202,7 +202,7 @@ class VarBuilder:
 
     def unused(self) -> list[str]:
         """The full stored names that have not been read, through any view of these sources."""
-        return sorted({n for s in self._files() for n in s.names if n not in s.requested})
+        return sorted({n for file in self._files() for n in file.names if n not in file.requested})
 
     def __repr__(self) -> str:
         sources = " or ".join(view.source.label for view in self._views)

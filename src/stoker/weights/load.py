@@ -109,13 +109,13 @@ def _builder_for(source: Loadable) -> VarBuilder:
     return VarBuilder.open(source)
 
 
-def _matcher(patterns: list[str]) -> Callable[[str], object]:
+def _glob_matcher(patterns: list[str]) -> Callable[[str], object]:
     """True for a name that fits one of the glob patterns, or lies under one."""
     globs = [*patterns, *(pattern.rstrip(".") + ".*" for pattern in patterns)]
     return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
 
 
-class _InFile(NamedTuple):
+class _StoredTensor(NamedTuple):
     source: WeightFile
     name: str
 
@@ -130,12 +130,12 @@ class _Loader:
         rename: Callable[[str], str],
         ignore: list[str],
     ) -> None:
-        self._builder, self._rename, self._ignores = builder, rename, _matcher(ignore)
+        self._builder, self._rename, self._ignores = builder, rename, _glob_matcher(ignore)
         self._module = module
         self._files = [(v, v.source) for v in builder._views if isinstance(v.source, WeightFile)]
         self._targets, extra_state = module_tensors(module)
         self._report = LoadReport(" or ".join(view.source.label for view in builder._views))
-        self._found: dict[str, _InFile] = {}
+        self._found: dict[str, _StoredTensor] = {}
         self._ambiguous: dict[str, list[str]] = {}
         self._initial_values = cache(partial(initial_values, module))
         self._problems = [
@@ -180,7 +180,7 @@ class _Loader:
             if name in self._found or name in self._ambiguous:
                 continue
             if key in matching.found:
-                self._found[name] = _InFile(source, scope.stored_name(matching.found[key]))
+                self._found[name] = _StoredTensor(source, scope.stored_name(matching.found[key]))
                 renamed = ["renamed"] if key not in (name, join(view.prefix, name)) else []
                 for reason in renamed + matching.reasons.get(key, []):
                     self._record(reason, name)
@@ -216,13 +216,13 @@ class _Loader:
         request = Request(device, cast.dtype_for(target.tensor.dtype))
         if found := {name: self._found[name] for name in target.names if name in self._found}:
             return self._plan_reading(target, found, request)
-        value = self._without_stored(target)
+        value = self._fallback_value(target)
         if nn.parameter.is_lazy(value):
             return lambda: value
         return lambda: value.to(request.device, request.dtype)
 
     def _plan_reading(
-        self, target: ModuleTensor, found: dict[str, _InFile], request: Request
+        self, target: ModuleTensor, found: dict[str, _StoredTensor], request: Request
     ) -> Callable[[], torch.Tensor]:
         name, first = next(iter(found.items()))
         for stored in dict.fromkeys(found.values()):
@@ -238,7 +238,7 @@ class _Loader:
                 self._record(f"tied to {name}", tied)
         return lambda: first.source.read(first.name, request)
 
-    def _without_stored(self, target: ModuleTensor) -> torch.Tensor:
+    def _fallback_value(self, target: ModuleTensor) -> torch.Tensor:
         """The value for a target that the checkpoint doesn't fill."""
         fallbacks = [v.source for v in self._builder._views if not isinstance(v.source, WeightFile)]
         if ambiguous := [name for name in target.names if name in self._ambiguous]:
@@ -294,11 +294,11 @@ class _Loader:
                     self._report.unused.append(full)
 
 
-def _mismatch(tensor: torch.Tensor, stored: _InFile, tied: _InFile) -> str | None:
+def _mismatch(tensor: torch.Tensor, stored: _StoredTensor, tied: _StoredTensor) -> str | None:
     info = stored.source.info(stored.name)
     if not nn.parameter.is_lazy(tensor) and info.shape != tensor.shape:
         return shape_mismatch(tensor.shape, info.shape)
-    same_kind = _kind(getattr(torch, info.dtype)) == _kind(tensor.dtype)
+    same_kind = _dtype_kind(getattr(torch, info.dtype)) == _dtype_kind(tensor.dtype)
     if isinstance(tensor, nn.Parameter) and not same_kind:
         return f"expected {tensor.dtype}, found {info.dtype}, which a cast would not preserve"
     if stored != tied and not _equal(stored, tied):
@@ -309,12 +309,12 @@ def _mismatch(tensor: torch.Tensor, stored: _InFile, tied: _InFile) -> str | Non
     return None
 
 
-def _kind(dtype: torch.dtype) -> tuple[bool, ...]:
+def _dtype_kind(dtype: torch.dtype) -> tuple[bool, ...]:
     """Integers in place of a floating weight are quantized: without their scales they are wrong."""
     return dtype.is_floating_point, dtype.is_complex, dtype == torch.float4_e2m1fn_x2
 
 
-def _equal(one: _InFile, other: _InFile) -> bool:
+def _equal(one: _StoredTensor, other: _StoredTensor) -> bool:
     first = one.source.read(one.name, Request(CPU))
     second = other.source.read(other.name, Request(CPU, first.dtype))
     return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))

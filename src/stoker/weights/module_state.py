@@ -151,18 +151,20 @@ class _MetaDeviceHook:
         self._threads: list[int] = []  # once for each block that is open
         self._meta_copies = WeakIdKeyDictionary()  # a parameter registered twice stays one
 
-    def enter(self, thread: int) -> None:
+    @contextmanager
+    def active_in(self, thread: int) -> Iterator[None]:
         hook: Callable[..., Any] = self._empty  # torch's annotation lacks the return value
         with self._lock:
             self._handle = self._handle or register_module_parameter_registration_hook(hook)
             self._threads.append(thread)
-
-    def leave(self, thread: int) -> None:
-        with self._lock:
-            self._threads.remove(thread)
-            if self._handle and not self._threads:
-                self._handle.remove()
-                self._handle, self._meta_copies = None, WeakIdKeyDictionary()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._threads.remove(thread)
+                if self._handle and not self._threads:
+                    self._handle.remove()
+                    self._handle, self._meta_copies = None, WeakIdKeyDictionary()
 
     def _empty(self, module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         is_inside = threading.get_ident() in self._threads
@@ -182,12 +184,8 @@ def empty_weights() -> Iterator[None]:
 
     `load_weights` then fills them. Other threads build their modules as usual.
     """
-    thread = threading.get_ident()
-    _META_DEVICE_HOOK.enter(thread)
-    try:
+    with _META_DEVICE_HOOK.active_in(threading.get_ident()):
         yield
-    finally:
-        _META_DEVICE_HOOK.leave(thread)
 
 
 def _parameter_like(parameter: nn.Parameter, data: torch.Tensor) -> nn.Parameter:

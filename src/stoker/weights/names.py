@@ -74,8 +74,8 @@ def fold_numbers(numbers: Sequence[str]) -> str:
 
 def suggest(name: str, names: Collection[str]) -> str:
     """A sentence with the names that are most like `name`, or an empty string."""
-    pairs = _letter_pairs(name)
-    shortlist = heapq.nsmallest(MAX_CANDIDATES, names, key=lambda n: len(pairs ^ _letter_pairs(n)))
+    bigrams = set(pairwise(name))
+    shortlist = heapq.nsmallest(MAX_CANDIDATES, names, lambda n: len(bigrams ^ set(pairwise(n))))
     nearest = difflib.get_close_matches(name, shortlist, n=MAX_CANDIDATES, cutoff=0.4)
     numbers = re.findall(r"\d+", name)
     nearest = sorted(nearest, key=lambda other: re.findall(r"\d+", other) != numbers)[:3]
@@ -88,10 +88,6 @@ def shape_mismatch(expected: Sequence[int], found: Sequence[int]) -> str:
     if list(expected) in (swapped, list(reversed(found))):
         return f"{message}, which is its transpose"
     return message
-
-
-def _letter_pairs(name: str) -> set[tuple[str, str]]:
-    return set(pairwise(name))
 
 
 class _Prefix(NamedTuple):

@@ -24,33 +24,29 @@ _NUMERIC_KINDS = "biufc"
 class TorchFile(BackendFile):
     def __init__(self, path: Path) -> None:
         self._opened = OpenFile(path)
-        super().__init__(str(path), _pickled_tensors(path))
+        content = _unpickle(path)
+        if not (tensors := tensors_in(content, str(path))):
+            raise WeightsError(
+                f"{path}: expected a dictionary of tensors, found a {type(content).__name__} "
+                "with none. Save the model's state_dict()."
+            )
+        super().__init__(str(path), tensors)
 
     def read(self, name: str, request: Request) -> torch.Tensor:
         self._opened.require_unchanged()  # torch.save writes in place
         return super().read(name, request)
 
 
-def _pickled_tensors(path: Path) -> dict[str, torch.Tensor]:
+def _unpickle(path: Path) -> object:
     try:
         with warnings.catch_warnings(action="ignore"):  # about pickle protocols and TorchScript
-            content = _unpickle(path)
+            # Only a path can be mapped, but torch trusts a path's suffix over its content.
+            if zipfile.is_zipfile(path) and path.suffix != ".safetensors":
+                return torch.load(path, "cpu", weights_only=True, mmap=True)
+            with path.open("rb") as file:
+                return torch.load(file, "cpu", weights_only=True, mmap=False)
     except Exception as error:  # a damaged pickle can raise anything
         raise WeightsError(_explain_pickle(path, error)) from None
-    if not (tensors := tensors_in(content, str(path))):
-        raise WeightsError(
-            f"{path}: expected a dictionary of tensors, found a {type(content).__name__} "
-            "with none. Save the model's state_dict()."
-        )
-    return tensors
-
-
-def _unpickle(path: Path) -> object:
-    # Only a path can be mapped, but torch trusts a path's suffix over its content.
-    if zipfile.is_zipfile(path) and path.suffix != ".safetensors":
-        return torch.load(path, "cpu", weights_only=True, mmap=True)
-    with path.open("rb") as file:
-        return torch.load(file, "cpu", weights_only=True, mmap=False)
 
 
 def _explain_pickle(path: Path, error: Exception) -> str:
@@ -95,9 +91,7 @@ def tensors_in(content: object, where: str) -> dict[str, torch.Tensor]:
 
 
 def _flatten(content: object, where: str) -> Iterator[tuple[str, object]]:
-    level: list[tuple[str, Mapping[object, object]]] = []
-    if isinstance(content, Mapping):
-        level.append(("", content))
+    level = [("", content)] if isinstance(content, Mapping) else []
     # A pickle's dictionaries can hold themselves, or each other many times over.
     budget = limits.PICKLE_ENTRIES
     for _ in range(limits.PICKLE_DEPTH):

@@ -98,7 +98,7 @@ def format_of(path: Path) -> Literal["safetensors", "torch", "npz"]:
             raise WeightsError(f"{path} is not an ordinary file. Save the weights to one first.")
         with path.open("rb") as file:
             start = file.read(SNIFF_BYTES)
-        if is_zip(start):
+        if _is_zip(start):
             return "npz" if _holds_arrays(path) else "torch"
     if start.startswith(_PICKLE_STARTS) and not _is_safetensors(start):
         return "torch"
@@ -116,7 +116,7 @@ def check_signature(start: bytes, where: str) -> None:
             raise WeightsError(f"{where} {explanation}")
 
 
-def is_zip(start: bytes) -> bool:
+def _is_zip(start: bytes) -> bool:
     return start.startswith(_ZIP_MAGIC) and not _is_safetensors(start)
 
 
@@ -138,12 +138,24 @@ def _holds_arrays(path: Path) -> bool:
 
 def read_header(file: BinaryIO, where: str) -> Header:
     size = os.fstat(file.fileno()).st_size
-    length = header_length(file.read(SNIFF_BYTES), size, where)
+    length = _header_length(file.read(SNIFF_BYTES), size, where)
     file.seek(LENGTH_BYTES)
-    return parse_header(file.read(length), size, where)
+    return _parse_header(file.read(length), size, where)
 
 
-def header_length(start: bytes, size: int, where: str) -> int:
+def buffer_header(data: memoryview, where: str) -> Header:
+    start = bytes(data[:SNIFF_BYTES])
+    check_signature(start, where)
+    if _is_zip(start):
+        raise WeightsError(
+            f"Expected safetensors in {where}, found a zip archive, as torch.save and "
+            "numpy.savez write. Put it in a file, and use VarBuilder.open."
+        )
+    text = data[LENGTH_BYTES:][: _header_length(start, len(data), where)]
+    return _parse_header(bytes(text), len(data), where)
+
+
+def _header_length(start: bytes, size: int, where: str) -> int:
     """The header's length, from the first bytes of a file of `size` bytes."""
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
     if size < LENGTH_BYTES:
@@ -167,7 +179,7 @@ def header_length(start: bytes, size: int, where: str) -> int:
     return length
 
 
-def parse_header(text: bytes, size: int, where: str) -> Header:
+def _parse_header(text: bytes, size: int, where: str) -> Header:
     """Check that the header describes exactly a file of `size` bytes."""
     fields = parse_object(text, f"{where}: its header")
     metadata = string_map(fields.pop(METADATA, None) or {}, f"{where}: its {METADATA}")

@@ -14,18 +14,7 @@ from pathlib import Path
 import torch
 
 from stoker.errors import WeightsError
-from stoker.weights.files.header import (
-    LENGTH_BYTES,
-    SNIFF_BYTES,
-    Header,
-    TensorInfo,
-    check_signature,
-    header_length,
-    is_zip,
-    parse_header,
-    read_errors,
-    read_header,
-)
+from stoker.weights.files.header import Header, TensorInfo, buffer_header, read_errors, read_header
 from stoker.weights.files.weight_file import OpenFile, Request, WeightFile
 
 WINDOW_BYTES = 8 << 20
@@ -79,19 +68,10 @@ class _Safetensors(WeightFile):
 
 class SafetensorsBuffer(_Safetensors):
     def __init__(self, buffer: memoryview) -> None:
-        label = "the buffer"
         if not buffer.c_contiguous:
             raise WeightsError("Expected a contiguous buffer, found a strided one. Copy it first.")
-        self._bytes = data = buffer.cast("B")
-        start = bytes(data[:SNIFF_BYTES])
-        check_signature(start, label)
-        if is_zip(start):
-            raise WeightsError(
-                "Expected safetensors in the buffer, found a zip archive, as torch.save and "
-                "numpy.savez write. Put it in a file, and use VarBuilder.open."
-            )
-        text = data[LENGTH_BYTES:][: header_length(start, len(data), label)]
-        super().__init__(label, parse_header(bytes(text), len(data), label))
+        self._bytes = buffer.cast("B")
+        super().__init__("the buffer", buffer_header(self._bytes, "the buffer"))
 
     def _window(self, start: int, length: int) -> torch.Tensor:
         # torch has no read-only tensors, and warns of a view of a read-only buffer.
