@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,50 +14,42 @@ TILE = 8  # blocks for each program: with four warps, a thread takes 16 elements
 MAX_LOAD_BYTES = 16  # a GPU's widest load
 
 
-class _Variant(NamedTuple):
-    """The compile-time arguments of the kernel."""
-
-    weight_type: torch.dtype
-    gradient_type: torch.dtype
-    is_8bit: bool
-    alignment: int
-
-
 def step(updates: Sequence[Update]) -> None:
     """Step contiguous updates, none empty and all on one device, without synchronising."""
-    variants: defaultdict[_Variant, list[Update]] = defaultdict(list)
+    variants = defaultdict(list)  # by the kernel's compile-time arguments
     for update in updates:
-        variants[_variant_of(update)].append(update)
-    for variant, group in variants.items():
-        _launch(variant, group)
+        dtypes = update.weights.dtype, update.gradient.dtype
+        variants[dtypes, moments.is_8bit(update.moments), _alignment(update)].append(update)
+    for group in variants.values():
+        _launch(group)
 
 
-def _variant_of(update: Update) -> _Variant:
+def _alignment(update: Update) -> int:
     weights, gradient, (m, v, *_) = update.weights, update.gradient, update.moments
     bits = weights.numel() | weights.data_ptr() | gradient.data_ptr() | m.data_ptr() | v.data_ptr()
-    alignment = 1 if bits % MAX_LOAD_BYTES else MAX_LOAD_BYTES
-    return _Variant(weights.dtype, gradient.dtype, moments.is_8bit(update.moments), alignment)
+    return 1 if bits % MAX_LOAD_BYTES else MAX_LOAD_BYTES
 
 
-def _launch(variant: _Variant, updates: Sequence[Update]) -> None:
+def _launch(updates: Sequence[Update]) -> None:
     import triton.language as tl
 
     from stoker.optim.triton_kernel import adamw_step
 
     types = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+    first = updates[0]
     records, blocks = pack(updates, align=TILE)
     table = torch.frombuffer(records, dtype=torch.int64)
-    with torch.cuda.device_of(updates[0].weights):
-        if updates[0].weights.is_cuda:  # Triton's interpreter takes CPU tensors
+    with torch.cuda.device_of(first.weights):
+        if first.weights.is_cuda:  # Triton's interpreter takes CPU tensors
             # torch keeps pinned memory out of use until the copy from it has ended.
-            table = table.pin_memory().to(updates[0].weights.device, non_blocking=True)
+            table = table.pin_memory().to(first.weights.device, non_blocking=True)
         adamw_step[(blocks // TILE,)](
             table,
             len(updates),
-            WEIGHT_TYPE=types[variant.weight_type],
-            GRADIENT_TYPE=types[variant.gradient_type],
-            IS_8BIT=variant.is_8bit,
-            ALIGNMENT=variant.alignment,
+            WEIGHT_TYPE=types[first.weights.dtype],
+            GRADIENT_TYPE=types[first.gradient.dtype],
+            IS_8BIT=moments.is_8bit(first.moments),
+            ALIGNMENT=_alignment(first),
             TILE=TILE,
         )
 
