@@ -27,12 +27,13 @@ def read_layers(name: str | os.PathLike[str], overrides: Iterable[str]) -> Setti
             f"{name}: no such config file. The bundled configs are {', '.join(bundled_configs())}."
         )
     reader = YamlReader()
-    layers = list(_FileLayers(reader).layers(path, ()))
+    layers = list(_file_layers((path,), reader))
     root = replace(layers[-1], value={})
-    for layer in layers:
+    for priority, layer in enumerate(layers):
+        layer.origin.priority = priority
         root = _merge(root, layer)
-    for override in overrides:
-        names, value = _parse_override(override, reader)
+    for priority, override in enumerate(overrides, len(layers)):
+        names, value = _parse_override(override, priority, reader)
         root = _apply(root, names, value, ())
     return root
 
@@ -59,34 +60,25 @@ def _find(name: str, folder: Path) -> Path | None:
     return bundled_configs().get(name)
 
 
-class _FileLayers:
-    def __init__(self, reader: YamlReader) -> None:
-        self._reader = reader
-        self._opened = 0
+def _file_layers(chain: tuple[Path, ...], reader: YamlReader) -> Iterator[Setting]:
+    """The layers of a file's `defaults`, in order, and then its own settings.
 
-    def layers(self, path: Path, parents: tuple[Path, ...]) -> Iterator[Setting]:
-        """The layers of the file's `defaults`, in order, and then its own settings."""
-        own = self._reader.read_file(path)
-        if not isinstance(own.value, dict):
-            raise own.error(f"expected `key: value` lines, found {own.show()}.")
-        chain = (*parents, path)
-        for entry, name in _default_names(own.value.get("defaults")):
-            yield from self.layers(self._follow(entry, name, chain), chain)
-        own.origin.priority = next(self._reader.priorities)
-        yield own.without("defaults")
-
-    def _follow(self, entry: Setting, name: str, chain: tuple[Path, ...]) -> Path:
-        folder = chain[-1].parent
+    The file is the last of `chain`, and each of the others names the next in its `defaults`.
+    """
+    own, folder = reader.read_file(chain[-1]), chain[-1].parent
+    if not isinstance(own.value, dict):
+        raise own.error(f"expected `key: value` lines, found {own.show()}.")
+    for entry, name in _default_names(own.value.get("defaults")):
         path = _find(name, folder)
         if path is None:
             raise entry.error(f"defaults: there is no file {folder / shorten(name)}.")
         if any(path.samefile(parent) for parent in chain):
             cycle = " -> ".join(map(str, (*chain, path)))
             raise entry.error(f"defaults form a cycle: {cycle}. Remove one of its links.")
-        self._opened += 1
-        if self._opened > limits.CONFIG_FILES:
+        if reader.files_read > limits.CONFIG_FILES:
             raise entry.error(f"defaults may bring in at most {limits.CONFIG_FILES} files.")
-        return path
+        yield from _file_layers((*chain, path), reader)
+    yield own.without("defaults")
 
 
 def _default_names(defaults: Setting | None) -> Iterator[tuple[Setting, str]]:
@@ -118,9 +110,10 @@ def _merge(old: Setting | None, new: Setting) -> Setting:
     return replace(old, value=merged)
 
 
-def _parse_override(override: str, reader: YamlReader) -> tuple[list[str], Setting]:
-    origin = Origin(f"override {shorten(override)}", Path.cwd(), is_override=True)
-    origin.priority = next(reader.priorities)
+def _parse_override(override: str, priority: int, reader: YamlReader) -> tuple[list[str], Setting]:
+    origin = Origin(
+        f"override {shorten(override)}", Path.cwd(), is_override=True, priority=priority
+    )
     key, equals, text = (part.strip() for part in override.partition("="))
     names = key.split(".")
     if not equals or not all(names):

@@ -121,8 +121,7 @@ class OptimSettings(Section):
         "cosine", description="How the learning rate falls after the warm-up."
     )
     warmup: Annotated[NonNegativeFloat, Adjustable] = Field(
-        0,
-        description="Steps of the warm-up to `lr`. Below 1, a fraction of the run.",
+        0, description="Steps of the warm-up to `lr`. Below 1, a fraction of the run."
     )
     final_lr: Annotated[NonNegativeFloat, Adjustable] = Field(
         0.0, description="The last learning rate of `linear` and `cosine`, and the floor of `step`."

@@ -220,17 +220,22 @@ class JsonSchema:
         if str(form.get("format")).endswith("path"):
             return ["a path"]
         if form.get("type") == "array":
-            low, high = form.get("minItems"), form.get("maxItems")
-            size = f"{low} to {high}" if low and high and low != high else low and high
-            size = size or (low and f"{low} or more") or (high and f"up to {high}")
-            items = [(*keys, index) for index in range(len(form.get("prefixItems", [None])))]
-            is_nested = any(f.get("type") == "array" for item in items for f in self.forms(item))
-            each = "" if is_nested else " or ".join(dict.fromkeys(map(self.describe, items)))
-            return ["a list" + (f" of {size}" if size else "") + (f", each {each}" if each else "")]
+            return [self._describe_list(form, keys)]
         if form.get("type") not in _TYPE_NAMES:
             return []
         rules = [f"{words} {_number(form[key])}" for key, words in _BOUNDS.items() if key in form]
         return [_TYPE_NAMES[form["type"]] + (f" ({', '.join(rules)})" if rules else "")]
+
+    def _describe_list(self, form: dict[str, Any], keys: Keys) -> str:
+        low, high = form.get("minItems"), form.get("maxItems")
+        if low and high:
+            size = f" of {low}" if low == high else f" of {low} to {high}"
+        else:
+            size = f" of {low} or more" if low else f" of up to {high}" if high else ""
+        items = [(*keys, index) for index in range(len(form.get("prefixItems", [None])))]
+        is_nested = any(f.get("type") == "array" for item in items for f in self.forms(item))
+        each = "" if is_nested else " or ".join(dict.fromkeys(map(self.describe, items)))
+        return f"a list{size}, each {each}" if each else f"a list{size}"
 
 
 def _number(value: float) -> str:

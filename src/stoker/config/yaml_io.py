@@ -5,7 +5,6 @@ The tree is built from the parser's events. `yaml.load` forgets lines, takes `1e
 depth can be checked against the limits.
 """
 
-import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -121,10 +120,10 @@ class YamlReader:
     """Reads the files and overrides of one config, and applies the limits to their total."""
 
     def __init__(self) -> None:
-        self.priorities = itertools.count()
-        self._bytes = self._values = 0
+        self.files_read = self._bytes = self._values = 0
 
     def read_file(self, path: Path) -> Setting:
+        self.files_read += 1
         origin = Origin(str(path), path.absolute().parent)
         lines = []
         try:
