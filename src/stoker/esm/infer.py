@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +26,7 @@ from stoker.esm.model.esm2 import Trunk
 from stoker.esm.model.packing import Packed, default_batch_tokens, map_in_batches, within_budget
 from stoker.esm.model.predictor import Predictor, regression_values
 from stoker.esm.writers import Results, Rows, write_embeddings, write_table
+from stoker.run.folder import RunFolder
 from stoker.run.run import Run
 from stoker.terminal import Progress, say
 from stoker.weights import VarBuilder
@@ -83,13 +83,8 @@ def predict(proteins: ProteinFile, output: Path, folder: Path, resources: Resour
     with open_job(output, resources.device) as run:
         predictor = Predictor.load(folder, run.device, resources.dtype)
         task = predictor.config.task
-
-        def rows_of(batch: Packed) -> Tensor:
-            outputs: Tensor = predictor(batch)
-            return outputs[:, None]
-
         parts = Parts(run, proteins, predictor, "predictions")
-        parts.compute(rows_of, resources.batch_tokens, "Predicting")
+        parts.compute(lambda batch: predictor(batch)[:, None], resources.batch_tokens, "Predicting")
         if run.rank == 0:
             header = ["id", "prediction", *(f"p({name})" for name in task.classes)]
             with staged(run, output) as path:
@@ -111,7 +106,7 @@ def _predictions(results: Results, task: Task) -> Iterator[Sequence[object]]:
 def open_job(output: Path, device: str) -> Iterator[Run]:
     """A run in a folder beside `output`. The folder stays only if it holds unfinished work."""
     folder = output.with_name(f"{output.name}.parts")
-    if folder.exists() and not (folder / ".lock").exists() and any(folder.glob("*")):
+    if folder.exists() and not RunFolder(folder).lock_file.exists() and any(folder.glob("*")):
         raise ConfigError(f"{folder} is in the way of the work on {output}. Move it.")
     # The ranks synchronise only at the end, which they may reach hours apart.
     run = Run(folder, device=device, timeout=1e6)
@@ -137,11 +132,6 @@ def staged(run: Run, output: Path) -> Iterator[Path]:
         shutil.move(path, partial)
 
 
-class _Part(NamedTuple):
-    path: Path
-    proteins: list[Protein]
-
-
 class Parts:
     """The saved parts of one job. A change to what is hashed discards users' unfinished work."""
 
@@ -162,10 +152,11 @@ class Parts:
         # Missing parts are assigned round-robin, so all ranks must use rank 0's list.
         found = run.dir.glob("*.npz") if run.rank == 0 else ()
         earlier = set(run.gather([path.name for path in found if _is_intact(path)]))
-        done = self._residues_in(earlier)
+        saved = (group for path, group in self._plan() if path.name in earlier) if earlier else ()
+        done = sum(len(protein.sequence) for group in saved for protein in group)
         if done:
             run.print(f"Resuming: {done / proteins.residues:.0%} was done before.")
-        missing = (part for part in self._plan() if part.path.name not in earlier)
+        missing = ((path, group) for path, group in self._plan() if path.name not in earlier)
         show = run.rank == 0
         with Progress(title, proteins.residues, "residues", completed=done, show=show) as progress:
             for index, (path, group) in enumerate(missing):
@@ -183,17 +174,13 @@ class Parts:
             with np.load(path) as part:
                 yield from zip(group, np.split(part["rows"], part["ends"][:-1]), strict=True)
 
-    def _plan(self) -> Iterator[_Part]:
-        """The parts don't depend on the batch size, which may have to shrink for a resume."""
+    def _plan(self) -> Iterator[tuple[Path, list[Protein]]]:
+        """Each part's file and proteins: the same for any batch size, which a resume may shrink."""
         budget = _BATCHES_IN_PART * default_batch_tokens(self._run.device)
         for group in within_budget(self._proteins, lambda each: len(each.sequence) + 2, budget):
             content = self._hash.copy()
             content.update(" ".join(protein.sequence for protein in group).encode())
-            yield _Part(self._run.dir / f"{content.hexdigest()[:32]}.npz", group)
-
-    def _residues_in(self, names: set[str]) -> int:
-        parts = (part for part in self._plan() if part.path.name in names) if names else ()
-        return sum(len(protein.sequence) for part in parts for protein in part.proteins)
+            yield self._run.dir / f"{content.hexdigest()[:32]}.npz", group
 
 
 def _save(path: Path, results: list[Tensor]) -> None:

@@ -33,7 +33,7 @@ _SPLIT_WORDS = {
 }
 _UNIPROT = re.compile(r"(?:sp|tr)\|([^|]+)\|([^|]+)")
 
-_Found = tuple[Protein, InputFile]
+_Found = tuple[Protein, InputFile]  # with the table or FASTA file that has the sequence
 
 
 class Sample(NamedTuple):
@@ -62,12 +62,6 @@ class Dataset:
             )
 
 
-class _JoinedRow(NamedTuple):
-    row: TableRow
-    protein: Protein
-    source: InputFile  # the table or FASTA file that has the sequence
-
-
 @dataclass
 class _LabelledRow:
     protein: Protein
@@ -90,7 +84,7 @@ def load_dataset(settings: EsmData, seed: int) -> Dataset:
     if all(entry.split != "train" for entry in entries):
         raise DataError(f"{files[0].path}: no row is left to train on. Check the splits.")
     classes, targets = read_labels([entry.label for entry in entries], settings.task)
-    _note_leaks_and_new_classes(entries, targets if classes else None)
+    _note_leaks_and_new_classes(entries, targets, bool(classes))
     for file in files:
         file.warn()
 
@@ -121,7 +115,7 @@ def _read_entries(
     named = settings.named_columns()
     if not by_column:
         named.pop("split", None)
-    for row, whole, source in _labelled_proteins(table, fastas, named):
+    for row, (whole, source) in _labelled_proteins(table, fastas, named):
         protein = fit_length(whole, settings.max_residues, settings.long, source)
         protein = protein._replace(id=row.id, line=row.line)
         entries.append(
@@ -135,35 +129,31 @@ def _read_entries(
     if not entries:
         table.warn()
         raise DataError(f"{table.path}: expected rows with a sequence and a label, found none.")
-    list(note_duplicates((entry.protein for entry in entries), table))
+    list(note_duplicates((entry.protein for entry in entries), table))  # notes only when iterated
     return entries
 
 
 def _labelled_proteins(
     table: InputFile, fastas: list[InputFile], named: Mapping[str, str]
-) -> list[_JoinedRow]:
+) -> list[tuple[TableRow, _Found]]:
+    """The rows that have a label and a protein. With `fastas`, the protein is found by its id."""
     rows = []
     for row in read_table(table, named, labelled=True, by_id=bool(fastas)):
         if row.label:
             rows.append(row)
         else:
             table.note(row.line, "rows with no label were left out.", row.id)
-    if fastas:
-        return _join_by_id(rows, table, fastas)
-    return [_JoinedRow(row, protein, table) for row in rows if (protein := row.protein(table))]
-
-
-def _join_by_id(rows: list[TableRow], table: InputFile, files: list[InputFile]) -> list[_JoinedRow]:
-    """Pair each row with its protein in the FASTA `files`. A row without one is left out."""
-    matches = _find_records({_normalized_id(row.id).casefold() for row in rows}, files)
+    if not fastas:
+        return [(row, (protein, table)) for row in rows if (protein := row.protein(table))]
+    matches = _find_records({_normalized_id(row.id).casefold() for row in rows}, fastas)
     found = []
     for row in rows:
         if match := _unique_match(row, matches, table):
-            found.append(_JoinedRow(row, *match))
+            found.append((row, match))
         else:
             table.note(row.line, "rows whose id is not in data.sequences were left out.", row.id)
     if rows and not found:
-        raise _no_match_error(rows[0], table, files[0])
+        raise _no_match_error(rows[0], table, fastas[0])
     return found
 
 
@@ -292,16 +282,16 @@ def _split_at_random(entries: list[_LabelledRow], settings: EsmData, seed: int) 
         entry.split = drawn.get(entry.protein.sequence, "train")
 
 
-def _note_leaks_and_new_classes(entries: list[_LabelledRow], classes: list[float] | None) -> None:
-    trained = {entry.protein.sequence for entry in entries if entry.split == "train"}
-    targets = classes or [0] * len(entries)
-    learned = {
-        target for entry, target in zip(entries, targets, strict=True) if entry.split == "train"
-    }
-    for entry, target in zip(entries, targets, strict=True):
+def _note_leaks_and_new_classes(
+    entries: list[_LabelledRow], targets: list[float], has_classes: bool
+) -> None:
+    pairs = list(zip(entries, targets, strict=True))
+    trained_sequences = {entry.protein.sequence for entry in entries if entry.split == "train"}
+    trained_targets = {target for entry, target in pairs if entry.split == "train"}
+    for entry, target in pairs:
         label = entry.label
-        if entry.split != "train" and entry.protein.sequence in trained:
+        if entry.split != "train" and entry.protein.sequence in trained_sequences:
             warning = "held-out sequences are in the training rows too, which inflates the score."
             label.file.note(label.line, warning, entry.protein.id)
-        if classes and target not in learned:
+        if has_classes and target not in trained_targets:
             label.file.note(label.line, "no training row has this class.", label.text)

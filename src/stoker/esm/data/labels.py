@@ -139,7 +139,7 @@ def _numbers(labels: Sequence[Label], readings: Sequence[dict[str, float]]) -> l
 
 def _number(label: Label, values: dict[str, float], marks: set[str]) -> float:
     """`marks` are the decimal marks that the file's other labels are sure to use."""
-    text = shorten(label.text)
+    text = shorten(label.text, 40)
     if not values:
         raise label.file.error(
             label.line,

@@ -21,7 +21,7 @@ LongPolicy = Literal["window", "cut", "refuse"]  # for a sequence longer than th
 _COMMENT = (";", "#")
 _MAX_LINES_SHOWN = 5
 _BLANK = re.compile(r"[\s\u200b\ufeff]+")
-_NO_LETTER = re.compile(r"[^A-Za-z.*?-]")
+_NOT_A_LETTER = re.compile(r"[^A-Za-z.*?-]")
 _GAP = re.compile(r"[.-]")
 _UNKNOWN = re.compile(f"[^{RESIDUES}.-]")
 _MIN_DNA_LENGTH = 12  # a shorter run of A, C, G, T and N could well be a peptide
@@ -63,9 +63,7 @@ class FastaRecord(NamedTuple):
     id: str  # the first word of the header
     header: str
     line: int
-    pieces: Iterator[
-        tuple[int, str]
-    ]  # the sequence's numbered lines; valid until the next record is read
+    pieces: Iterator[tuple[int, str]]  # its numbered lines, valid until the next record is read
 
 
 def first_line(path: Path) -> tuple[int, str]:
@@ -133,9 +131,8 @@ def make_protein(
     if not sequence:
         file.note(line, "empty sequences were left out.", name)
         return None
-    if len(sequence) >= _MIN_DNA_LENGTH and sum(map(sequence.count, "ACGTUN")) > 0.95 * len(
-        sequence
-    ):
+    nucleotides = sum(map(sequence.count, "ACGTUN"))
+    if len(sequence) >= _MIN_DNA_LENGTH and nucleotides > 0.95 * len(sequence):
         warning = "this looks like DNA or RNA, but was read as protein. If it is, translate it."
         file.note(line, warning, name)
     return Protein(name, sequence, line)
@@ -147,7 +144,7 @@ def _letters_of(
     lines, length = [], 0
     for number, piece in pieces:
         text = _BLANK.sub("", piece)
-        if odd := _NO_LETTER.search(text):
+        if odd := _NOT_A_LETTER.search(text):
             raise file.error(
                 number,
                 f"expected amino-acid letters for {shorten(name)}, found {odd[0]!r} in "

@@ -79,7 +79,7 @@ def _no_header_error(path: Path, top: list[tuple[int, str]], role: str, wanted: 
         advice = "Give a FASTA file as data.sequences, and a table of ids and labels here."
     elif role == "sequence":
         advice += " If the sequences are in a FASTA file, give that as data.sequences."
-    found = repr(shorten(first, 80)) if first else "nothing"
+    found = repr(shorten(first)) if first else "nothing"
     return DataError(
         f"{path}: expected a table with a column headed {wanted!r}, found {found}. {advice}"
     )

@@ -107,8 +107,8 @@ def published_name(name: str) -> str | None:
 
 def find_model(name: str | os.PathLike[str]) -> tuple[str | Path, Architecture]:
     """The folder or Hub id that has the weights, and their architecture. A folder comes first."""
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111, Path's raises for an unknown user
-    if os.path.isfile(folder / CONFIG_NAME):  # noqa: PTH113, Path's raises for a long name
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111, Path.expanduser raises on ~draft
+    if os.path.isfile(folder / CONFIG_NAME):  # noqa: PTH113, Path.is_file raises on a long name
         return folder, read_architecture(folder / CONFIG_NAME)
     if isinstance(name, str) and (published := published_name(name)):
         return f"facebook/{published}", MODELS[published]

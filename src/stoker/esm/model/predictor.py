@@ -8,12 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.esm.data.labels import Task
-from stoker.esm.model.architecture import (
-    CONFIG_NAME,
-    Architecture,
-    config_of,
-    read_architecture,
-)
+from stoker.esm.model.architecture import CONFIG_NAME, Architecture, config_of, read_architecture
 from stoker.esm.model.esm2 import Trunk
 from stoker.esm.model.packing import Packed
 from stoker.esm.model.predictor_config import PredictorConfig, read_predictor_config

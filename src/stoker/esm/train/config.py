@@ -30,7 +30,7 @@ def _resolve_model(name: object) -> object:
         return name
     start = name.folder if isinstance(name, ConfigText) else Path()
     folder = os.path.normpath(start.absolute() / os.path.expanduser(name))  # noqa: PTH111
-    if os.path.isfile(f"{folder}/{CONFIG_NAME}"):  # noqa: PTH113, Path's raises for a long name
+    if os.path.isfile(f"{folder}/{CONFIG_NAME}"):  # noqa: PTH113, Path.is_file can raise
         return folder
     return published_name(name) or name
 
@@ -41,67 +41,57 @@ _Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 class IdFiles(Section):
     train: InputPath | None = Field(
-        default=None,
-        description="A text file of the ids to train on. By default, all the other rows.",
+        None, description="A text file of the ids to train on. By default, all the other rows."
     )
-    validation: InputPath | None = Field(
-        default=None, description="A text file of the ids to validate on."
-    )
-    test: InputPath | None = Field(default=None, description="A text file of the ids to test on.")
+    validation: InputPath | None = Field(None, description="A text file of the ids to validate on.")
+    test: InputPath | None = Field(None, description="A text file of the ids to test on.")
 
 
 class EsmData(Section):
     train: _Files = Field(description="A CSV or TSV of sequences and labels, or a list of them.")
     sequences: _Files | None = Field(
-        default=None,
+        None,
         description="FASTA files in which each row's sequence is found by its id. The tables then "
         "need only ids and labels.",
     )
     validation: _Fraction | _Files = Field(
-        default=0.1,
+        0.1,
         description="Tables, or the fraction of the training rows that is drawn at random when "
         "neither a `set` or `split` column nor `ids` names any. These rows choose the best model.",
     )
     test: _Fraction | _Files = Field(
-        default=0.0,
-        description="The same for the rows on which the best model is scored at the end.",
+        0.0, description="The same for the rows on which the best model is scored at the end."
     )
     ids: IdFiles = Field(
         default_factory=IdFiles, description="Splits from lists of ids, in place of a column."
     )
     sequence_column: str | None = Field(
-        default=None, description="The sequences' header, if not `sequence` or `seq`."
+        None, description="The sequences' header, if not `sequence` or `seq`."
     )
     label_column: str | None = Field(
-        default=None, description="The labels' header, if not `label` or `target`."
+        None, description="The labels' header, if not `label` or `target`."
     )
-    id_column: str | None = Field(
-        default=None, description="The ids' header, if not `id` or `accession`."
-    )
+    id_column: str | None = Field(None, description="The ids' header, if not `id` or `accession`.")
     split_column: str | None = Field(
-        default=None, description="The splits' header, if not `set` or `split`."
+        None, description="The splits' header, if not `set` or `split`."
     )
     task: Literal["auto", "classification", "regression"] = Field(
-        default="auto",
-        description="`auto` takes text, or up to 10 different whole numbers, for classes.",
+        "auto", description="`auto` takes text, or up to 10 different whole numbers, for classes."
     )
     max_residues: int = Field(
-        default=CONTEXT,
-        ge=4,
-        le=CONTEXT,
-        description="The most residues that the model sees at once.",
+        CONTEXT, ge=4, le=CONTEXT, description="The most residues that the model sees at once."
     )
     long: LongPolicy = Field(
-        default="window", description="What to do with a sequence past `max_residues`."
+        "window", description="What to do with a sequence past `max_residues`."
     )
     batch_size: int = Field(
-        default=16,
+        16,
         ge=1,
         le=limits.BATCH_SIZE,
         description="Sequences in a step, on all processes together.",
     )
     batches_per_step: PositiveInt = Field(
-        default=4,
+        4,
         description="The batches that a step is cut into. More need less memory, and let more "
         "processes share the work.",
     )
@@ -124,28 +114,27 @@ class EsmData(Section):
 
 class EsmModel(Section):
     name: Annotated[str, BeforeValidator(_resolve_model)] = Field(
-        default=DEFAULT_MODEL,
+        DEFAULT_MODEL,
         validate_default=True,
         description="A size (8M, 35M, 150M, 650M, 3B or 15B), a Hub id or a folder.",
     )
     tune: Literal["head", "all"] | PositiveInt = Field(
-        default=2, description="Train the `head` alone, this many last layers too, or `all`."
+        2, description="Train the `head` alone, this many last layers too, or `all`."
     )
 
 
 class EsmOptim(OptimSettings):
     lr: Annotated[PositiveFloat, Adjustable] = Field(
-        default=1e-4, description="The peak learning rate of the pretrained layers."
+        1e-4, description="The peak learning rate of the pretrained layers."
     )
     head_lr_scale: Annotated[PositiveFloat, Adjustable] = Field(
-        default=30.0,
-        description="The head starts from zero, so its learning rate is this many times `lr`.",
+        30.0, description="The head starts from zero, so its learning rate is this many times `lr`."
     )
 
 
 class EsmTrain(TrainSettings):
     validate_every: Annotated[PositiveInt | None, Adjustable] = Field(
-        default=None, description="Steps between validations. By default, an epoch."
+        None, description="Steps between validations. By default, an epoch."
     )
 
 

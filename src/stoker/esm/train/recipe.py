@@ -65,9 +65,8 @@ def train(run: Run, config: EsmConfig) -> None:
         nn.utils.clip_grad_norm_(trainable.values(), _MAX_GRADIENT_NORM)
         optimizer.step()
         optimizer.zero_grad()
-        if validation.sequences and (
-            step.number % validate_every == 0 or step.number == total_steps
-        ):
+        is_due = step.number % validate_every == 0 or step.number == total_steps
+        if is_due and validation.sequences:
             _validate(run, step.number, predictor, validation, best)
 
     predictor.load_state_dict(best.weights, strict=False)
@@ -105,7 +104,8 @@ def _refuse_overwriting_inputs(run: Run, config: EsmConfig) -> None:
 
 
 def _make_predictor(run: Run, config: EsmConfig, task: Task) -> Predictor:
-    data, (source, architecture) = config.data, find_model(config.model.name)
+    data = config.data
+    source, architecture = find_model(config.model.name)
     predictor_config = PredictorConfig(
         task=task, max_residues=data.max_residues, long=data.long, columns=data.named_columns()
     )
@@ -148,7 +148,8 @@ def _validate(
     scores = compute_metrics(validation.outputs(), validation.targets, predictor.config.task)
     run.log(**{f"val_{name}": value for name, value in scores.items()})
     is_best = best.is_beaten_by(scores)
-    run.print(f"Step {step:,}, validation: {_describe(scores)}{'  (best so far)' * is_best}")
+    listed = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
+    run.print(f"Step {step:,}, validation: {listed}{'  (best so far)' * is_best}")
     if is_best:
         best.step, best.scores = step, scores
         best.weights = {
@@ -171,10 +172,6 @@ def _finish(run: Run, predictor: Predictor, test: SplitData, best: _Best) -> Non
         header = ["", *next(iter(results.values()))]
         rows = [[name, *(f"{x:.4g}" for x in scores.values())] for name, scores in results.items()]
         print(format_table([header, *rows], right={1, 2, 3}))
-
-
-def _describe(scores: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
 
 
 def compute_loss(outputs: Tensor, targets: Tensor, task: Task) -> Tensor:
