@@ -43,9 +43,10 @@ def _findings(environment: Environment, pool: ThreadPoolExecutor) -> Iterator[Fi
     bnb = pool.submit(Install.examine, environment) if "bitsandbytes" in modules else None
     native = python.probe("native") if "stoker" in modules else None
     torch = python.probe("torch_build")
-    works = "gpus" in torch.facts
+    torch_works = "gpus" in torch.facts
     port, seconds = str(free_port()), str(python.timeout / 2)
-    ranks = [pool.submit(python.probe, "rendezvous", rank, port, seconds) for rank in "01" if works]
+    ranks = ["0", "1"] if torch_works else []
+    rendezvous = [pool.submit(python.probe, "rendezvous", rank, port, seconds) for rank in ranks]
 
     yield environment.finding()
     yield check_torch(environment, torch, driver)
@@ -54,10 +55,10 @@ def _findings(environment: Environment, pool: ThreadPoolExecutor) -> Iterator[Fi
         yield Finding("C library", "ok", "not checked, as stoker is not installed there")
     else:
         yield check_library(native)
-        if works and not native.error:
+        if torch_works and not native.error:
             yield from check_kernels(python.probe("kernels"))
-    if works:
-        yield check_rendezvous([rank.result() for rank in ranks])
+    if torch_works:
+        yield check_rendezvous([rank.result() for rank in rendezvous])
     yield from check_free_space()
     if bnb:
         yield from check_bitsandbytes(bnb.result())

@@ -41,10 +41,8 @@ def to_table(findings: Sequence[Finding]) -> str:
 
 
 def to_json(findings: Sequence[Finding]) -> str:
-    listed = [asdict(finding) for finding in findings]
-    return json.dumps(
-        {"version": JSON_VERSION, "ok": passed(findings), "findings": listed}, indent=2
-    )
+    report = {"version": JSON_VERSION, "ok": passed(findings), "findings": findings}
+    return json.dumps(report, indent=2, default=asdict)
 
 
 def shell_line(*words: str) -> str:

@@ -72,9 +72,8 @@ def _unused_gpu(detail: str, torch: ProbeResult, driver: ProbeResult, reinstall:
     """The machine has a GPU, and torch sees none."""
     cuda, newest = torch.facts["cuda"], driver.facts["cuda"]
     if cuda is None:
-        return Finding(
-            "torch", "warn", f"{detail}, so the GPU is idle", "torch-cpu-only", reinstall
-        )
+        detail += ", so the GPU is idle"
+        return Finding("torch", "warn", detail, "torch-cpu-only", reinstall)
     # A driver runs any build of its own major version, even one with a newer minor.
     if newest and Version(cuda).major > newest[0]:
         detail += f"\nthe driver supports CUDA {newest[0]}.{newest[1]} at most"

@@ -46,7 +46,7 @@ class Interpreter:
         raise ConfigError(f"{name}: expected a Python program, or an environment with one in it.")
 
     def probe(self, name: str, *arguments: str) -> ProbeResult:
-        """Run the function `name` of probes.py, which writes nothing but to a scratch folder."""
+        """Run the function `name` of probes.py, which writes only to a scratch folder."""
         with _scratch_folder() as scratch:
             answers, printed = Path(scratch, "answers"), Path(scratch, "printed")
             answers.touch()

@@ -49,8 +49,9 @@ def torch_build() -> Iterator[dict[str, object]]:
     import torch
 
     yield {"version": str(torch.__version__), "cuda": torch.version.cuda}
-    yield {"gpus": torch.cuda.device_count() if torch.cuda.is_available() else 0}
-    for device in _devices():
+    devices = _devices()
+    yield {"gpus": len(devices) - 1}
+    for device in devices:
         yield {"device": device}
         ones = torch.ones(8, 8, device=device)
         if (ones @ ones).sum().item() != 512:
@@ -98,7 +99,7 @@ def _try_sparse_layer(device: str) -> None:
     layer = stoker.nnue.SparseLinear(64, 48).to(device)
     indices = torch.arange(60, device=device).view(12, 5)
     if not torch.allclose(layer(indices), layer.weight[indices].sum(dim=1), atol=1e-5):
-        raise ArithmeticError("SparseLinear's sums are not those of its rows")
+        raise ArithmeticError("SparseLinear's sums are not those of its weights")
 
 
 def rendezvous(rank: str, port: str, seconds: str) -> Iterator[dict[str, object]]:
@@ -155,7 +156,7 @@ def bnb_step() -> Iterator[dict[str, object]]:
     """Take an optimizer step, because newer releases defer import errors until first use."""
     import torch
 
-    device = _devices()[:2][-1]
+    device = _devices()[:2][-1]  # the first GPU, or else the CPU
     yield {"torch": str(torch.__version__), "cuda": torch.version.cuda, "device": device}
     sys.modules["kernels"] = None  # type: ignore[assignment]  # or the import fetches a kernel
     optim = import_module("bitsandbytes.optim")
@@ -183,10 +184,8 @@ def _is_as_recorded(path: Path, record: str) -> bool:
                 digest.update(block)
     except OSError:
         return False
-    return expected in (
-        base64.urlsafe_b64encode(digest.digest()).decode().rstrip("="),
-        digest.hexdigest(),
-    )
+    in_base64 = base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
+    return expected in (in_base64, digest.hexdigest())
 
 
 def _main(answers: str, name: str, *arguments: str) -> None:

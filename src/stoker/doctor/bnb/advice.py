@@ -16,12 +16,11 @@ _FIRST_WITH_OVERRIDE = (0, 41)
 def check_bitsandbytes(install: Install) -> Iterator[Finding]:
     fault = find_fault(install)
     if fault is None:
-        detail = f"{install.name}; an 8-bit step on {install.step.facts['device']} works"
-        yield Finding(
-            _CHECK, "ok", detail + (", with stoker's patch" * patch.is_only_change(install))
-        )
+        detail = f"{install.version}; an 8-bit step on {install.step.facts['device']} works"
+        patched = ", with stoker's patch" if patch.is_only_change(install) else ""
+        yield Finding(_CHECK, "ok", detail + patched)
     else:
-        detail = f"{install.name}: {fault.cause}\n{install.step.error}"
+        detail = f"{install.version}: {fault.cause}\n{install.step.error}"
         fix = fault.fix or "\nor: ".join(_remedies(install, fault))
         yield Finding(_CHECK, "fail", detail, fault.code, fix)
     yield from _warnings(install, fault)
@@ -74,7 +73,7 @@ def _warnings(install: Install, fault: Fault | None) -> Iterator[Finding]:
     if changed and not patch.is_only_change(install):
         names = ", ".join(name.removeprefix("bitsandbytes/") for name in changed[:5])
         detail = f"{len(changed)} file(s) differ from what pip installed (RECORD): {names}"
-        again = shell_line(*install.install_command(install.name))
+        again = shell_line(*install.install_command(install.version))
         fix = f"to have this release's own files back: {again}"
         yield Finding(_CHECK, "warn", detail, "patched-by-hand", fix)
     if (override := stale_override(install)) and override != fault:

@@ -19,6 +19,8 @@ class Fault:
     subject: str = ""  # the module or library that is missing
 
 
+_LINUX_ONLY = Fault("linux-wheel-on-windows", "this release has libraries for Linux only")
+
 # Errors that stop the import. Old releases first print misleading guesses, so these patterns are
 # matched against the exception alone. A cause may quote its pattern's group as {0}.
 _EXCEPTIONS = [
@@ -34,10 +36,7 @@ _EXCEPTIONS = [
         r"'NoneType' object has no attribute 'cu[A-Z]\w+'",
         Fault("no-driver", "it found a CUDA runtime but no driver (libcuda.so), and went on"),
     ),
-    (
-        r"WindowsPath' is not (?:iterable|a container)",
-        Fault("linux-wheel-on-windows", "this release has libraries for Linux only"),
-    ),
+    (r"WindowsPath' is not (?:iterable|a container)", _LINUX_ONLY),
 ]
 # Errors that may only be logged, before a different failure. Causes are listed before effects.
 _MESSAGES = [
@@ -93,13 +92,12 @@ def _fault_in_files(install: Install) -> Fault | None:
         return Fault("shadowed", cause, f"move {install.shadow} away, or take it off PYTHONPATH")
     if install.release and install.release < _FIRST_FOR_WINDOWS:
         if system == "Windows" and not any(name.endswith(".dll") for name in libraries):
-            return Fault("linux-wheel-on-windows", "this release has libraries for Linux only")
+            return _LINUX_ONLY
         if system != "Windows" and (system, install.environment.machine) != ("Linux", "x86_64"):
             cause = "its libraries are for x86-64 Linux; pip takes it where no newer wheel fits"
             return Fault("no-wheel-for-platform", cause)
-    if install.files.get("changed") and re.match(
-        r"(Syntax|Indentation|Tab)Error", install.step.error or ""
-    ):
+    is_syntax_error = re.match(r"(Syntax|Indentation|Tab)Error", install.step.error or "")
+    if is_syntax_error and install.files.get("changed"):
         return Fault("broken-patch", "an edit of its source left it invalid")
     return None
 

@@ -38,7 +38,7 @@ class Install:
         return cls(environment, python.probe("bnb_files").facts, python.probe("bnb_step"))
 
     @property
-    def name(self) -> str:
+    def version(self) -> str:
         return self.files.get("version") or "a copy that pip didn't install"
 
     @property
@@ -78,10 +78,8 @@ class Install:
     def replacement(self) -> str | None:
         """The release to install, unless that would only bring the same files again."""
         is_intact = self.files.get("libraries") and not self.files.get("changed")
-        is_same = (
-            is_intact and not self.files.get("is_editable") and self.name == self.working_release
-        )
-        return None if is_same else self.working_release
+        is_same = self.version == self.working_release and not self.files.get("is_editable")
+        return None if is_intact and is_same else self.working_release
 
     @property
     def site(self) -> Path:

@@ -1,6 +1,6 @@
 """The patch that lets 0.35.0 load a DLL on Windows, for trainers that are pinned to it.
 
-That release looks only for Linux libraries, and hands ctypes a Path, which Windows refuses.
+That release looks only for Linux libraries, and passes ctypes a Path, which Windows refuses.
 """
 
 import hashlib
@@ -61,7 +61,7 @@ def sha256(path: Path) -> str | None:
 
 
 def applies_to(install: Install) -> bool:
-    return install.name == RELEASE and install.environment.system == "Windows"
+    return install.version == RELEASE and install.environment.system == "Windows"
 
 
 def is_applied(site: Path) -> bool:

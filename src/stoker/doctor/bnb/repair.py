@@ -33,8 +33,8 @@ def fix(environment: Environment, dll: Path | None, ask: Ask) -> Install:
     if plan is None:
         return install
     check = "Try an optimizer step in a child process, and restore the backup if it fails."
-    ask([f"Back up bitsandbytes {install.name} in {plan.site}.", *plan.steps, check])
-    backup = Backup.take(plan.site, install.name)
+    ask([f"Back up bitsandbytes {install.version} in {plan.site}.", *plan.steps, check])
+    backup = Backup.take(plan.site, install.version)
     try:
         plan.apply()
         repaired = Install.examine(environment)
@@ -84,12 +84,12 @@ def _latest_backup(environment: Environment) -> Backup | None:
 def _plan_install(install: Install) -> _Plan | None:
     fault, release = find_fault(install), install.replacement
     if fault is None:
-        say(f"bitsandbytes {install.name} works. No fix or patch is needed.")
+        say(f"bitsandbytes {install.version} works. No fix or patch is needed.")
         return None
     if fault.fix or install.shadow or release is None:
         say("Installing another release would not fix this, so nothing was changed.")
         return None
-    say(f"bitsandbytes {install.name}: {fault.cause}.")
+    say(f"bitsandbytes {install.version}: {fault.cause}.")
     command = install.install_command(release)
     step = f"Install {release}, and leave torch as it is: {shell_line(*command)}"
     return _Plan(install.site, [step], partial(_run_installer, command))
@@ -114,7 +114,7 @@ def _plan_patch(install: Install, dll: Path) -> _Plan | None:
     if not patch.applies_to(install):
         say(
             f"No patch is needed: it is for {patch.RELEASE} on Windows, and this is "
-            f"{install.name} on {install.environment.system}. Nothing was changed."
+            f"{install.version} on {install.environment.system}. Nothing was changed."
         )
         return None
     site, digest = Path(install.files["site"]), patch.sha256(dll)
@@ -122,7 +122,7 @@ def _plan_patch(install: Install, dll: Path) -> _Plan | None:
         say("It is already patched, with this DLL. Nothing was changed.")
         return None
     if install.step.error is None and not patch.is_applied(site):
-        say(f"bitsandbytes {install.name} works as it is. No patch is needed.")
+        say(f"bitsandbytes {install.version} works as it is. No patch is needed.")
         return None
     if site != install.site:
         raise SetupError(f"{site} belongs to another environment. Give that one to --python.")
