@@ -58,5 +58,6 @@ def test_writing_to_worker_info():
 
 
 def test_datasets_buffer_shuffled_examples_iterable():
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     assert hasattr(datasets.iterable_dataset, "BufferShuffledExamplesIterable")
