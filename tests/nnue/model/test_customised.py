@@ -132,7 +132,6 @@ OF_A_LAYER = OF_ANY_MODULE | {
     "parameter hook": lambda m: m.weight.register_hook(lambda gradient: gradient / 2),
 }
 CHANGES = {
-    **{f"network: {name}": change for name, change in OF_ANY_MODULE.items()},
     **{f"input: {name}": lambda net, f=f: f(net.input) for name, f in OF_A_LAYER.items()},
     **{f"head: {name}": lambda net, f=f: f(net.layers[0]) for name, f in OF_A_LAYER.items()},
     "input: pre-hook": lambda net: net.input.register_forward_pre_hook(drop_a_feature),
@@ -252,14 +251,16 @@ def test_a_forward_that_returns_the_loss_stays_fused():
     assert is_fused(network)
 
 
-def test_a_forward_of_another_shape_is_not_broadcast_against_the_target():
-    network = Network(8)
-    network.register_forward_hook(lambda module, arguments, output: output[:, None])
-    with pytest.raises(StokerError, match=r"\[40\], not \[40, 1\]"):
-        network.loss(BATCH)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["fused", "by layer"])
+@pytest.mark.parametrize("name", OF_ANY_MODULE)
+def test_the_loss_ignores_the_networks_own_forward_and_hooks(name, dtype):
+    network = random_network(hidden=8).to(dtype)
+    expected = results(copy.deepcopy(network))
+    expected["output"] /= 2
+    torch.testing.assert_close(results(network, OF_ANY_MODULE[name]), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["input: subclass", "network: forward hook"])
+@pytest.mark.parametrize("name", ["input: subclass", "head: forward hook"])
 def test_compiling_keeps_the_change_and_the_factoriser(name):
     network = random_network(**NETWORKS["factorised"])
     expected = results(PlainNetwork(network), CHANGES[name])

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import cast
 
 import torch
@@ -68,17 +67,16 @@ class Network(nn.Module):
         return self._head(self._feature_transformer(batch), batch)
 
     def loss(self, batch: SparseBatch, power: float = 2.0) -> Tensor:
-        """The mean of `|sigmoid(self(batch)) - target| ** power`, or 0 for an empty batch.
+        """The mean of `|sigmoid(output) - target| ** power`, or 0 for an empty batch.
 
-        This is the fast way to train: on the CPU it finds the gradients in the same pass.
+        This is the fast way to train: on the CPU it finds the gradients in the same pass. `output`
+        comes from the layers, so an overridden `forward` or a hook on the network doesn't alter it.
         """
         if not 1 <= power < math.inf:
             raise ConfigError(f"The loss's power must be at least 1, not {power}.")
-        output = _call_from_loss(self, batch) if _is_customised(self, Network) else None
-        if output is None:
-            if weights := self._weights_to_fuse(batch):
-                return fused_loss(self.architecture, weights, batch, power)
-            output = self._head(self._feature_transformer(batch), batch)
+        if weights := self._weights_to_fuse(batch):
+            return fused_loss(self.architecture, weights, batch, power)
+        output = self._head(self._feature_transformer(batch), batch)
         return position_losses(output, batch.target, power).sum() / max(batch.size, 1)
 
     def input_weight(self) -> Tensor:
@@ -168,30 +166,3 @@ def _is_customised(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 def _overrides(module: nn.Module, kind: type[nn.Module], method: str) -> bool:
     return method in vars(module) or getattr(type(module), method) is not getattr(kind, method)
-
-
-class _ForwardCallsLoss(Exception):
-    pass
-
-
-_calling: ContextVar[Network | None] = ContextVar("calling", default=None)
-
-
-def _call_from_loss(network: Network, batch: SparseBatch) -> Tensor | None:
-    """`network(batch)`, or None if that calls `loss` in turn, as a `forward` for DDP often does."""
-    if _calling.get() is network:
-        raise _ForwardCallsLoss
-    token = _calling.set(network)
-    try:
-        output = network(batch)
-    except _ForwardCallsLoss:
-        return None
-    finally:
-        _calling.reset(token)
-    if not (isinstance(output, Tensor) and output.shape == batch.target.shape):
-        found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise ConfigError(
-            f"Network.loss needs forward to give one output a position, [{batch.size}], "
-            f"not {found}. Change forward, or override loss too."
-        )
-    return output
