@@ -1,4 +1,8 @@
-"""Call the C decoders. Their records are described in csrc/formats/formats_api.h."""
+"""Call the C decoders. Their records are described in csrc/formats/formats_api.h.
+
+Give `from_buffer` an array, not its `.data`, and never keep in a variable what it returns for a
+memoryview. A traceback keeps variables, and CPython can crash if it collects a borrowed memoryview.
+"""
 
 import re
 from dataclasses import dataclass
@@ -63,12 +67,7 @@ class Decoder:
         """Write as many records as fit. If the report's `kept` is more, retry with more room."""
         ffi, options = self._library.ffi, self.options_for(dialect)
         report = self._library.c.stoker_decode(
-            options,
-            ffi.from_buffer("uint8_t[]", data),
-            len(data),
-            seed,
-            ffi.from_buffer(output.data),
-            len(output),
+            options, ffi.from_buffer(data), len(data), seed, ffi.from_buffer(output), len(output)
         )
         return DecodeReport.from_c(report)
 
@@ -119,9 +118,8 @@ def filter_rules(settings: FilterSettings, format: Format) -> dict[str, float]:
 
 def find_boundary(format: Format, data: memoryview) -> int:
     """An early offset in `data`, a slice of a file, at which decoding can start; 0 if none."""
-    library = native.load()
-    pointer = library.ffi.from_buffer("uint8_t[]", data)
-    return int(library.c.stoker_find_boundary(c_enum("format", format.name), pointer, len(data)))
+    library, code = native.load(), c_enum("format", format.name)
+    return int(library.c.stoker_find_boundary(code, library.ffi.from_buffer(data), len(data)))
 
 
 def read_fen(fen: str) -> Records:
@@ -131,7 +129,7 @@ def read_fen(fen: str) -> Records:
     """
     fields = " ".join(re.split(r"[\s|;,]+", fen.strip().strip("\"'"), maxsplit=2)[:2])
     library, text, sample = native.load(), fields.encode(errors="replace"), empty_samples(1)
-    pointer = library.pointer("ChessSample", sample.ctypes.data)
+    pointer = library.ffi.from_buffer("ChessSample[]", sample)
     report = library.c.stoker_read_fen(text, len(text), pointer)
     if report.fault:
         found = _fault_text(report.fault) + (f" (see rank {report.rank})" if report.rank else "")

@@ -21,7 +21,7 @@ def permutation(size: int, seed: int) -> NDArray[np.uint32]:
     library = native.load()
     indices = np.empty(size, np.uint32)
     library.c.stoker_permutation(
-        size, seed, 0, size, library.ffi.from_buffer("uint32_t[]", indices.data)
+        size, seed, 0, size, library.ffi.from_buffer("uint32_t[]", indices)
     )
     return indices
 
@@ -29,6 +29,6 @@ def permutation(size: int, seed: int) -> NDArray[np.uint32]:
 def draw_samples(samples: Records, seed: int, first: int, drawn: Records) -> None:
     """Fill `drawn` with `samples[permutation(len(samples), seed)[first:]]`."""
     library = native.load()
-    source = library.ffi.from_buffer("ChessSample[]", samples.data)
-    target = library.ffi.from_buffer("ChessSample[]", drawn.data)
+    source = library.ffi.from_buffer("ChessSample[]", samples)
+    target = library.ffi.from_buffer("ChessSample[]", drawn)
     library.c.stoker_draw_samples(source, len(samples), seed, first, len(drawn), target)

@@ -130,10 +130,10 @@ class _PositionEncoder:
         output = np.empty(len(positions) * max_bytes, np.uint8)
         size = c.stoker_encode(
             c_enum("format", self._target.name),
-            buffer("ChessPosition[]", positions.data),
+            buffer("ChessPosition[]", positions),
             len(positions),
             c.MISSING_MARK if source in (BINPACK, PLAIN) else missing,
-            buffer("uint8_t[]", output.data),
+            buffer("uint8_t[]", output),
             self._report,
         )
         return output[:size].tobytes()

@@ -56,9 +56,9 @@ class Histograms:
     def add(self, positions: Records) -> None:
         library = native.load()
         library.c.stoker_add_to_histograms(
-            library.ffi.from_buffer("ChessPosition[]", positions.data),
+            library.ffi.from_buffer("ChessPosition[]", positions),
             len(positions),
-            library.ffi.from_buffer("Histograms *", self._words.data),
+            library.ffi.from_buffer("Histograms *", self._words),
         )
 
     def merge(self, other: "Histograms") -> None:
@@ -123,10 +123,10 @@ class BoardSample:
     def add(self, positions: Records) -> None:
         library, hashes = native.load(), np.empty(len(positions), np.uint64)
         count = library.c.stoker_sample_hashes(
-            library.ffi.from_buffer("ChessPosition[]", positions.data),
+            library.ffi.from_buffer("ChessPosition[]", positions),
             len(positions),
             self._limit,
-            library.ffi.from_buffer("uint64_t[]", hashes.data),
+            library.ffi.from_buffer("uint64_t[]", hashes),
         )
         self._hold(hashes[:count].copy(), len(positions))
 

@@ -105,7 +105,7 @@ def _decode(decoder: Decoder, text: bytes, is_last: bool, seed: int) -> tuple[Re
         len(text),
         is_last,
         seed,
-        library.ffi.from_buffer("ChessPosition[]", positions.data),
+        library.ffi.from_buffer("ChessPosition[]", positions),
         len(positions),
     )
     return positions[: report.decoded.kept], report
