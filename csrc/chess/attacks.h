@@ -12,7 +12,8 @@ enum { PAWN, KNIGHT, BISHOP, ROOK, QUEEN, KING };
 #define RANK_1 UINT64_C(0xff)
 #define BACK_RANKS (RANK_1 | RANK_1 << 56)
 
-// A shift by any sign, and the files within two of a square's, which a moved pattern must stay on.
+// MOVED shifts a pattern in either direction. NEAR is the files within two of a square's file:
+// masking with it removes the squares that wrapped around the board's edge.
 #define MOVED(squares, by) (UINT64_C(squares) << ((by) > 0 ? (by) : 0) >> ((by) < 0 ? -(by) : 0))
 #define NEAR(s) (FILE_A * (0x1f << s % 8 >> 2 & 0xff))
 

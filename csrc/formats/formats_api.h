@@ -12,7 +12,7 @@
 #define NO_RESULT 65535
 #define NO_EN_PASSANT 64
 #define MAX_NON_MATE_SCORE 10000 // beyond it, a score stands for a mate or a tablebase win
-#define MAX_ENCODED_BYTES 128    // bytes, of one position in any format
+#define MAX_ENCODED_BYTES 128    // of one position in any format
 
 // The part of a position that training needs, from the perspective of the side to move.
 typedef struct {

@@ -5,11 +5,10 @@ import numpy as np
 
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.blocks import read_positions
-from stoker.nnue.data.decode import NO_RESULT, NO_SCORE
 from stoker.nnue.data.files import open_files
 from stoker.nnue.data.settings import ReadingSettings
 
-RESULT_WIN = 60000
+NO_SCORE, NO_RESULT, RESULT_WIN = -32768, 65535, 60000
 
 _LETTERS = np.frombuffer(b"PNBRQKR?pnbrqkr?", np.uint8)
 _SPELLED_OUT = str.maketrans({"/": "", **{str(run): "." * run for run in range(1, 9)}})

@@ -13,7 +13,7 @@ from torch import Tensor
 from stoker import native
 from stoker.errors import DataError
 from stoker.native.transfer import Transfer
-from stoker.nnue.data.decode import CACHE_LINE, NO_SCORE, Records
+from stoker.nnue.data.decode import CACHE_LINE, Records
 from stoker.nnue.model.features import BATCH_FEATURES, FeatureSet
 
 _SPARE_BUFFERS = 2
@@ -82,7 +82,8 @@ class BatchBuilder:
 
     def __init__(self, features: FeatureSet, scale: float) -> None:
         self._features, self._library = features, native.load()
-        sigmoid = 0.5 + 0.5 * np.tanh(np.arange(NO_SCORE, -NO_SCORE) / (2 * scale))
+        scores = np.arange(-(1 << 15), 1 << 15)  # every int16
+        sigmoid = 0.5 + 0.5 * np.tanh(scores / (2 * scale))
         self._expected_results = sigmoid.astype(np.float32)
         self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE_BUFFERS)
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from stoker import limits
 from stoker.errors import DataError
-from stoker.nnue.data.decode import Decoder, DecodeReport, Records, find_boundary
+from stoker.nnue.data.decode import Bytes, Decoder, DecodeReport, Records, find_boundary
 from stoker.nnue.data.files import (
     BLOCK_BYTES,
     SKIP_ADVICE,
@@ -116,8 +116,9 @@ def describe_fault(block: Block, report: DecodeReport) -> str:
     return f"{file.path}, {location}: expected {file.format.title}, found {found}."
 
 
-def fault_error(block: Block, report: DecodeReport) -> DataError:
-    return DataError(f"{describe_fault(block, report)} {SKIP_ADVICE}")
+def check_report(block: Block, report: DecodeReport, settings: ReadingSettings) -> None:
+    if report.fault and not settings.skip_bad:
+        raise DataError(f"{describe_fault(block, report)} {SKIP_ADVICE}")
 
 
 def _line_number(file: DataFile, offset: int) -> int:
@@ -133,10 +134,12 @@ def _line_number(file: DataFile, offset: int) -> int:
 @dataclass(frozen=True)
 class PositionBlock:
     positions: Records  # a ChessPosition for each position that the filter keeps
-    size: int  # bytes read, after decompression
+    data: Bytes  # the bytes that they were decoded from
     seen: int  # valid positions, before the filter
     bad_records: int
     first_fault: str | None  # location and cause; set only in the first block with a bad record
+    games: int = 0  # counted only in PGN
+    other_variants: int = 0  # PGN games that were skipped
 
 
 def read_positions(file: DataFile, settings: ReadingSettings) -> Iterator[PositionBlock]:
@@ -148,8 +151,7 @@ def read_positions(file: DataFile, settings: ReadingSettings) -> Iterator[Positi
             block = reader.read(file, index)
             seed = order_seed(file.checksum, index)
             positions, report = decoder.decode(file.dialect, block.data, seed)
-            if report.fault and not settings.skip_bad:
-                raise fault_error(block, report)
+            check_report(block, report, settings)
             fault = describe_fault(block, report) if report.fault and not any_bad else None
             any_bad |= bool(fault)
-            yield PositionBlock(positions, len(block.data), report.seen, report.bad_records, fault)
+            yield PositionBlock(positions, block.data, report.seen, report.bad_records, fault)

@@ -17,13 +17,13 @@ from stoker.messages import shorten
 from stoker.nnue.data.formats import Dialect, Format
 from stoker.nnue.data.settings import FilterSettings, Part, ReadingSettings
 
+Bytes = bytes | memoryview
 Records = NDArray[np.void]  # an array of either struct
 Struct = Literal["ChessSample", "ChessPosition"]  # for training, and for the data tools
 
-NO_SCORE = -32768
-NO_RESULT = 65535
 CACHE_LINE = 64
 
+# The limits of a filter without rules. Every other field of ChessFilter is then zero.
 _KEEP_ALL = {"max_ply": (1 << 31) - 1, "max_score": 32767, "max_pieces": 32}
 
 
@@ -62,7 +62,7 @@ class Decoder:
         return self._options[dialect]
 
     def decode_into(
-        self, output: Records, dialect: Dialect, data: memoryview, seed: int
+        self, output: Records, dialect: Dialect, data: Bytes, seed: int
     ) -> DecodeReport:
         """Write as many records as fit. If the report's `kept` is more, retry with more room."""
         ffi, options = self._library.ffi, self.options_for(dialect)
@@ -71,9 +71,7 @@ class Decoder:
         )
         return DecodeReport.from_c(report)
 
-    def decode(
-        self, dialect: Dialect, data: memoryview, seed: int = 0
-    ) -> tuple[Records, DecodeReport]:
+    def decode(self, dialect: Dialect, data: Bytes, seed: int = 0) -> tuple[Records, DecodeReport]:
         records = np.empty(3 * len(data) // dialect.format.position_bytes, self.dtype)
         report = self.decode_into(records, dialect, data, seed)
         if report.kept > len(records):
@@ -81,7 +79,7 @@ class Decoder:
             self.decode_into(records, dialect, data, seed)
         return records[: report.kept], report
 
-    def count(self, dialect: Dialect, data: memoryview, seed: int = 0) -> DecodeReport:
+    def count(self, dialect: Dialect, data: Bytes, seed: int = 0) -> DecodeReport:
         return self.decode_into(np.empty(0, self.dtype), dialect, data, seed)
 
     def _option_fields(self, dialect: Dialect) -> dict[str, object]:
@@ -116,7 +114,7 @@ def filter_rules(settings: FilterSettings, format: Format) -> dict[str, float]:
     return {**(format.default_filter if settings.usual else {}), **chosen}
 
 
-def find_boundary(format: Format, data: memoryview) -> int:
+def find_boundary(format: Format, data: Bytes) -> int:
     """An early offset in `data`, a slice of a file, at which decoding can start; 0 if none."""
     library, code = native.load(), c_enum("format", format.name)
     return int(library.c.stoker_find_boundary(code, library.ffi.from_buffer(data), len(data)))

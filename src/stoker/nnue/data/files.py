@@ -5,20 +5,21 @@ import io
 import os
 import stat
 import zlib
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import limits
 from stoker.errors import ConfigError, DataError
+from stoker.messages import warn
 from stoker.nnue.data.decode import Decoder, lenient_decoder
 from stoker.nnue.data.formats import HEAD_BYTES, RECORD_BYTES, Dialect, Format, detect
-from stoker.nnue.data.score_check import ScoreCheck
+from stoker.nnue.data.score_check import check_labels
 from stoker.nnue.data.settings import ReadingSettings
 from stoker.reading import has_utf16_bom, open_bytes, text_stream
 from stoker.terminal import Progress
@@ -42,7 +43,7 @@ def as_entries(files: Entry | Iterable[Entry]) -> list[Entry]:
 
 
 def find_files(files: Entry | Iterable[Entry]) -> list[Path]:
-    """The files in the order given. A folder or glob adds its unlisted files, sorted by name.
+    """The files in the order given. A folder or glob adds its files not yet listed, by name.
 
     The paths are absolute, because files are reopened later, when the working folder may differ.
     """
@@ -64,7 +65,12 @@ def find_files(files: Entry | Iterable[Entry]) -> list[Path]:
 
 
 def shown_path(path: Path) -> Path:
+    """The path for messages: relative, if it is inside the working folder."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def name_files(paths: Sequence[Path]) -> str:
+    return f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 1 else str(paths[0])
 
 
 def _expand(path: Path) -> set[Path]:
@@ -106,27 +112,8 @@ def _files_in(folder: Path) -> list[Path]:
     ]
 
 
-class Content(Protocol):
-    """A file's bytes at any offset, after decompression, and with UTF-16 converted to UTF-8."""
-
-    is_streamed: bool  # if so, seeking forward reads everything between, and seeking back restarts
-
-    def read(self, offset: int, size: int) -> bytes:
-        """Returns fewer than `size` bytes only at the end of the file."""
-
-    def size(self) -> int: ...
-
-    def close(self) -> None: ...
-
-
-def open_content(path: Path) -> Content:
-    with open_bytes(path) as file:
-        is_seekable = isinstance(file, io.BufferedReader) and not _is_utf16(file)
-    return SeekableContent(path) if is_seekable else StreamedContent(path)
-
-
 class SeekableContent:
-    is_streamed = False
+    """A file's bytes at any offset. `read` gives fewer than `size` only at the end."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -153,7 +140,10 @@ class SeekableContent:
 
 
 class StreamedContent:
-    is_streamed = True
+    """As SeekableContent, after decompression, and with UTF-16 converted to UTF-8.
+
+    Seeking forward reads everything between, and seeking back starts again.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -184,6 +174,15 @@ class StreamedContent:
         passed = min(offset - self._buffer_start, len(self._buffer))
         del self._buffer[:passed]
         self._buffer_start += passed
+
+
+Content = SeekableContent | StreamedContent
+
+
+def open_content(path: Path) -> Content:
+    with open_bytes(path) as file:
+        is_seekable = isinstance(file, io.BufferedReader) and not _is_utf16(file)
+    return SeekableContent(path) if is_seekable else StreamedContent(path)
 
 
 def _pieces(path: Path) -> Generator[bytes, None, None]:
@@ -230,17 +229,19 @@ def open_files(paths: Sequence[Path], settings: ReadingSettings) -> list[DataFil
 
     A file that is visibly truncated is refused now, rather than late in the first epoch.
     """
-    decoder, score_check = lenient_decoder(settings), ScoreCheck(settings)
-    files = []
+    decoder, files = lenient_decoder(settings), []
+    suspects = defaultdict(list)  # paths by warning, so that a thousand files give only one
     sizes = [path.stat().st_size for path in paths]
     is_slow = len(paths) > 100 or sum(sizes) > 1 << 30
     with Progress("Opening data", sum(sizes), "files", show=is_slow) as progress:
         for path, size in zip(paths, sizes, strict=True):
             file, head = _open_file(path, decoder, settings.skip_bad)
-            score_check.examine(path, file.dialect, head)
+            for warning in check_labels(file.dialect, head, decoder):
+                suspects[warning].append(path)
             files.append(file)
             progress.advance(size, units=1)
-    score_check.warn()
+    for warning, suspect_paths in suspects.items():
+        warn(f"{name_files(suspect_paths)}: {warning}")
     return files
 
 
@@ -259,7 +260,8 @@ def _open_file(path: Path, decoder: Decoder, skip_bad: bool) -> tuple[DataFile, 
         else:
             size = content.size()
             edges = np.append(np.arange(start, size, BLOCK_BYTES, dtype=np.int64), size)
-        file = DataFile(path, dialect, content.is_streamed, zlib.crc32(head), edges)
+        is_streamed = isinstance(content, StreamedContent)
+        file = DataFile(path, dialect, is_streamed, zlib.crc32(head), edges)
         if not skip_bad:
             _refuse_truncated(file, content)
         return file, head[start:]

@@ -90,7 +90,7 @@ def _detect_binary(path: Path, head: bytes, decoder: "Decoder") -> Dialect:
     dialect, bad_bytes = _best_fit(candidates, head, decoder)
     if bad_bytes <= len(head) / 2:
         return dialect
-    first_record = memoryview(head)[:RECORD_BYTES]
+    first_record = head[:RECORD_BYTES]
     if decoder.count(Dialect(BULLET), first_record).kept:
         return Dialect(BULLET)
     if decoder.count(Dialect(MARLIN), first_record).kept:
@@ -139,7 +139,7 @@ def _best_fit(candidates: list[Dialect], data: bytes, decoder: "Decoder") -> tup
     """The first candidate with the fewest undecodable bytes, and the number of those bytes."""
     bad_bytes = {}
     for dialect in candidates:
-        bad_bytes[dialect] = decoder.count(dialect, memoryview(data)).bad_bytes
+        bad_bytes[dialect] = decoder.count(dialect, data).bad_bytes
         if not bad_bytes[dialect]:
             break
     return min(bad_bytes.items(), key=lambda fit: fit[1])

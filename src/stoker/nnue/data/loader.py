@@ -31,7 +31,7 @@ from stoker.nnue.data.settings import (
 # The state's version covers the data order too: block sizes, seeds and the permutation.
 VERSION = 1
 
-_FREE_TO_CHANGE = {"scale", "rank", "world_size", "threads", "skip_bad", "library", "filter"}
+_FREE_TO_CHANGE = {"scale", "rank", "world_size", "threads", "skip_bad"}
 
 
 class BatchLoader:
@@ -92,7 +92,7 @@ class BatchLoader:
         )
         self._prefetcher = _Prefetcher(self._stream, wdl_at)
         self._close = weakref.finalize(self, self._stream.close)
-        self._description = _describe_stream(options, self._stream.sizes_and_checksums())
+        self._description = _describe_stream(options, self._stream.sizes_and_checksums)
         self._epoch = self._batches = 0
         self._starts_epoch = False
         self._process: int | None = None  # the id of the first process to read
@@ -281,7 +281,7 @@ def _describe_stream(options: LoaderOptions, files: Sequence[tuple[int, int]]) -
         "bytes of data": sum(size for size, _ in files),
         "checksum of the files": hashlib.sha256(repr(list(files)).encode()).hexdigest()[:16],
         "use of a library": options.library is not None,
-        **options.model_dump(mode="json", exclude=_FREE_TO_CHANGE),
+        **options.model_dump(mode="json", exclude={"library", "filter", *_FREE_TO_CHANGE}),
         **{f"filter.{name}": value for name, value in rules.items()},
     }
 

@@ -28,13 +28,14 @@ class SampleStream:
     def __init__(self, entries: Sequence[Entry], options: LoaderOptions) -> None:
         weights = None if options.part == "holdout" else options.weights
         groups, self._shares = _group_entries(entries, weights)
-        self._batch_size, self._seed = options.batch_size, options.seed
-        self._shuffle = options.shuffle
+        self._options, self._batch_size = options, options.batch_size
         self._threads = DecodeThreads(options.threads or _default_threads())
         decoder = Decoder(options, "ChessSample", options.holdout, options.part)
         self._sources = []
+        self.sizes_and_checksums: list[tuple[int, int]] = []
         for number, (group, share) in enumerate(zip(groups, self._shares, strict=True)):
             files = open_files(find_files(group), options)
+            self.sizes_and_checksums += [(file.size, file.checksum) for file in files]
             plan = BufferPlan(files, ceil(share * options.shuffle_buffer), options.shuffle)
             seed = order_seed(options.seed, number)
             self._sources.append(ShuffledFiles(plan, decoder, self._threads, seed))
@@ -42,7 +43,6 @@ class SampleStream:
         self._finished = [False] * len(groups)  # whether each source has ended a pass this epoch
         self._drawn, self._mixed = empty_samples(2 * options.batch_size).reshape(2, -1)
         self._builder = BatchBuilder(BATCH_FEATURES, options.scale)
-        self._slice = options.slice_of
 
     def close(self) -> None:
         self._threads.close()
@@ -65,7 +65,7 @@ class SampleStream:
         if all(self._finished):
             return None
         samples = self._next_samples(batch_number)
-        return self._builder.build(samples[self._slice(len(samples))], wdl)
+        return self._builder.build(samples[self._options.slice_of(len(samples))], wdl)
 
     def _next_samples(self, batch_number: int) -> Records:
         """The whole batch, in memory that the next call reuses. An error leaves the state as is."""
@@ -86,10 +86,10 @@ class SampleStream:
             while wanted[number] and not all(finished):
                 draw(number, ShuffleState(states[number].pass_number + 1))
         self._states, self._finished = states, finished
-        if len(states) == 1 or not self._shuffle:
+        if len(states) == 1 or not self._options.shuffle:
             return self._drawn[:size]
         # Shuffle the batch, so that each rank's slice has samples of every source.
-        seed = order_seed(self._seed, "mix", batch_number)
+        seed = order_seed(self._options.seed, "mix", batch_number)
         draw_samples(self._drawn[:size], seed, 0, self._mixed[:size])
         return self._mixed[:size]
 
@@ -110,10 +110,6 @@ class SampleStream:
             ceil(count / (share * self._batch_size))
             for count, share in zip(counts, self._shares, strict=True)
         )
-
-    def sizes_and_checksums(self) -> list[tuple[int, int]]:
-        files = [file for source in self._sources for file in source.plan.files]
-        return [(file.size, file.checksum) for file in files]
 
     def get_state(self) -> list[list[int]]:
         """For each source: its pass, buffer and offset, and whether it has finished a pass."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import ConfigError, DataError, SetupError
 from stoker.nnue.data.batch import BatchArrays
-from stoker.nnue.data.files import Entry, SeekableContent, find_files, read_head
+from stoker.nnue.data.files import Entry, SeekableContent, find_files, name_files, read_head
 from stoker.nnue.data.settings import FilterSettings, LoaderOptions, LoaderSettings
 from stoker.nnue.model.features import BATCH_FEATURES
 
@@ -33,7 +33,7 @@ class LibraryStream:
     def __init__(self, entries: Sequence[Entry], library: Path, options: LoaderOptions) -> None:
         _refuse_unsupported(options)
         self._paths, self._options = find_files(entries), options
-        self._sizes_and_checksums = [_measure(path) for path in self._paths]
+        self.sizes_and_checksums = [_measure(path) for path in self._paths]
         self._library = LoaderLibrary(library, options.batch_size, options.scale)
         self._file = self._given = 0  # the current file, and the batches given from it
         self._loaded: int | None = None  # the batches read from that file; None if it isn't open
@@ -48,9 +48,8 @@ class LibraryStream:
         from_the_start = self._file == self._given == 0
         while self._file < len(self._paths):
             if self._load(wdl):
-                arrays = self._library.copy_batch(
-                    f"{self._paths[self._file]}, batch {self._given + 1}"
-                )
+                location = f"{self._paths[self._file]}, batch {self._given + 1}"
+                arrays = self._library.copy_batch(location)
                 self._given += 1
                 part = self._options.slice_of(len(arrays.target))
                 return BatchArrays(arrays.stm[part], arrays.nstm[part], arrays.target[part])
@@ -80,9 +79,6 @@ class LibraryStream:
             raise self._no_batch()
         return total
 
-    def sizes_and_checksums(self) -> list[tuple[int, int]]:
-        return self._sizes_and_checksums
-
     def get_state(self) -> list[list[int]]:
         return [[self._file, self._given]]
 
@@ -92,9 +88,8 @@ class LibraryStream:
         self._loaded = None
 
     def _no_batch(self) -> DataError:
-        more = f" and {len(self._paths) - 1} more" if len(self._paths) > 1 else ""
         return DataError(
-            f"{self._paths[0]}{more}: {self._options.library} gave no batch of "
+            f"{name_files(self._paths)}: {self._options.library} gave no batch of "
             f"{self._options.batch_size}. Such a library may drop a file's last, short batch: "
             "lower batch_size, or give longer files."
         )
@@ -110,7 +105,9 @@ def _refuse_unsupported(options: LoaderOptions) -> None:
     changed = [name for name, value in defaults if getattr(options, name) != value]
     if options.filter == FilterSettings(usual=False):
         changed.remove("filter")
-    if changed := changed + ["holdout"] * bool(options.holdout):
+    if options.holdout:
+        changed.append("holdout")
+    if changed:
         raise ConfigError(
             f"{' and '.join(changed)} can't be used with a loader library, which does its own "
             "reading. Leave out one or the other. To validate, name separate files."

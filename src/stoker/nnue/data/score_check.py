@@ -4,17 +4,13 @@ More material goes with a better score. If that holds for White with one side to
 opposite holds with the other, then the file's perspective is not the one that was assumed.
 """
 
-import warnings
-from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import StokerWarning
-from stoker.nnue.data.decode import NO_RESULT, NO_SCORE, Records, lenient_decoder
+from stoker.nnue.data.decode import Decoder, Records, c_enum
 from stoker.nnue.data.formats import TEXT, Dialect
-from stoker.nnue.data.settings import ReadingSettings
 
 _MAX_POSITIONS = 4000
 _MIN_POSITIONS = 20  # with each side to move
@@ -26,40 +22,31 @@ _MAX_PAWNS = 15  # scores seem to be in pawns if nine in ten are within this
 _VALUES = np.array([1, 3, 3, 5, 9, 0, 5, 0, -1, -3, -3, -5, -9, 0, -5, 0])
 _PAIR_VALUES = np.add.outer(_VALUES, _VALUES).ravel()  # of the two codes in a byte
 _PERSPECTIVE_NAMES = {"white": "White", "stm": "the side to move"}
-_IN_PAWNS = (
-    "scores are read as whole centipawns, but are so small that they seem to be in pawns. "
-    "If so, multiply them by 100."
-)
 
 
-class ScoreCheck:
-    """Collects the suspect files, so that a thousand of them give one warning."""
+def check_labels(dialect: Dialect, head: bytes, decoder: Decoder) -> Iterator[str]:
+    """Yield the warnings for a file that starts with `head`. `decoder` is a `lenient_decoder`."""
+    if dialect.format.default_perspective is None:
+        return
+    if dialect.format.layout == "chunks":  # shorten the first chunk, so that it is whole
+        chains = head[8:][: min(int.from_bytes(head[4:8], "little"), len(head) // 2)]
+        head = b"BINP" + len(chains).to_bytes(4, "little") + chains
+    positions, _ = decoder.decode(dialect, head)
+    positions = positions[:: len(positions) // _MAX_POSITIONS | 1]  # odd, to get both sides
+    for label in ("score", "result"):
+        if is_contradicted(positions, label):
+            chosen = getattr(decoder.settings, f"{label}_view")
+            yield _wrong_perspective(label, chosen or dialect.format.default_perspective)
+    if dialect.format == TEXT and _is_in_pawns(_having(positions, "score")):
+        yield (
+            "scores are read as whole centipawns, but are so small that they seem to be in pawns. "
+            "If so, multiply them by 100."
+        )
 
-    def __init__(self, settings: ReadingSettings) -> None:
-        self._settings = settings
-        self._decoder = lenient_decoder(settings)
-        self._suspects: dict[str, list[Path]] = defaultdict(list)  # by warning
 
-    def examine(self, path: Path, dialect: Dialect, head: bytes) -> None:
-        if dialect.format.default_perspective is None:
-            return
-        if dialect.format.layout == "chunks":  # shorten the first chunk, so that it is whole
-            chains = head[8:][: min(int.from_bytes(head[4:8], "little"), len(head) // 2)]
-            head = b"BINP" + len(chains).to_bytes(4, "little") + chains
-        positions, _ = self._decoder.decode(dialect, memoryview(head))
-        positions = positions[:: len(positions) // _MAX_POSITIONS | 1]  # odd, to get both sides
-        for label, missing in (("score", NO_SCORE), ("result", NO_RESULT)):
-            if is_contradicted(positions[positions[label] != missing], label):
-                chosen = getattr(self._settings, f"{label}_view")
-                assumed = chosen or dialect.format.default_perspective
-                self._suspects[_wrong_perspective(label, assumed)].append(path)
-        if dialect.format == TEXT and _is_in_pawns(positions[positions["score"] != NO_SCORE]):
-            self._suspects[_IN_PAWNS].append(path)
-
-    def warn(self) -> None:
-        for message, paths in self._suspects.items():
-            more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-            warnings.warn(f"{paths[0]}{more}: {message}", StokerWarning, stacklevel=2)
+def _having(positions: Records, label: str) -> Records:
+    """The positions whose `label` is not NO_SCORE or NO_RESULT."""
+    return positions.compress(positions[label] != c_enum("no", label))
 
 
 def _wrong_perspective(label: str, assumed: str) -> str:
@@ -85,6 +72,7 @@ def _is_in_pawns(positions: Records) -> bool:
 
 def is_contradicted(positions: Records, label: str) -> bool:
     """Whether `label` rises with material for one side to move, and falls for the other."""
+    positions = _having(positions, label)
     material = _material(positions)
     values = positions[label].astype(np.float64)
     if label == "score":

@@ -7,7 +7,6 @@ The labels given to `order_seed` here and in `mixing` are part of the data order
 """
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import DataError, StokerWarning
-from stoker.nnue.data.blocks import Block, BlockReader, describe_fault, fault_error
+from stoker.errors import DataError
+from stoker.messages import warn
+from stoker.nnue.data.blocks import Block, BlockReader, check_report, describe_fault
 from stoker.nnue.data.decode import (
     Decoder,
     DecodeReport,
@@ -256,11 +256,8 @@ class ShuffledFiles:
         self.bad_records |= buffer.bad_records
         buffer.bad_records.clear()
         while buffer.faults:
-            warnings.warn(
-                f"{buffer.faults.pop(0)} It is skipped, and so is any later damage in this file.",
-                StokerWarning,
-                stacklevel=2,
-            )
+            fault = buffer.faults.pop(0)
+            warn(f"{fault} It is skipped, and so is any later damage in this file.")
 
     def _no_positions(self) -> NoPositions:
         (first, *others), decoder = self.plan.files, self._decoder
@@ -307,7 +304,7 @@ class _BufferFiller:
 
         def kept(block: Block, seed: int) -> int:
             report = self._decoder.count(block.file.dialect, block.data, seed)
-            self._check(block, report)
+            check_report(block, report, self._decoder.settings)
             return report.kept
 
         total = 0
@@ -341,13 +338,9 @@ class _BufferFiller:
             self._decoder.decode_into(room, block.file.dialect, block.data, seed)
         return report
 
-    def _check(self, block: Block, report: DecodeReport) -> None:
-        if report.fault and not self._decoder.settings.skip_bad:
-            raise fault_error(block, report)
-
     def _commit(self, buffer: ShuffleBuffer, block: Block, report: DecodeReport) -> None:
         """Count the samples that were just written as part of the buffer, and record any damage."""
-        self._check(block, report)
+        check_report(block, report, self._decoder.settings)
         buffer.size += report.kept
         if report.fault:
             buffer.bad_records[block.file, block.offset] = report.bad_records

@@ -5,13 +5,13 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from stoker import native
 from stoker.errors import DataError
-from stoker.nnue.data.decode import Records, c_enum, filter_rules
+from stoker.nnue.data.blocks import PositionBlock
+from stoker.nnue.data.decode import c_enum, filter_rules
 from stoker.nnue.data.formats import BINPACK, BULLET, MARLIN, PLAIN, RECORD_BYTES, TEXT, Format
 from stoker.nnue.data.settings import ReadingSettings
 from stoker.nnue.tools.inputs import InputFile, ReadProgress, read_input
@@ -46,20 +46,23 @@ class Conversion:
         files: Sequence[InputFile],
         target: Format,
         settings: ReadingSettings,
-        keep_incomplete: bool = False,
+        keep_incomplete: bool,
     ) -> None:
         self.files, self.target, self.settings = files, target, settings
-        self._encoder = _PositionEncoder(target, keep_incomplete)
+        self._keep_incomplete, self._library = keep_incomplete, native.load()
+        self._report = self._library.ffi.new("EncodeReport *")
         self._progress = ReadProgress("Reading", files)
 
     @property
     def written(self) -> int:
-        return self._encoder.written
+        return int(self._report.written)
 
     def pieces(self) -> Generator[bytes, None, None]:
         with self._progress:
             for file in self.files:
-                yield from self._pieces_of(file)
+                for block in read_input(file, self.settings):
+                    self._progress.add(block)
+                    yield self._encode(block, file)
         if not self.written:
             raise DataError("\n".join(["No position is left to write.", *self._losses()]))
 
@@ -68,10 +71,20 @@ class Conversion:
         head = f"Wrote {self.written:,} positions to {output} ({_TITLES[self.target]}, {size})."
         return "\n".join([head, *self._losses(), *self._notes()])
 
-    def _pieces_of(self, file: InputFile) -> Iterator[bytes]:
-        for block in read_input(file, self.settings):
-            self._progress.add(block)
-            yield self._encoder.encode(block.positions, file.format)
+    def _encode(self, block: PositionBlock, file: InputFile) -> bytes:
+        c, buffer = self._library.c, self._library.ffi.from_buffer
+        max_bytes = c.MAX_ENCODED_BYTES if self.target == TEXT else RECORD_BYTES
+        missing = c.MISSING_FILL if self._keep_incomplete else c.MISSING_DROP
+        output = np.empty(len(block.positions) * max_bytes, np.uint8)
+        size = c.stoker_encode(
+            c_enum("format", self.target.name),
+            buffer("ChessPosition[]", block.positions),
+            len(block.positions),
+            c.MISSING_MARK if file.format in (BINPACK, PLAIN) else missing,
+            buffer("uint8_t[]", output),
+            self._report,
+        )
+        return output[:size].tobytes()
 
     def _losses(self) -> list[str]:
         progress = self._progress
@@ -79,18 +92,25 @@ class Conversion:
             (progress.filtered, "left out by the filter."),
             (progress.other_variants, "games of other variants left out."),
             (progress.bad_records, f"damaged records or games left out. {progress.first_fault}"),
-            *self._encoder.losses(),
+            *((getattr(self._report, name), what) for name, what in _LOSSES.items()),
         ]
         rows = [("", f"{count:,}", what) for count, what in counts if count]
         return format_table(rows, right={1}).splitlines()
 
-    def _notes(self) -> list[str]:
+    def _notes(self) -> Iterator[str]:
+        """Notes on the losses that affect every position converted between these formats."""
         sources, filter = [file.format for file in self.files], self.settings.filter
         is_filtered = any(filter_rules(filter, source) for source in sources)
-        notes = _format_notes(sources, self.target, is_filtered)
+        if self.target == BULLET and any(source.default_perspective for source in sources):
+            yield "bulletformat has no colours or move counters."
+        if self.target != BULLET and not all(source.default_perspective for source in sources):
+            yield "Positions without colours are written with White to move, at move 1."
+        if not is_filtered and any(source.default_filter for source in sources):
+            yield (
+                "The moves are gone, so captures can't be filtered later. To train, give --filter."
+            )
         if filter.usual and not is_filtered:
-            notes.append("This format has no default filter. Set your own with --rule.")
-        return notes
+            yield "This format has no default filter. Set your own with --rule."
 
 
 def convert(conversion: Conversion, output: Path) -> None:
@@ -111,47 +131,3 @@ def open_output(output: Path) -> Iterator[BufferedIOBase]:
                 yield compressed
         else:
             yield file
-
-
-class _PositionEncoder:
-    def __init__(self, target: Format, keep_incomplete: bool) -> None:
-        self._target, self._keep_incomplete = target, keep_incomplete
-        self._library = native.load()
-        self._report: Any = self._library.ffi.new("EncodeReport *")
-
-    @property
-    def written(self) -> int:
-        return int(self._report.written)
-
-    def encode(self, positions: Records, source: Format) -> bytes:
-        c, buffer = self._library.c, self._library.ffi.from_buffer
-        max_bytes = c.MAX_ENCODED_BYTES if self._target == TEXT else RECORD_BYTES
-        missing = c.MISSING_FILL if self._keep_incomplete else c.MISSING_DROP
-        output = np.empty(len(positions) * max_bytes, np.uint8)
-        size = c.stoker_encode(
-            c_enum("format", self._target.name),
-            buffer("ChessPosition[]", positions),
-            len(positions),
-            c.MISSING_MARK if source in (BINPACK, PLAIN) else missing,
-            buffer("uint8_t[]", output),
-            self._report,
-        )
-        return output[:size].tobytes()
-
-    def losses(self) -> list[tuple[int, str]]:
-        """Each kind of loss: the number of positions affected, and a description."""
-        return [(getattr(self._report, name), what) for name, what in _LOSSES.items()]
-
-
-def _format_notes(sources: Sequence[Format], target: Format, is_filtered: bool) -> list[str]:
-    """Notes on the losses that affect every position converted between these formats."""
-    notes = []
-    if target == BULLET and any(source.default_perspective for source in sources):
-        notes.append("bulletformat has no colours or move counters.")
-    if target != BULLET and not all(source.default_perspective for source in sources):
-        notes.append("Positions without colours are written with White to move, at move 1.")
-    if not is_filtered and any(source.default_filter for source in sources):
-        notes.append(
-            "The moves are gone, so captures can't be filtered later. To train, give --filter."
-        )
-    return notes

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import struct
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,8 @@ import chess
 import chess.engine
 import joblib
 
-from stoker.errors import SetupError, StokerWarning
+from stoker.errors import SetupError
+from stoker.messages import warn
 from stoker.terminal import Progress
 from stoker.writing import atomic_path
 
@@ -81,7 +81,7 @@ def _keep_unfinished(partial: Path, output: Path, games: int) -> None:
     target = next(name for name in names if not name.exists())
     with atomic_path(target) as path:
         partial.replace(path)
-    warnings.warn(f"The first {games:,} games are kept in {target}.", StokerWarning, stacklevel=3)
+    warn(f"The first {games:,} games are kept in {target}.")
 
 
 def _play_in_parallel(settings: SelfPlaySettings, games: int, jobs: int) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """`stoker nnue info`: statistics of data files, collected in bounded memory, and their display."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,6 @@ from stoker.nnue.data.decode import Records
 from stoker.nnue.data.formats import TEXT, Format
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
 from stoker.nnue.tools.inputs import InputFile, ReadProgress, read_input
-from stoker.nnue.tools.pgn import PgnBlock
 from stoker.terminal import format_bytes, format_table, printable
 
 _SCORE_STEP = 10
@@ -79,10 +79,9 @@ class Histograms:
     def score_histogram(self, width: int) -> dict[int, int]:
         """Counts by each bin's lowest score, without mates. `width` is a multiple of 10."""
         counts = self._counts["scores"].sum(axis=0)
-        histogram: dict[int, int] = {}
+        histogram: Counter[int] = Counter()
         for low, count in zip(_BIN_STARTS[counts > 0], counts[counts > 0], strict=True):
-            start = int(low) // width * width
-            histogram[start] = histogram.get(start, 0) + int(count)
+            histogram[int(low) // width * width] += int(count)
         return histogram
 
     def fit_scale(self) -> int | None:
@@ -172,7 +171,7 @@ class DataStats:
     boards: BoardSample = field(default_factory=BoardSample)
     games: int = 0  # counted only in PGN
     other_variants: int = 0
-    corrupt: int = 0
+    bad_records: int = 0
     first_fault: str | None = None
 
     def merge(self, other: "DataStats") -> None:
@@ -183,19 +182,17 @@ class DataStats:
         self.boards.merge(other.boards)
         self.games += other.games
         self.other_variants += other.other_variants
-        self.corrupt += other.corrupt
+        self.bad_records += other.bad_records
         self.first_fault = self.first_fault or other.first_fault
 
     def results(self) -> dict[str, int]:
         """Counts of results by colour, or for the side to move if a format has no colours."""
-        white, black = self.every.outcomes
+        white, black = self.every.outcomes  # by the side to move: lost, drawn, won, unknown
         if all(format.default_perspective for format in self.formats):
-            names, counts = ("black_won", "drawn", "white_won"), white + black[[2, 1, 0, 3]]
-        else:
-            names, counts = ("stm_lost", "drawn", "stm_won"), white + black
-        return {name: int(counts[at]) for at, name in [*enumerate(names)][::-1]} | {
-            "unknown": int(counts[3])
-        }
+            lost, drawn, won, unknown = (white + black[[2, 1, 0, 3]]).tolist()
+            return {"white_won": won, "drawn": drawn, "black_won": lost, "unknown": unknown}
+        lost, drawn, won, unknown = (white + black).tolist()
+        return {"stm_won": won, "drawn": drawn, "stm_lost": lost, "unknown": unknown}
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -203,7 +200,7 @@ class DataStats:
             "bytes": self.stored_bytes,
             "positions": self.every.positions,
             "kept_by_filter": self.kept.positions,
-            "corrupt": self.corrupt,
+            "corrupt": self.bad_records,
             "first_fault": self.first_fault,
             "other_variants": self.other_variants,
             "duplicates": self.boards.duplicates(),
@@ -224,11 +221,10 @@ def collect_stats(file: InputFile, settings: ReadingSettings, progress: ReadProg
         stats.every.add(block.positions)
         stats.boards.add(block.positions)
         stats.kept.add(kept.positions)
-        stats.corrupt += block.bad_records
+        stats.bad_records += block.bad_records
         stats.first_fault = stats.first_fault or block.first_fault
-        if isinstance(block, PgnBlock):
-            stats.games += block.games
-            stats.other_variants += block.other_variants
+        stats.games += block.games
+        stats.other_variants += block.other_variants
         progress.add(block)
     return stats
 
@@ -245,7 +241,7 @@ def _unfiltered_and_filtered(
 
 def file_row(path: Path, stats: DataStats) -> Row:
     """One file's row in the table that is shown for several files."""
-    counts = stats.every.positions, stats.kept.positions, stats.corrupt
+    counts = stats.every.positions, stats.kept.positions, stats.bad_records
     [format] = stats.formats
     size, scale = format_bytes(stats.stored_bytes), str(stats.kept.fit_scale() or "-")
     return format.name, size, *(f"{count:,}" for count in counts), scale, str(path)
@@ -296,7 +292,7 @@ def _summary_table(stats: DataStats) -> RenderableType:
     add_share("Duplicates", stats.boards.duplicates(), f"repeats of a board{estimated}")
     if stats.other_variants:
         table.add_row("Other variants", f"{stats.other_variants:,}", "", "games left out")
-    corrupt = Text(f"{stats.corrupt:,}", "red" if stats.corrupt else "")
+    corrupt = Text(f"{stats.bad_records:,}", "red" if stats.bad_records else "")
     table.add_row("Corrupt", corrupt, "", "records or games")
     scale = stats.kept.fit_scale()
     remark = "for loss.scale" if scale else "the scores don't predict the results"

@@ -6,7 +6,7 @@ from pathlib import Path
 from stoker.nnue.data.blocks import PositionBlock, read_positions
 from stoker.nnue.data.files import DataFile, open_files
 from stoker.nnue.data.settings import ReadingSettings
-from stoker.nnue.tools.pgn import PgnBlock, PgnFile, open_pgn, read_pgn
+from stoker.nnue.tools.pgn import PgnFile, open_pgn, read_pgn
 from stoker.terminal import Progress
 
 InputFile = DataFile | PgnFile
@@ -37,6 +37,5 @@ class ReadProgress(Progress):
         self.filtered += block.seen - len(block.positions)
         self.bad_records += block.bad_records
         self.first_fault = self.first_fault or block.first_fault
-        if isinstance(block, PgnBlock):
-            self.other_variants += block.other_variants
-        self.advance(block.size if self._knows_size else block.seen, units=block.seen)
+        self.other_variants += block.other_variants
+        self.advance(len(block.data) if self._knows_size else block.seen, units=block.seen)

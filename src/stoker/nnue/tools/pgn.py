@@ -1,8 +1,7 @@
 """Read PGN files. csrc/formats/pgn.c replays their games."""
 
 import re
-import warnings
-from collections.abc import Generator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
@@ -12,10 +11,17 @@ from typing import Any, ClassVar
 import numpy as np
 
 from stoker import limits, native
-from stoker.errors import DataError, StokerWarning
+from stoker.errors import DataError
+from stoker.messages import warn
 from stoker.nnue.data.blocks import PositionBlock
-from stoker.nnue.data.decode import NO_SCORE, Decoder, DecodeReport, Records, lenient_decoder
-from stoker.nnue.data.files import BLOCK_BYTES, SKIP_ADVICE, open_content, read_head
+from stoker.nnue.data.decode import Decoder, DecodeReport, Records, lenient_decoder
+from stoker.nnue.data.files import (
+    BLOCK_BYTES,
+    SKIP_ADVICE,
+    SeekableContent,
+    open_content,
+    read_head,
+)
 from stoker.nnue.data.formats import BINPACK, Dialect, Format
 from stoker.nnue.data.permutation import order_seed
 from stoker.nnue.data.score_check import is_contradicted
@@ -26,7 +32,7 @@ PGN = Format("pgn", "PGN", "games", 40, "stm", BINPACK.default_filter)
 
 _TAG = re.compile(rb'(?:^|(?<=[\r\n]))(?:\xef\xbb\xbf)?[ \t]*\[[ \t]*\w+[ \t]*"[^\r\n\0]*"[ \t]*\]')
 _FIRST_MOVE = re.compile(rb"(?:^|[\r\n])(?:\xef\xbb\xbf)?[ \t]*1\. *N?[a-h][1-4][^\r\n\0/]{6}")
-_NO_TITLE = re.compile(rb"[\[}]")
+_PART_OF_A_GAME = re.compile(rb"[\[}]")  # text before the first game is a title if it has none
 _QUOTED_BYTES = 40
 
 
@@ -39,12 +45,6 @@ class PgnFile:
     size: int | None  # None for a streamed file
 
 
-@dataclass(frozen=True)
-class PgnBlock(PositionBlock):
-    games: int
-    other_variants: int  # games that were skipped
-
-
 def open_pgn(path: Path, settings: ReadingSettings) -> PgnFile | None:
     """Open a PGN file, or return None if the file is not PGN."""
     with closing(open_content(path)) as content:
@@ -54,22 +54,20 @@ def open_pgn(path: Path, settings: ReadingSettings) -> PgnFile | None:
         starts = [found.start() for mark in (_TAG, _FIRST_MOVE) if (found := mark.search(head))]
         if not starts:
             return None
-        size = None if content.is_streamed else content.size()
-    start = 0 if _NO_TITLE.search(head[: min(starts)]) else min(starts)
+        size = content.size() if isinstance(content, SeekableContent) else None
+    start = 0 if _PART_OF_A_GAME.search(head[: min(starts)]) else min(starts)
     file = PgnFile(path, start, 1 + _count_lines(head[:start]), size)
     positions, _ = _decode(lenient_decoder(settings), head[file.start :], is_last=True, seed=0)
-    if is_contradicted(positions[positions["score"] != NO_SCORE], "score"):
+    if is_contradicted(positions, "score"):
         advice = "Leave out" if settings.score_view == "white" else "Give"
-        warnings.warn(
+        warn(
             f"{path}: the material suggests that Black's scores have the wrong sign. "
-            f"{advice} --score-view white.",
-            StokerWarning,
-            stacklevel=2,
+            f"{advice} --score-view white."
         )
     return file
 
 
-def read_pgn(file: PgnFile, settings: ReadingSettings) -> Generator[PgnBlock, None, None]:
+def read_pgn(file: PgnFile, settings: ReadingSettings) -> Iterator[PositionBlock]:
     decoder, offset, size = Decoder(settings, "ChessPosition"), file.start, BLOCK_BYTES
     line, any_bad = file.line, False
     with closing(open_content(file.path)) as content:
@@ -82,13 +80,15 @@ def read_pgn(file: PgnFile, settings: ReadingSettings) -> Generator[PgnBlock, No
                 any_bad, fault = True, _describe_fault(file.path, line, text, decoded)
                 if not settings.skip_bad:
                     raise DataError(f"{fault} {SKIP_ADVICE}")
-            counts = report.consumed, decoded.seen, decoded.bad_records
-            yield PgnBlock(positions, *counts, fault, report.games, report.other_variants)
+            data, counts = text[: report.consumed], (decoded.seen, decoded.bad_records)
+            yield PositionBlock(
+                positions, data, *counts, fault, report.games, report.other_variants
+            )
             if is_last:
                 return
-            offset += report.consumed
-            line += _count_lines(text[: report.consumed])
-            size = BLOCK_BYTES if report.consumed else 2 * size
+            offset += len(data)
+            line += _count_lines(data)
+            size = BLOCK_BYTES if data else 2 * size  # no whole game fitted, so read more
             if size > limits.PGN_GAME_BYTES:
                 raise DataError(
                     f"{file.path}, line {line}: expected PGN, found a game longer than the "

@@ -10,12 +10,12 @@ from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.nnue.data.blocks import Block, BlockReader, PositionBlock, describe_fault, fault_error
+from stoker.nnue.data.blocks import PositionBlock
 from stoker.nnue.data.decode import Decoder, filter_rules
 from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.formats import BULLET, RECORD_BYTES, TEXT, Format
@@ -30,21 +30,10 @@ _PIECE_BYTES = 1 << 18
 _ITEMS_IN_A_PIECE = 1 << 13
 
 
-class Items(Protocol):
-    """How a format's bytes divide into the items that are shuffled."""
-
-    overhead: float  # bytes of memory that shuffling takes, for each byte of items
-
-    def split(self, data: bytes | bytearray) -> NDArray[Any]: ...
-
-    def join(self, items: NDArray[Any]) -> bytes: ...
-
-    def read(self, path: Path) -> Iterator[bytes]:
-        """Yield the file in pieces that each hold whole items."""
-
-
 class FixedRecords:
-    overhead = 1.5
+    """How bytes divide into the items that are shuffled. `read` yields pieces of whole items."""
+
+    overhead = 1.5  # bytes of memory that shuffling takes, for each byte of items
 
     def split(self, data: bytes | bytearray) -> NDArray[Any]:
         return np.frombuffer(data, f"V{RECORD_BYTES}", len(data) // RECORD_BYTES)
@@ -58,6 +47,8 @@ class FixedRecords:
 
 
 class Lines:
+    """As FixedRecords, for text."""
+
     overhead = 6.0
 
     def split(self, data: bytes | bytearray) -> NDArray[Any]:
@@ -72,7 +63,7 @@ class Lines:
 
 
 class Shuffler:
-    def __init__(self, items: Items, memory: int, seed: int) -> None:
+    def __init__(self, items: FixedRecords | Lines, memory: int, seed: int) -> None:
         self._items, self._room = items, memory / items.overhead
         self._rng = np.random.RandomState(seed)  # NumPy promises never to change its numbers
 
@@ -127,14 +118,13 @@ def plan_shuffle(
 ) -> Conversion:
     """Without a `target`, the files keep their format if they share one that can be written."""
     formats = {file.format for file in files}
-    target = target or (
-        files[0].format if formats <= {*TARGETS.values()} and len(formats) == 1 else BULLET
-    )
+    can_keep_format = len(formats) == 1 and files[0].format in TARGETS.values()
+    target = target or (files[0].format if can_keep_format else BULLET)
     is_unchanged = formats == {target} and not (
         filter_rules(settings.filter, target) or settings.score_view or settings.result_view
     )
     if is_unchanged and _can_mix_lines(cast(Sequence[DataFile], files)):
-        return _Copy(files, target, settings)
+        return _Copy(files, target, settings, keep_incomplete)
     return Conversion(files, target, settings, keep_incomplete)
 
 
@@ -157,36 +147,17 @@ def shuffle(conversion: Conversion, output: Path, memory: int, seed: int) -> Non
 class _Copy(Conversion):
     """Copies valid records and lines unchanged, with their spare bytes and further columns."""
 
-    _copied = 0
-
-    @property
-    def written(self) -> int:
-        return self._copied
-
-    def _pieces_of(self, file: InputFile) -> Iterator[bytes]:
-        file, decoder = cast(DataFile, file), Decoder(self.settings, "ChessPosition")
-        with BlockReader() as reader:
-            for index in range(file.blocks):
-                yield self._valid_part(reader.read(file, index), decoder)
-
-    def _valid_part(self, block: Block, decoder: Decoder) -> bytes:
-        dialect, kind, data = block.file.dialect, _items_of(self.target), bytes(block.data)
-        positions, report = decoder.decode(dialect, block.data)
-        if report.fault and not self.settings.skip_bad:
-            raise fault_error(block, report)
-        is_first = report.fault and not self._progress.first_fault
-        fault = describe_fault(block, report) if is_first else None
-        self._progress.add(
-            PositionBlock(positions, len(data), report.seen, report.bad_records, fault)
-        )
-        self._copied += report.kept
+    def _encode(self, block: PositionBlock, file: InputFile) -> bytes:
+        kind, data = _items_of(self.target), bytes(block.data)
         items = kind.split(data.replace(codecs.BOM_UTF8, b"") if self.target == TEXT else data)
-        if len(items) > report.kept:
-            items = items[[decoder.count(dialect, memoryview(bytes(i))).kept > 0 for i in items]]
+        if len(items) > len(block.positions):  # some are damaged, blank or comments
+            decoder, dialect = Decoder(self.settings, "ChessPosition"), cast(DataFile, file).dialect
+            items = items[[decoder.count(dialect, bytes(item)).kept > 0 for item in items]]
+        self._report.written += len(block.positions)
         return kind.join(items)
 
 
-def _items_of(format: Format) -> Items:
+def _items_of(format: Format) -> FixedRecords | Lines:
     return Lines() if format == TEXT else FixedRecords()
 
 
