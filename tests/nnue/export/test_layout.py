@@ -8,6 +8,7 @@ import pytest
 from stoker.errors import ConfigError, WeightsError
 from stoker.nnue.export.file import read_description, read_net, write_net
 from stoker.nnue.export.layout import Constants, default_layout, quantise
+from stoker.nnue.export.overflow import largest_safe_weight
 from stoker.nnue.model.architecture import Architecture
 from tests.nnue.export.nets import ARCHITECTURES, random_net, random_weights
 
@@ -57,20 +58,22 @@ def test_constants_are_positive():
         Constants(qb=0)
 
 
-def other_layout(architecture, constants):
+class OtherLayout(Constants):
     """The output bias comes first, as padded int32, and the weight last, as transposed int8."""
-    *transformer, weight, bias = default_layout(architecture, constants)
-    return [
-        replace(bias, dtype=np.dtype(np.int32), scale=100_000, pad_to=16),
-        *transformer,
-        replace(weight, dtype=np.dtype(np.int8), transpose=True),
-    ]
+
+    def layout(self, architecture):
+        *transformer, weight, bias = default_layout(architecture, self)
+        return [
+            replace(bias, dtype=np.dtype(np.int32), scale=100_000, pad_to=16),
+            *transformer,
+            replace(weight, dtype=np.dtype(np.int8), transpose=True),
+        ]
 
 
 def test_another_layout_is_written_described_and_read_back(tmp_path):
     architecture, path = Architecture(16, output_buckets=2), tmp_path / "net.bin"
     weights = random_weights(architecture)
-    net = quantise(weights, architecture, Constants(), other_layout)
+    net = quantise(weights, architecture, OtherLayout())
     write_net(net, path)
 
     def packed(code, values, scale):
@@ -90,7 +93,7 @@ def test_another_layout_is_written_described_and_read_back(tmp_path):
     assert last["offset"] == path.stat().st_size - 64
 
     description = replace(read_description(path), architecture=replace(architecture, hidden=8))
-    read = read_net(path, description, other_layout)
+    read = read_net(path, replace(description, constants=OtherLayout()))
     assert read.architecture == architecture
     np.testing.assert_equal(read.arrays, net.arrays)
     with pytest.raises(WeightsError, match="no hidden size gives"):
@@ -101,4 +104,5 @@ def test_a_value_must_fit_its_own_tensors_type():
     weights = random_weights(PLAIN)
     weights["layers.0.weight"][0, 1] = 2
     with pytest.raises(WeightsError, match=r"\[0, 1\] is 2, .* 8 bits: the limit is ±1\.984"):
-        quantise(weights, PLAIN, Constants(), other_layout)
+        quantise(weights, PLAIN, OtherLayout())
+    assert largest_safe_weight(PLAIN, OtherLayout()) == 127 / 64

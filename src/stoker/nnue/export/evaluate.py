@@ -1,19 +1,18 @@
 """The integer arithmetic with which an engine evaluates a position."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from stoker.nnue.export.layout import QuantisedNet
 
 Integers = NDArray[np.int64]
 
 
-def evaluate(net: QuantisedNet, stm: Sequence[int], nstm: Sequence[int]) -> int:
-    """Centipawns for the side to move, from the active features of each perspective."""
+def evaluate(net: QuantisedNet, stm: ArrayLike, nstm: ArrayLike) -> int:
+    """Centipawns for the side to move, from each perspective's features, padded or not."""
     indices = np.array([stm, nstm], np.int64)
     rows = net.arrays["input.weight"][net.architecture.features.rows(indices)]
+    rows[indices < 0] = 0
     accumulators = rows.sum(axis=1, dtype=np.int64) + net.arrays["input.bias"]  # [2, hidden]
     run_head = _deep_head if net.architecture.layers else _output_layer_head
     output, one = run_head(net, accumulators, int(net.architecture.heads(indices[0])))

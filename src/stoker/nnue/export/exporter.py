@@ -62,8 +62,7 @@ def _rounding_errors(network: Network, net: QuantisedNet) -> torch.Tensor:
     with BatchLoader(_GAMES, _POSITIONS_TO_COMPARE) as loader:
         _, batch = loader.next_batch()
     integers = [
-        evaluate(net, stm[stm >= 0].tolist(), nstm[nstm >= 0].tolist())
-        for stm, nstm in zip(batch.stm.numpy(), batch.nstm.numpy(), strict=True)
+        evaluate(net, *sides) for sides in zip(batch.stm.numpy(), batch.nstm.numpy(), strict=True)
     ]
     errors: torch.Tensor = torch.tensor(integers) - net.constants.scale * network(batch)
     return errors.abs()

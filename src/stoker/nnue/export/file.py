@@ -13,15 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from stoker import limits
 from stoker.errors import WeightsError
 from stoker.messages import check_version, first_problem
-from stoker.nnue.export.layout import (
-    Constants,
-    Layout,
-    MakeLayout,
-    QuantisedNet,
-    SavedTensor,
-    default_layout,
-    offsets,
-)
+from stoker.nnue.export.layout import Constants, Layout, QuantisedNet, SavedTensor, offsets
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.features import MAX_KING_BUCKETS
 from stoker.writing import atomic_path
@@ -107,29 +99,26 @@ def read_description(net: Path) -> Description | None:
         raise WeightsError(f"{path}: expected JSON ({error}). {remedy}") from error
 
 
-def read_net(
-    path: Path, description: Description, make_layout: MakeLayout = default_layout
-) -> QuantisedNet:
+def read_net(path: Path, description: Description) -> QuantisedNet:
     """Read a net. Its hidden size follows from the file's size, not from `description`."""
-    constants = description.constants
-    largest = replace(description.architecture, hidden=limits.HIDDEN_SIZE)
-    layout = make_layout(largest, constants)
-    content = _read(path, _HEADER_BYTES + _sizes(layout)[0] + layout[-1].pad_to)
+    stated, constants = description.architecture, description.constants
+    largest = constants.layout(replace(stated, hidden=limits.HIDDEN_SIZE))
+    content = _read(path, _HEADER_BYTES + _sizes(largest)[0] + largest[-1].pad_to)
     if description.sha256 not in (None, hashlib.sha256(content).hexdigest()):
         raise WeightsError(
             f"{path} is not the net that {description_path(path).name} describes: its checksum "
             "differs. Export it again, or delete that file and state the layout yourself."
         )
     start = _HEADER_BYTES if content.startswith(_HEADER_MAGIC) else 0
-    architecture = _fit(description, len(content) - start, make_layout)
+    architecture = _fit(stated, constants, len(content) - start)
     if architecture is None:
-        raise WeightsError(_explain_size(path, description, len(content) - start, make_layout))
-    layout = make_layout(architecture, constants)
+        raise WeightsError(_explain_size(path, stated, constants, len(content) - start))
+    layout = constants.layout(architecture)
     arrays = {
         tensor.name: tensor.decode(content, start + offset)
         for tensor, offset in zip(layout, offsets(layout), strict=False)
     }
-    return QuantisedNet(architecture, constants, layout, arrays)
+    return QuantisedNet(architecture, constants, arrays)
 
 
 def _read(path: Path, max_bytes: int) -> bytes:
@@ -151,28 +140,25 @@ def _sizes(layout: Layout) -> tuple[int, int]:
     return last + layout[-1].nbytes, end
 
 
-def _fit(description: Description, size: int, make_layout: MakeLayout) -> Architecture | None:
-    """The described architecture, with the hidden size whose file takes `size` bytes."""
+def _fit(architecture: Architecture, constants: Constants, size: int) -> Architecture | None:
+    """`architecture` with the hidden size whose file takes `size` bytes, if there is one."""
 
     def sizes(hidden: int) -> tuple[int, int]:
-        architecture = replace(description.architecture, hidden=hidden)
-        return _sizes(make_layout(architecture, description.constants))
+        return _sizes(constants.layout(replace(architecture, hidden=hidden)))
 
     choices = range(8, limits.HIDDEN_SIZE + 1, 8)
     hidden = choices[bisect_right(choices, size, key=lambda hidden: sizes(hidden)[0]) - 1]
-    return replace(description.architecture, hidden=hidden) if size in sizes(hidden) else None
+    return replace(architecture, hidden=hidden) if size in sizes(hidden) else None
 
 
-def _explain_size(path: Path, description: Description, size: int, make_layout: MakeLayout) -> str:
-    architecture = description.architecture
+def _explain_size(path: Path, architecture: Architecture, constants: Constants, size: int) -> str:
     message = (
         f"{path}: no hidden size gives {size:,} bytes with {_name_buckets(architecture)}. "
         "The file is cut, or has another layout."
     )
     for kings, heads in product(range(MAX_KING_BUCKETS), (1, 2, 4, 8, 16, 32)):
         guess = replace(architecture, mirror=True, king_buckets=(kings,) * 32, output_buckets=heads)
-        fitted = _fit(replace(description, architecture=guess), size, make_layout)
-        if fitted and fitted.hidden % 32 == 0:
+        if (fitted := _fit(guess, constants, size)) and fitted.hidden % 32 == 0:
             return f"{message} It would fit hidden {fitted.hidden} with {_name_buckets(fitted)}."
     return message
 

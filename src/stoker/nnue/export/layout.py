@@ -1,9 +1,8 @@
 """`Layout`: which tensors an exported net holds and how, and quantising weights to fit one."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +27,10 @@ class Constants:
             if not 1 <= value <= INT16.max:
                 raise ConfigError(f"{name} must be from 1 to {INT16.max}, not {value}.")
 
+    def layout(self, architecture: Architecture) -> "Layout":
+        """The one place that chooses a layout, for writing, reading and the overflow checks."""
+        return default_layout(architecture, self)
+
 
 @dataclass(frozen=True)
 class SavedTensor:
@@ -45,19 +48,14 @@ class SavedTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def encode(self, values: NDArray[np.signedinteger]) -> bytes:
-        return (values.T if self.transpose else values).astype(self._stored_type).tobytes()
+        return values.astype(self.dtype.newbyteorder("<")).tobytes("F" if self.transpose else "C")
 
     def decode(self, content: bytes, offset: int) -> NDArray[np.signedinteger]:
-        values = np.frombuffer(content, self._stored_type, math.prod(self.shape), offset)
+        values = np.frombuffer(content, self.dtype.newbyteorder("<"), math.prod(self.shape), offset)
         return values.reshape(self.shape, order="F" if self.transpose else "C")
-
-    @property
-    def _stored_type(self) -> np.dtype[Any]:
-        return self.dtype.newbyteorder("<")
 
 
 Layout = list[SavedTensor]  # in the order of the file
-MakeLayout = Callable[[Architecture, Constants], Layout]
 
 
 def default_layout(architecture: Architecture, constants: Constants) -> Layout:
@@ -86,8 +84,11 @@ def offsets(layout: Layout) -> list[int]:
 class QuantisedNet:
     architecture: Architecture
     constants: Constants
-    layout: Layout
     arrays: dict[str, NDArray[np.signedinteger]]  # in the network's shapes
+
+    @property
+    def layout(self) -> Layout:
+        return self.constants.layout(self.architecture)
 
     def float_weights(self) -> dict[str, NDArray[np.float32]]:
         return {
@@ -97,15 +98,12 @@ class QuantisedNet:
 
 
 def quantise(
-    weights: Mapping[str, NDArray[np.floating]],
-    architecture: Architecture,
-    constants: Constants,
-    make_layout: MakeLayout = default_layout,
+    weights: Mapping[str, NDArray[np.floating]], architecture: Architecture, constants: Constants
 ) -> QuantisedNet:
     """Round float weights, whose factoriser is already folded in. Refuse any that doesn't fit."""
-    layout = make_layout(architecture, constants)
+    layout = constants.layout(architecture)
     arrays = {tensor.name: _round(weights[tensor.name], tensor) for tensor in layout}
-    return QuantisedNet(architecture, constants, layout, arrays)
+    return QuantisedNet(architecture, constants, arrays)
 
 
 def _round(weights: NDArray[np.floating], tensor: SavedTensor) -> NDArray[np.signedinteger]:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.nnue.export.layout import INT16, Constants, QuantisedNet, default_layout, element_name
+from stoker.nnue.export.layout import INT16, Constants, QuantisedNet, element_name
 from stoker.nnue.model.architecture import Architecture
 
 
@@ -26,7 +26,7 @@ def find_overflow(net: QuantisedNet) -> str | None:
 
 def largest_safe_weight(architecture: Architecture, constants: Constants) -> float:
     """A net whose weights are all within this fits its file, and can't overflow."""
-    layout = default_layout(architecture, constants)
+    layout = constants.layout(architecture)
     bounds = [np.iinfo(tensor.dtype).max / tensor.scale for tensor in layout]
     terms = architecture.features.max_active + 1  # of an accumulator: the features and the bias
     bounds.append(INT16.max // terms / constants.qa)
