@@ -19,19 +19,19 @@ INLINE uint16_t count_active(const int16_t *indices) {
 
 void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsorted,
                     SortEntry *order) {
-    uint16_t keys[2][CONTEXTS];
-    for (int context = 0; context < CONTEXTS; context++) {
-        keys[1][context] = bucket_of(step, context) % BUCKET_CLASSES * (SLOTS + 1);
-        keys[0][context] = keys[1][context] * BUCKET_CLASSES;
+    uint16_t keys[2][64];
+    for (int king = 0; king < 64; king++) {
+        keys[1][king] = bucket_of(step, king) % BUCKET_CLASSES * (SLOTS + 1);
+        keys[0][king] = keys[1][king] * BUCKET_CLASSES;
     }
-    const bool by_context = uses_contexts(step);
+    const bool by_king = uses_kings(step);
     uint32_t starts[SORT_KEYS + 1] = {0};
     for (int position = first; position < end; position++) {
         SortEntry entry = {.position = position,
                            .active = count_active(indices_of(step, 0, position))};
-        for (int side = 0; by_context && side < 2; side++)
-            entry.contexts[side] = context_of(indices_of(step, side, position));
-        entry.key = keys[0][entry.contexts[0]] + keys[1][entry.contexts[1]] + entry.active;
+        for (int side = 0; by_king && side < 2; side++)
+            entry.kings[side] = king_square(indices_of(step, side, position));
+        entry.key = keys[0][entry.kings[0]] + keys[1][entry.kings[1]] + entry.active;
         unsorted[position - first] = entry;
         starts[entry.key + 1]++;
     }
@@ -60,7 +60,7 @@ INLINE uint16_t check_indices(const int16_t *stm, const int16_t *nstm, uint16_t 
 int fill_block(Block *block, const StokerStep *step, const SortEntry *order, int size) {
     enum { AHEAD = 16 };
     const uint16_t padding = (uint16_t)zero_row(step), features = (uint16_t)step->features;
-    uint16_t found = uses_contexts(step) ? NOT_SYMMETRIC : 0;
+    uint16_t found = uses_kings(step) ? NOT_SYMMETRIC : 0;
     for (int i = 0; i < size; i++) {
         const int position = order[i].position, active = order[i].active;
         found |= check_indices(indices_of(step, 0, position), indices_of(step, 1, position), active,
@@ -71,7 +71,7 @@ int fill_block(Block *block, const StokerStep *step, const SortEntry *order, int
             if (i + AHEAD < size)
                 __builtin_prefetch(indices_of(step, side, order[i + AHEAD].position));
             find_rows(block->perspectives[side].rows[i], indices_of(step, side, position), step,
-                      order[i].contexts[side], padding);
+                      order[i].kings[side], padding);
         }
         block->position[i] = position;
         block->active[i] = (uint8_t)active;

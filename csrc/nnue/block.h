@@ -54,11 +54,11 @@ typedef struct {
 INLINE int zero_row(const StokerStep *step) { return step->features * step->input_buckets; }
 INLINE int bias_row(const StokerStep *step) { return zero_row(step) + 1; }
 
-// A position's sort key, and what its rows depend on.
+// A position's sort key, its number of active features, and each perspective's king square.
 typedef struct {
     int32_t position; // the index in the batch
     uint16_t key;
-    uint8_t active, contexts[2];
+    uint8_t active, kings[2];
 } SortEntry;
 
 // Order the positions from `first` to `end` by bucket and then by active features, so that

@@ -6,7 +6,7 @@
 
 _Static_assert(SLOTS == MAX_PIECES, "the fused step reads the indices that are written here");
 
-bool uses_contexts(const StokerStep *step) {
+bool uses_kings(const StokerStep *step) {
     uint16_t any = 0;
     for (int square = 0; square < 64; square++)
         any |= step->king_offset[square] | step->king_flip[square];

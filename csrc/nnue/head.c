@@ -1,5 +1,4 @@
-// The head of a deep network: its dense layers, forward and backward, for a few positions at a
-// time.
+// A deep network's dense layers, forward and backward, for a few positions at a time.
 #include "nnue/passes.h"
 
 // Element [i][j] is at `start[i * row_step + j * column_step]`.
@@ -99,7 +98,7 @@ INLINE void find_tile_deltas(const StokerStep *step, const Workspace *space, Hea
                      of_bias[strip]);
 }
 
-// From the layer's `activations` inputs to the next one's, by way of its `sums`.
+// Find the layer's `sums` from its `activations`, and activate them as the next layer's inputs.
 INLINE void forward_layer(const StokerStep *step, const Workspace *space, HeadBatch batch,
                           int depth, ActivationForm form) {
     const StokerDense *layer = &step->dense[depth];
@@ -114,8 +113,7 @@ INLINE void forward_layer(const StokerStep *step, const Workspace *space, HeadBa
         store(activations + i, activate(clamp(load(sums + i), form.ceiling), form.squared));
 }
 
-// From the gradient of the layer's outputs to that of its inputs. Gradients overwrite
-// `activations`.
+// From the gradient of the layer's outputs to that of its inputs, which overwrites `activations`.
 INLINE void backward_layer(const StokerStep *step, const Workspace *space, HeadBatch batch,
                            int depth, ActivationForm form) {
     const StokerDense *layer = &step->dense[depth];

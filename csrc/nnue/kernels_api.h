@@ -37,12 +37,11 @@ STOKER_API int stoker_padded_width(int width);
 
 // One batch through a network: outputs, loss and gradients.
 typedef struct {
-    int features, max_active; // of the feature set
+    int features; // in one bucket. `can_fuse` in fused_cpu.py checks the limits on sizes
     int hidden, input_buckets, heads;
     StokerActivation activation;
     bool pairwise;
-    // By the square of a perspective's king: a feature's row is `king_offset + (index ^
-    // king_flip)`.
+    // For each square of a perspective's own king: a feature's row is `offset + (index ^ flip)`.
     uint16_t king_offset[64], king_flip[64];
     uint8_t head_of[33]; // by the number of active features
     StokerParameters weights;
@@ -50,7 +49,7 @@ typedef struct {
     StokerDense dense[STOKER_MAX_DENSE];
 
     int size;
-    const int16_t *indices[2]; // stm's and nstm's, [size][max_active], padded at the end with -1
+    const int16_t *indices[2]; // stm's and nstm's, [size][32], padded at the end with -1
     const float *target;       // [size]
     float power;
 
@@ -61,8 +60,6 @@ typedef struct {
     void *workspace; // aligned to 64 bytes
 } StokerStep;
 
-// Whether the kernel can run a feature set of this size. No other call may be made if not.
-STOKER_API bool stoker_step_is_supported(const StokerStep *step);
 STOKER_API size_t stoker_step_workspace_bytes(const StokerStep *step);
 
 // A step is these three in turn. All threads must finish one before any starts the next.

@@ -1,5 +1,4 @@
-// Forward pass, loss and backward pass, a block of positions at a time, while the block is in
-// cache.
+// Forward pass, loss and backward pass, for one block of positions at a time while it is in cache.
 #include "nnue/passes.h"
 
 // Finish the outputs of a network with one hidden layer, and find their losses and gradients.
@@ -15,10 +14,6 @@ static void output_block(const StokerStep *step, const Workspace *space) {
     for (int head = 0; head < step->heads; head++)
         space->output_bias_gradient[head] += bias_gradients[head];
     block->loss_sum = loss_sum;
-}
-
-bool stoker_step_is_supported(const StokerStep *step) {
-    return step->max_active == SLOTS && step->features <= INT16_MAX && bias_row(step) <= UINT16_MAX;
 }
 
 int stoker_step_run(const StokerStep *step, int thread, double *loss_sum) {

@@ -129,8 +129,7 @@ def test_an_exported_net_evaluates_as_the_network_does(features, network, batch,
         {name: torch.tensor(each) for name, each in net.float_weights().items()}
     )
     found = [
-        evaluate(net, stm[stm >= 0].tolist(), nstm[nstm >= 0].tolist())
-        for stm, nstm in zip(batch.stm, batch.nstm, strict=True)
+        evaluate(net, *sides) for sides in zip(batch.stm.numpy(), batch.nstm.numpy(), strict=True)
     ]
     assert found == pytest.approx((400 * rounded(batch)).tolist(), abs=1.1)
     assert found == pytest.approx((400 * network(batch)).tolist(), abs=10)
@@ -153,10 +152,12 @@ def test_the_overflow_proof_sums_the_most_features_that_can_be_active(features, 
     ("count", "buckets", "max_active", "supported"),
     [(768, 64, 32, True), (768, 1, 40, False), (40_000, 1, 32, False), (22_000, 3, 32, False)],
 )
-def test_the_kernel_declines_sizes_that_it_cannot_index(count, buckets, max_active, supported):
-    library = native.load()
-    fields = {"features": count, "input_buckets": buckets, "max_active": max_active}
-    assert library.c.stoker_step_is_supported(library.ffi.new("StokerStep *", fields)) == supported
+def test_the_kernel_declines_sizes_that_it_cannot_index(
+    count, buckets, max_active, supported, monkeypatch
+):
+    sizes = {"num_features": count, "num_buckets": buckets, "max_active": max_active}
+    monkeypatch.setattr(Architecture, "features", type("Sized", (Occupancy,), sizes)())
+    assert fused_cpu.can_fuse(Architecture(8), random_batch(4)) == supported
 
 
 def test_chess768_gives_the_same_rows_for_arrays_and_tensors():

@@ -93,11 +93,11 @@ class BatchBuilder:
         self._features.write_indices(samples, stm, nstm)
         target = np.empty(size, np.float32)
         self._library.c.stoker_fill_targets(
-            buffer("ChessSample[]", samples.data),
+            buffer("ChessSample[]", samples),
             size,
-            buffer("float[]", self._expected_results.data),
+            buffer("float[]", self._expected_results),
             wdl,
-            buffer("float[]", target.data),
+            buffer("float[]", target),
         )
         return BatchArrays(stm, nstm, target)
 

@@ -6,7 +6,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.kernels.sparse_cpu import contiguous, float_pointers, is_native, threads_for
 from stoker.nnue.model.architecture import Architecture
 
+_SLOTS = 32  # as in csrc/nnue/block.h
+MAX_FEATURES = 2**15 - 1  # an index is an int16
+MAX_ROWS = 2**16 - 2  # a row is a uint16, and C adds a row of zeros and one for the bias
 MAX_DENSE_WIDTH = 128  # wider layers are left to PyTorch's matrix products
 MIN_POSITIONS_PER_THREAD = 512  # each thread has gradients of its own to clear and add up
 _HUGE_PAGE = 2 << 20
@@ -27,27 +30,23 @@ _HUGE_PAGE = 2 << 20
 _workspaces = threading.local()
 
 
-def can_fuse(architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch) -> bool:
+def can_fuse(architecture: Architecture, batch: SparseBatch) -> bool:
+    """Whether the kernel can run this architecture on this batch, given native weights."""
     features = architecture.features
-    fits = torch.compiler.disable(_fits) if torch.compiler.is_compiling() else _fits
     return (
-        is_native(*weights, batch.target)
-        and [tensor.shape for tensor in weights] == [*architecture.shapes.values()]
+        features.king_table is not None
+        and features.max_active == _SLOTS
+        and features.num_features <= MAX_FEATURES
+        and features.num_features * features.num_buckets <= MAX_ROWS
+        and max(architecture.widths[1:]) <= MAX_DENSE_WIDTH
+        and is_native(batch.target)
         and not batch.target.requires_grad
         and batch.size < 1 << 31
         and all(
-            side.is_cpu and side.dtype == torch.int16 and side.shape[1] == features.max_active
+            side.is_cpu and side.dtype == torch.int16 and side.shape[1] == _SLOTS
             for side in (batch.stm, batch.nstm)
         )
-        and fits(architecture)
     )
-
-
-def _fits(architecture: Architecture) -> bool:
-    if architecture.features.king_table is None or max(architecture.widths[1:]) > MAX_DENSE_WIDTH:
-        return False
-    library = native.load()
-    return bool(library.c.stoker_step_is_supported(_step_template(library, architecture)))
 
 
 def need_gradients(weights: Iterable[Tensor]) -> bool:
@@ -58,7 +57,8 @@ def fused_output(
     architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch
 ) -> Tensor:
     """Each position's output, with no gradient."""
-    return _step(architecture, weights, batch, 2.0, with_gradients=False).output
+    output, _, _ = _step(architecture, weights, batch, 2.0, with_gradients=False)
+    return output
 
 
 def fused_loss(
@@ -85,21 +85,16 @@ class _KnownGradients(torch.autograd.Function):
         return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
 
 
-class _StepResult(NamedTuple):
-    output: Tensor
-    loss: Tensor
-    gradients: list[Tensor]
-
-
 def _step(
     architecture: Architecture,
     weights: Sequence[Tensor],
     batch: SparseBatch,
     power: float,
     with_gradients: bool,
-) -> _StepResult:
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The outputs, the mean loss and, if wanted, the gradient of each weight."""
     if torch.compiler.is_compiling():  # which can't trace work on addresses
-        untraced: Callable[..., _StepResult] = torch.compiler.disable(_step)
+        untraced: Callable[..., tuple[Tensor, Tensor, list[Tensor]]] = torch.compiler.disable(_step)
         return untraced(architecture, weights, batch, power, with_gradients)
     weights = [weight.detach() for weight in weights]
     library = native.load()
@@ -126,7 +121,7 @@ def _step(
     loss = _run(library, step, with_gradients) / max(batch.size, 1)
     if with_gradients:
         gradients += [gradient for layer in dense for gradient in layer.gradients()]
-    return _StepResult(output, output.new_tensor(loss), gradients)
+    return output, output.new_tensor(loss), gradients
 
 
 def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
@@ -151,8 +146,7 @@ def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
 def _step_template(library: native.Library, architecture: Architecture) -> Any:
     """A StokerStep with only the architecture filled in."""
     step, features = library.ffi.new("StokerStep *"), architecture.features
-    step.features, step.max_active = features.num_features, features.max_active
-    step.input_buckets = features.num_buckets
+    step.features, step.input_buckets = features.num_features, features.num_buckets
     step.king_offset, step.king_flip = zip(*features.king_table or (), strict=True)
     step.hidden, step.pairwise = architecture.hidden, architecture.pairwise
     step.activation = architecture.form

@@ -100,15 +100,11 @@ class Architecture:
             shapes[f"layers.{depth}.bias"] = (self.output_buckets * outputs,)
         return shapes
 
-    def output_bucket(self, pieces: int) -> int:
-        """The head that evaluates a position with this many pieces, kings and pawns included."""
-        pieces_in_a_bucket = -(-MAX_PIECES // self.output_buckets)
-        return min(max(pieces - 2, 0) // pieces_in_a_bucket, self.output_buckets - 1)
-
     @cached_property
     def head_table(self) -> tuple[int, ...]:
-        """`output_bucket` for each number of pieces."""
-        return tuple(map(self.output_bucket, range(MAX_PIECES + 1)))
+        """The output bucket for each number of pieces, kings and pawns included."""
+        pieces_in_a_bucket = math.ceil(MAX_PIECES / self.output_buckets)
+        return tuple(max(pieces - 2, 0) // pieces_in_a_bucket for pieces in range(MAX_PIECES + 1))
 
     def heads(self, indices: Indices) -> Indices:
         """The output bucket of each position, given one perspective's features."""

@@ -23,7 +23,7 @@ KingTable: TypeAlias = tuple[tuple[int, int], ...]
 
 
 class FeatureSet(ABC):
-    """What a network sees of a position, from the perspective of each side.
+    """A network's input features, from the perspective of each side.
 
     A batch lists the indices of each perspective's active features. The feature transformer has
     `num_buckets` tables with a row of weights for each feature, and `rows` says which rows to sum.
@@ -71,7 +71,7 @@ class FeatureSet(ABC):
         return str(self.num_features) + (f"x{self.num_buckets}" if self.num_buckets > 1 else "")
 
 
-@final
+@final  # a subclass with other `rows` would inherit a `king_table` that contradicts them
 @dataclass(frozen=True)
 class Chess768(FeatureSet):
     """A feature for each piece on each square: `64*(6*theirs + type) + square`.
@@ -109,10 +109,10 @@ class Chess768(FeatureSet):
         library = native.load()
         buffer = library.ffi.from_buffer
         library.c.stoker_chess768_indices(
-            buffer("ChessSample[]", samples.data),
+            buffer("ChessSample[]", samples),
             len(samples),
-            buffer("int16_t[]", stm.data),
-            buffer("int16_t[]", nstm.data),
+            buffer("int16_t[]", stm),
+            buffer("int16_t[]", nstm),
         )
 
     def pieces(self, indices: Indices) -> Indices:
@@ -154,7 +154,7 @@ class Chess768(FeatureSet):
         return super().__str__() + ("hm" if self.mirror else "")
 
 
-BATCH_FEATURES: FeatureSet = Chess768()  # whose indices a BatchLoader gives
+BATCH_FEATURES: FeatureSet = Chess768()  # the feature set of a BatchLoader's batches
 
 
 def features_of(fen: str) -> tuple[list[int], list[int]]:

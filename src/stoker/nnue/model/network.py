@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise as consecutive
 from typing import cast
 
 import torch
@@ -21,7 +22,7 @@ class Network(nn.Module):
     """`(768 x king buckets -> hidden) x 2 -> layers... -> 1`. See Architecture for the settings.
 
     `input` is the feature transformer, and `layers` are the head. They may be hooked, parametrised
-    or replaced: the fused CPU kernel stands in for them only while they are as they were built.
+    or replaced: the fused CPU kernel is used only while they are plain layers with no hooks.
 
     With king buckets, the `factoriser` is one more matrix that all of them share while training,
     so that a rare bucket learns from the others. `weights` loads or initialises the parameters.
@@ -46,7 +47,7 @@ class Network(nn.Module):
             hidden, activation, mirror, table, output_buckets, pairwise, tuple(layers)
         )
         features = self.architecture.features
-        (rows, _), *dense = (shape for shape in self.architecture.shapes.values() if shape[1:])
+        rows = features.num_buckets * features.num_features
         vb = fresh_weights() if weights is None else weights
         self.input = SparseLinear(rows, hidden, activation=activation, weights=vb / "input")
         self.factoriser = (
@@ -55,8 +56,8 @@ class Network(nn.Module):
             else None
         )
         self.layers = nn.ModuleList(
-            linear(vb / "layers" / depth, inputs, outputs)
-            for depth, (outputs, inputs) in enumerate(dense)
+            linear(vb / "layers" / depth, inputs, output_buckets * outputs)
+            for depth, (inputs, outputs) in enumerate(consecutive(self.architecture.widths))
         )
 
     def forward(self, batch: SparseBatch) -> Tensor:
@@ -135,15 +136,13 @@ class Network(nn.Module):
         kinds = [(self.input, SparseLinear), *((layer, nn.Linear) for layer in self.layers)]
         if any(type(layer) is not kind or _is_customised(layer, kind) for layer, kind in kinds):
             return None  # parametrising a layer changes its type too
-        dense = [part for layer in self.layers for part in (layer.weight, layer.bias)]
-        rest = cast(list[Tensor], [self.input.bias, *dense])
-        if self.input.activation != self.architecture.activation or not can_fuse(
-            self.architecture, [self.input.weight, *rest], batch
-        ):
+        architecture = self.architecture
+        if self.input.activation != architecture.activation or not can_fuse(architecture, batch):
             return None
-        weight = self.input_weight()  # only now, since adding the factoriser takes a whole pass
-        fits = is_native(weight) and weight.shape == self.input.weight.shape
-        return [weight, *rest] if fits else None
+        dense = [part for layer in self.layers for part in (layer.weight, layer.bias)]
+        weights = cast(list[Tensor], [self.input_weight(), self.input.bias, *dense])
+        shapes = [*architecture.shapes.values()]
+        return weights if is_native(*weights) and [w.shape for w in weights] == shapes else None
 
 
 def _is_customised(module: nn.Module, kind: type[nn.Module]) -> bool:

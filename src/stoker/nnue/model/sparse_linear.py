@@ -82,7 +82,7 @@ def call_with_weight(
 ) -> Tensor:
     """`module(indices)`, during which `layer` (the module, or one inside it) uses `weight()`.
 
-    This is how a factoriser gets in before the activation. Unlike `torch.func.functional_call`, it
+    A Network adds its factoriser this way, before the activation. Unlike `functional_call`, it
     changes no module, so it is safe with threads and with parametrised or pruned weights.
     """
     if torch.compiler.is_compiling():

@@ -53,9 +53,7 @@ def fit_piece_squares(positions: SparseBatch, scores: Values) -> Values:
     Both sides always have a king, so only the differences between its squares mean anything.
     """
     side, rows = 6 * 64, torch.arange(positions.size)[:, None]
-    counts = torch.zeros(
-        positions.size, side + 1
-    )  # the last column takes padding and opposing pieces
+    counts = torch.zeros(positions.size, side + 1)  # the last is for padding and opposing pieces
     for sign, indices in ((1, positions.stm), (-1, positions.nstm)):
         pieces = BATCH_FEATURES.pieces(indices)
         own = torch.where((pieces >= 0) & (pieces < side), pieces, side).long()
@@ -91,13 +89,12 @@ def _panels_of(folder: Path) -> list[Panel]:
 def _scored_positions(config: NnueConfig) -> SparseBatch:
     """Validation positions, or else training ones, whose targets come from their scores alone."""
     data = config.data
-    changes = {
+    changes: dict[str, object] = {
         "validation": data.validation or data.train,
         "validation_positions": _POSITIONS,
-        "filter": data.filter
-        if data.library
-        else data.filter.model_copy(update={"skip_unscored": True}),
     }
+    if not data.library:
+        changes["filter"] = data.filter.model_copy(update={"skip_unscored": True})
     loss = config.loss.model_copy(update={"wdl": 0.0, "final_wdl": None})
     scored = config.model_copy(update={"data": data.model_copy(update=changes), "loss": loss})
     if not (positions := read_validation(scored)):

@@ -12,12 +12,7 @@ from stoker import limits
 from stoker.config.schema import Adjustable, InputPath, RecipeConfig, Section, TrainSettings
 from stoker.nnue.data.settings import LoaderSettings
 from stoker.nnue.export.layout import INT16, Constants
-from stoker.nnue.model.architecture import (
-    MAX_LAYERS,
-    Activation,
-    Architecture,
-    read_numbers,
-)
+from stoker.nnue.model.architecture import MAX_LAYERS, Activation, Architecture, read_numbers
 from stoker.nnue.model.features import MAX_KING_BUCKETS, MAX_PIECES
 
 

@@ -12,7 +12,7 @@ from stoker.nnue.export.exporter import engine_weights, export, round_output_wei
 from stoker.nnue.export.file import NET_NAME
 from stoker.nnue.export.overflow import largest_safe_weight
 from stoker.nnue.model.network import Network
-from stoker.nnue.train.config import NnueConfig, NnueLoss
+from stoker.nnue.train.config import NnueConfig
 from stoker.nnue.train.load import load_network, make_network, save_network
 from stoker.nnue.train.summary import (
     fit_material,
@@ -32,17 +32,18 @@ from stoker.run.optimizer import learning_rate, make_optimizer
 from stoker.run.run import Run
 from stoker.terminal import printable
 
-_SUMMARY_POSITIONS, MAX_SUMMARY_BATCHES = 1 << 16, 256
+_SUMMARY_POSITIONS = 1 << 16  # over which the summary's training loss is taken
+MAX_SUMMARY_BATCHES = 256
 
 
 def train(run: Run, config: NnueConfig) -> None:
     data, loss = config.data, config.loss
-    network, wdl = _starting_network(run, config), _WdlSchedule(loss)
+    network = _starting_network(run, config)
     with BatchLoader(
         data.train,
         data.batch_size,
         loss.scale,
-        wdl,
+        lambda step: loss.wdl_at(step, total_steps),  # set below, before any batch is drawn
         seed=config.seed,
         rank=run.rank,
         world_size=run.world_size,
@@ -51,7 +52,6 @@ def train(run: Run, config: NnueConfig) -> None:
         **data.loader_options(),
     ) as loader:
         total_steps = config.train.steps or loader.count_batches() * (config.train.epochs or 1)
-        wdl.total_steps = total_steps
         validation = read_validation(config)
         if leaked := find_leaked_file(config):
             _warn(run, f"{leaked} is in data.train too, so the validation loss will look too good.")
@@ -65,18 +65,6 @@ def train(run: Run, config: NnueConfig) -> None:
         losses = _final_losses(run, network, _draw_sample(run, loader), validation, loss.power)
     if run.rank == 0:
         _summarise_and_export(run, config, network.cpu(), losses)
-
-
-class _WdlSchedule:
-    """A loader's `wdl`. The run's length is set afterwards, because that loader counts it."""
-
-    total_steps: int
-
-    def __init__(self, loss: NnueLoss) -> None:
-        self._loss = loss
-
-    def __call__(self, step: int) -> float:
-        return self._loss.wdl_at(step, self.total_steps)
 
 
 class _Objective(nn.Module):

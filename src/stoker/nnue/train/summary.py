@@ -46,11 +46,8 @@ def fit_material(positions: SparseBatch, power: float) -> Tensor:
 
 
 def material_loss(values: Tensor, positions: SparseBatch, power: float) -> float:
-    return (
-        position_losses(_material_balance(positions) @ values, positions.target, power)
-        .mean()
-        .item()
-    )
+    output = _material_balance(positions) @ values
+    return position_losses(output, positions.target, power).mean().item()
 
 
 def _material_balance(positions: SparseBatch) -> Tensor:

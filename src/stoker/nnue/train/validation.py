@@ -1,7 +1,7 @@
 """Fixed samples of positions, and a network's loss on them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,9 @@ def steps_between_validations(config: NnueConfig, total_steps: int, positions: i
 def mean_loss(run: Run, network: Network, positions: SparseBatch, power: float) -> float:
     """The mean loss, to which each rank adds its share. Every rank must call it."""
     total = torch.zeros((), device=run.device)
-    for chunk in _chunks(_slice(positions, slice(run.rank, None, run.world_size))):
+    share = _slice(positions, slice(run.rank, None, run.world_size))
+    for start in range(0, share.size, _CHUNK):
+        chunk = _slice(share, slice(start, start + _CHUNK))
         total += network.loss(chunk.to(run.device), power) * chunk.size
     return float(sum(run.gather(total.item())) / positions.size)
 
@@ -75,11 +77,6 @@ def mean_loss(run: Run, network: Network, positions: SparseBatch, power: float) 
 def join(batches: Iterable[SparseBatch]) -> SparseBatch:
     fields = zip(*((batch.stm, batch.nstm, batch.target) for batch in batches), strict=True)
     return SparseBatch(*map(torch.cat, fields))
-
-
-def _chunks(positions: SparseBatch) -> Iterator[SparseBatch]:
-    for start in range(0, positions.size, _CHUNK):
-        yield _slice(positions, slice(start, start + _CHUNK))
 
 
 def _slice(positions: SparseBatch, rows: slice) -> SparseBatch:
