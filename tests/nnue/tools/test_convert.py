@@ -82,8 +82,8 @@ def test_incomplete_positions_are_counted_or_kept(convert):
     fen = f"{KINGS} b - - 300 9"
     lines = "".join(f"{fen} | {label}\n" for label in ("7 | 0.8", "- | 1.0", "- | 0.0", "5 | -"))
     assert convert.lines(lines) == [f"{fen} | 7 | 1.0"]
-    assert "2 without a score left out" in convert.said
-    assert "1 without a result left out" in convert.said
+    assert "2 had no score and were left out" in convert.said
+    assert "1 had no result and were left out" in convert.said
     assert "1 had a result that was rounded" in convert.said
 
     labels = [line.split(" | ", 1)[1] for line in convert.lines(lines, "--keep-incomplete")]

@@ -58,7 +58,7 @@ def test_lichess_scores_the_position_after_the_move(convert, isa):
     games = random_games()
     wanted = [line_of(turn) for game in games for turn in game[1:]]
     assert convert.lines(pgn_of(games, lichess_game)) == wanted
-    assert f"{len(games)} without a score left out" in convert.said
+    assert f"{len(games)} had no score and were left out" in convert.said
 
 
 def test_eval_commands_mean_what_they_do_to_python_chess(convert):
@@ -133,14 +133,14 @@ def test_other_variants_and_unfinished_games_are_counted(convert):
     crazyhouse = '[Variant "Crazyhouse"]\n[FEN "8/8/8/8/8/8/8/8[] w"]\n\n1. N@f3 {+1.00/2} 1-0\n\n'
     assert convert.lines(crazyhouse + GAME.replace("0-1", "*") + GAME) == LINES
     assert "1 games of other variants" in convert.said
-    assert "3 without a result left out" in convert.said
+    assert "3 had no result and were left out" in convert.said
     [facts] = info(convert.input)
     assert (facts["format"], facts["positions"], facts["other_variants"]) == ("pgn", 8, 1)
 
 
 def test_other_comments_are_no_scores(convert):
     text = '[Result "1-0"]\n\n1. e4 {0.53s} e5 {1/2-1/2 was offered} 2. d4 {[%evaluation 3]} 1-0'
-    assert "3 without a score left out" in convert.error(text)
+    assert "3 had no score and were left out" in convert.error(text)
 
 
 def test_scores_for_white_are_noticed_and_can_be_read(convert):

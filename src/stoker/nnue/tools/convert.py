@@ -23,8 +23,8 @@ TARGETS = {format.name: format for format in (BULLET, MARLIN, TEXT)}
 
 _KEEP = "--keep-incomplete keeps them."
 _LOSSES = {  # by the fields of EncodeReport
-    "dropped_without_score": f"without a score left out. {_KEEP}",
-    "dropped_without_result": f"without a result left out. {_KEEP}",
+    "dropped_without_score": f"had no score and were left out. {_KEEP}",
+    "dropped_without_result": f"had no result and were left out. {_KEEP}",
     "marked_scores": "without a score kept the mark 32002, which other trainers may take for a "
     "mate. --rule skip_unscored=true drops them.",
     "invented_zeros": "without a score got 0. Train on them with a wdl of 1.",
