@@ -3,7 +3,6 @@
 import os
 import tempfile
 import time
-import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +15,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 from joblib import cpu_count
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from stoker.errors import ConfigError, SetupError, StokerWarning
+from stoker.errors import ConfigError, SetupError
+from stoker.messages import warn
 from stoker.run.distributed.launch import RankInfo, under_torchrun
 from stoker.run.nvml import Card, all_cards, find_card
 from stoker.terminal import format_bytes, say
@@ -74,7 +74,7 @@ def pick_device(
         problem = "No GPU is visible. `stoker doctor` tells why."
     if otherwise != "cpu":
         raise SetupError(problem)
-    warnings.warn(f"{problem} Using the CPU.", StokerWarning, stacklevel=2)
+    warn(f"{problem} Using the CPU.")
     return torch.device("cpu")
 
 

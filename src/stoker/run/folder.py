@@ -31,6 +31,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
         self.weights = path / "model.safetensors"  # a recipe's result
+        self.net = path / "quantised.bin"  # the chess recipe's export
         self.lock_file = path / ".lock"
         self._lock: BaseFileLock | None = None
 

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -13,8 +12,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from stoker.errors import ConfigError, SetupError, StokerWarning
+from stoker.errors import ConfigError, SetupError
 from stoker.lazy import require_extra
+from stoker.messages import warn
 from stoker.run.folder import PROGRESS_KEYS, RunFolder
 from stoker.terminal import printable, say
 from stoker.writing import atomic_path
@@ -38,7 +38,7 @@ class TextLog:
     def warn(self, message: str) -> None:
         self.record(f"Warning: {message}")
         if self._is_rank_zero:
-            warnings.warn(message, StokerWarning, stacklevel=2)
+            warn(message)
 
     def record(self, message: str, *, force: bool = False) -> None:
         """Write to log.txt alone. A message that can't be written is no reason to stop a run."""

@@ -11,7 +11,6 @@ from stoker.errors import DataError, WeightsError
 from stoker.nnue.export.evaluate import evaluate
 from stoker.nnue.export.file import (
     FLOAT_SUFFIXES,
-    NET_NAME,
     Description,
     read_description,
     read_net,
@@ -20,6 +19,7 @@ from stoker.nnue.export.layout import Constants
 from stoker.nnue.model.architecture import Activation, Architecture, read_numbers
 from stoker.nnue.model.features import features_of
 from stoker.reading import lines_of
+from stoker.run.folder import RunFolder
 
 
 @click.command("eval")
@@ -64,7 +64,7 @@ def command(net: Path, fens: tuple[str, ...], **options: Any) -> None:
 
 
 def _find_net(given: Path) -> Path:
-    path = given / NET_NAME if given.is_dir() else given
+    path = RunFolder(given).net if given.is_dir() else given
     if path.suffix.lower() in FLOAT_SUFFIXES or (given.is_dir() and not path.exists()):
         raise WeightsError(
             f"{given}: expected a quantised net, or a finished run. Make a net from a run or a "

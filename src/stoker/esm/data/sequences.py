@@ -2,7 +2,6 @@
 
 import re
 import sqlite3
-import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -11,9 +10,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from stoker import limits
-from stoker.errors import DataError, StokerWarning
+from stoker.errors import DataError
 from stoker.esm.model.architecture import RESIDUES
-from stoker.messages import shorten
+from stoker.messages import shorten, warn
 from stoker.reading import read_lines
 
 LongPolicy = Literal["window", "cut", "refuse"]  # for a sequence longer than the model's context
@@ -50,7 +49,7 @@ class InputFile:
             where = f"line{'s' * (len(places) > 1)} {', '.join(places)}"
             if others := self._counts[warning] - len(places):
                 where += f" and {others:,} more"
-            warnings.warn(f"{self.path}, {where}: {warning}", StokerWarning, stacklevel=2)
+            warn(f"{self.path}, {where}: {warning}")
 
 
 class Protein(NamedTuple):

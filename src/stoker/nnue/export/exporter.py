@@ -1,11 +1,11 @@
 """From a float network to the file that an engine loads."""
 
-import warnings
 from pathlib import Path
 
 import torch
 
-from stoker.errors import StokerWarning, WeightsError
+from stoker.errors import WeightsError
+from stoker.messages import warn
 from stoker.nnue.data.loader import BatchLoader
 from stoker.nnue.export.evaluate import evaluate
 from stoker.nnue.export.file import write_net
@@ -29,7 +29,7 @@ def export(network: Network, constants: Constants, path: Path, *, allow_overflow
                 f"{overflow} Export with smaller constants, or train with a lower model.clip. "
                 "For an engine with wider integers, export with --allow-overflow."
             )
-        warnings.warn(overflow, StokerWarning, stacklevel=2)
+        warn(overflow)
     errors = _rounding_errors(network, net)
     write_net(net, path)
     return (

@@ -19,7 +19,6 @@ from stoker.nnue.model.features import MAX_KING_BUCKETS
 from stoker.writing import atomic_path
 
 FORMAT_VERSION = 1
-NET_NAME = "quantised.bin"  # in a run's folder
 FLOAT_SUFFIXES = (".safetensors", ".pt", ".pth")  # any other file is taken for a quantised net
 
 _PADDING = b"bullet"  # repeated as far as needed

@@ -1,6 +1,5 @@
 """The panels that `stoker report` adds for a chess run."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.errors import StokerError, StokerWarning
+from stoker.errors import StokerError
+from stoker.messages import warn
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.model.features import BATCH_FEATURES
 from stoker.nnue.train.config import NnueConfig
@@ -37,12 +37,12 @@ def chess_panels(folders: Sequence[Path]) -> list[Panel]:
     panels: list[Panel] = []
     if len(folders) > MAX_RUNS:
         message = f"Only the first {MAX_RUNS} runs get chess panels."
-        warnings.warn(message, StokerWarning, stacklevel=2)
+        warn(message)
     for folder in folders[:MAX_RUNS]:
         try:
             panels += _panels_of(folder)
         except StokerError as error:
-            warnings.warn(f"No chess panels for {folder}: {error}", StokerWarning, stacklevel=2)
+            warn(f"No chess panels for {folder}: {error}")
     return panels
 
 

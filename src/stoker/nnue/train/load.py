@@ -1,7 +1,6 @@
 """Load a Network from a run, a checkpoint, a weights file or an engine's net."""
 
 import json
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 
 from stoker.config import load_config
-from stoker.errors import StokerError, StokerWarning, WeightsError
+from stoker.errors import StokerError, WeightsError
+from stoker.messages import warn
 from stoker.nnue.export.file import FLOAT_SUFFIXES, Description, read_description, read_net
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.network import Network
@@ -101,7 +101,7 @@ def _warn_of_changed_settings(path: Path, wanted: Description) -> None:
     for key, was in _settings(stored or wanted).items():
         if was != (now := _settings(wanted)[key]):
             message = f"{path} was trained with {key}: {json.dumps(was)}, not {json.dumps(now)}."
-            warnings.warn(message, StokerWarning, stacklevel=2)
+            warn(message)
 
 
 def _settings(description: Description) -> dict[str, object]:

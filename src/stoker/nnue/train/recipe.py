@@ -1,15 +1,13 @@
 """`recipe: nnue`: train a chess network, summarise it, and export it for an engine."""
 
-import warnings
-
 from torch import Tensor, nn
 
-from stoker.errors import StokerWarning, WeightsError
+from stoker.errors import WeightsError
+from stoker.messages import warn
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.files import shown_path
 from stoker.nnue.data.loader import BatchLoader
 from stoker.nnue.export.exporter import engine_weights, export, round_output_weights
-from stoker.nnue.export.file import NET_NAME
 from stoker.nnue.export.overflow import largest_safe_weight
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig
@@ -28,6 +26,7 @@ from stoker.nnue.train.validation import (
     read_validation,
     steps_between_validations,
 )
+from stoker.run.folder import RunFolder
 from stoker.run.optimizer import learning_rate, make_optimizer
 from stoker.run.run import Run
 from stoker.terminal import printable
@@ -131,7 +130,7 @@ def _starting_network(run: Run, config: NnueConfig) -> Network:
 
 def _warn(run: Run, message: str) -> None:
     if run.rank == 0:
-        warnings.warn(message, StokerWarning, stacklevel=2)
+        warn(message)
 
 
 def _draw_sample(run: Run, loader: BatchLoader) -> SparseBatch:
@@ -174,7 +173,7 @@ def _summarise_and_export(
         report = export(
             network,
             config.constants,
-            folder / NET_NAME,
+            RunFolder(folder).net,
             allow_overflow=config.export.allow_overflow,
         )
     except WeightsError as error:

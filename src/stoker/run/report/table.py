@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,7 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from stoker.config import load_config
-from stoker.errors import DataError, StokerWarning
+from stoker.errors import DataError
+from stoker.messages import warn
 from stoker.reading import read_lines
 from stoker.run.folder import PROGRESS_KEYS, RunFolder
 from stoker.run.recipe import flatten
@@ -57,7 +57,7 @@ class History:
             raise DataError(f"{log}, line {damaged[0]}: expected a JSON object with a step.")
         if damaged and damaged != [number]:  # a live or killed run may have half a last line
             problem = f"{log}: left out {len(damaged)} damaged line(s), from line {damaged[0]}."
-            warnings.warn(problem, StokerWarning, stacklevel=2)
+            warn(problem)
         return history
 
     def _add(self, line: str) -> bool:
