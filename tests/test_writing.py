@@ -1,8 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 
+import stoker
 from stoker import StokerError
+from stoker.errors import ConfigError
 from stoker.writing import atomic_path, refuse_overwriting, remove_partials, write_atomically
 
 
@@ -63,3 +66,14 @@ def test_an_input_is_recognised_under_another_name(tmp_path):
     refuse_overwriting(tmp_path / "other", [tmp_path / "input"])
     with pytest.raises(StokerError, match="also an input"):
         refuse_overwriting(tmp_path / "alias", [tmp_path / "input"])
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket/run", "hdfs://name:9000/run"])
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch, url, kind):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="found a URL"):
+        stoker.Run(kind(url), device="cpu")
+    with pytest.raises(ConfigError, match="found a URL"):
+        write_atomically(Path(url), "text")
+    assert not any(tmp_path.iterdir())

@@ -1,6 +1,7 @@
 """Atomic writes: every file is written beside its target, synced, then renamed."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from stoker.errors import ConfigError, SetupError
 
 _PARTIAL = ".partial"
+# `Path` drops one of the two slashes. A single letter is a Windows drive.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 
 
 @contextmanager
@@ -18,6 +21,7 @@ def atomic_path(target: Path) -> Iterator[Path]:
 
     If the block fails, the partial output is removed and `target` stays as it was.
     """
+    refuse_url(target)
     destination = target.resolve()  # write to a link's target, and keep the link
     partial = destination.with_name(f".{destination.name[:64]}.{secrets.token_hex(4)}{_PARTIAL}")
     try:
@@ -50,6 +54,15 @@ def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
     """Raise if `output` is one of `inputs`, under any name."""
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise ConfigError(f"{output} is also an input. Choose another name for the output.")
+
+
+def refuse_url(path: str | os.PathLike[str]) -> None:
+    """Raise for a URL such as s3://bucket/run, which would become the local folder s3:/bucket."""
+    if _URL.match(text := os.fspath(path)):
+        raise ConfigError(
+            f"{text}: expected a local path, found a URL. Use a local or mounted folder, and copy "
+            "files to or from there."
+        )
 
 
 def _sync(path: Path) -> None:

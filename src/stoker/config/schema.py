@@ -22,6 +22,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
+from stoker.writing import refuse_url
+
 
 class Adjustable:
     """Marks a setting that may change when a run resumes: `Annotated[int, Adjustable]`."""
@@ -42,6 +44,7 @@ def _resolve_path(value: object) -> object:
         raise ValueError(
             "found a control character in a path. Put a path with backslashes in single quotes"
         )
+    refuse_url(value)
     folder = (value.folder if isinstance(value, ConfigText) else Path()).absolute()
     path = os.path.expanduser(value)  # noqa: PTH111, Path.expanduser raises on ~draft
     if glob.escape(path) != path and not os.path.lexists(folder / path):
