@@ -39,6 +39,7 @@ from stoker.run.distributed.strategy import Strategy
 from stoker.run.gradients import MeanGradient
 from stoker.run.logs import MetricsLog, TextLog
 from stoker.run.loop_checks import LoopChecks
+from stoker.run.observer import Observer
 from stoker.run.signals import STOP_SIGNALS, StopRequest
 from stoker.terminal import Progress
 
@@ -177,6 +178,7 @@ class TrainingLoop:
     checkpointer: Checkpointer
     text_log: TextLog
     metrics: MetricsLog
+    observer: Observer = field(default_factory=Observer)
 
     def __post_init__(self) -> None:
         self.counters = Counters(**self.checkpointer.resumed_counters)
@@ -203,6 +205,7 @@ class TrainingLoop:
                 with self._stop, self._progress_bar(loop, unit) as bar:
                     for microbatches in loop.remaining_steps():
                         step = self._begin_step(microbatches)
+                        self.observer.begin_step(self, loop)
                         try:
                             yield Step(step.number, loop.epochs, partial(self._batches, loop, step))
                             self._finish_reading(step)
@@ -257,6 +260,7 @@ class TrainingLoop:
             # depend on the world size. Batch 0 goes on drawing from the step's own seed.
             if (global_index := index * world_size + rank) > 0:
                 self._reseed(step.number, step.passes, global_index)
+            self.observer.batch(global_index, microbatch)
             with ExitStack() as stack:
                 step.is_in_batch = True
                 stack.callback(setattr, step, "is_in_batch", False)
@@ -292,6 +296,7 @@ class TrainingLoop:
         samples = 0 if microbatch.is_filler else samples
         if samples:
             self._add_loss(loss, samples)
+            self.observer.loss(loss, samples)
         elif microbatch.is_last:
             self.strategy.prepare_empty_backward()
         with torch.autocast(self.device.type, enabled=False) if bf16 else nullcontext():
@@ -325,6 +330,8 @@ class TrainingLoop:
             self._checks.after_first_step(several_batches=batches > 1)
             for choice in gpu.choices():
                 self.text_log.record(str(choice))
+        if self.observer.end_step(self):
+            self._stop.signal = signal.SIGTERM
         minutes = self.settings.checkpoint_minutes or math.inf
         is_overdue = time.monotonic() - self.checkpointer.saved_at >= 60 * minutes
         wants_save, stop_signal = self._vote(SyncPoint.STEP_END, step.wants_save or is_overdue)

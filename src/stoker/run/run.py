@@ -33,6 +33,7 @@ from stoker.run.distributed.strategy import choose_strategy
 from stoker.run.folder import RunFolder
 from stoker.run.logs import Metric, MetricsLog, TextLog
 from stoker.run.loop import LoopState, Step, TrainingLoop
+from stoker.run.observer import choose_observer
 
 T = TypeVar("T")
 
@@ -71,6 +72,8 @@ class Run:
             timeout=timeout,
             tensorboard=tensorboard,
         )
+        self._observer = choose_observer()
+        dir = self._observer.folder(dir)
         seed_everything(seed)
         self.dir, self.seed = Path(dir).expanduser().absolute(), int(seed)
         # `stoker train` passes a RunFolder that also checks and stores its config.
@@ -114,6 +117,7 @@ class Run:
         self._loop = TrainingLoop(
             settings, self.seed, device, group, strategy, tracked, checkpointer, log, self._metrics
         )
+        self._loop.observer = self._observer
         self._cleanup.callback(self._metrics.close)
         group.on_rank_zero(lambda: self._metrics.open(folder, self.step, settings.tensorboard))
 
