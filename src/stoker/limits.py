@@ -4,6 +4,7 @@ CONFIG_BYTES = 1 << 20
 CONFIG_DEPTH = 32
 CONFIG_FILES = 256  # that one config brings in through `defaults`
 CONFIG_NODES = 100_000
+CONFIG_REFERENCE_DEPTH = 100  # references, and the sections between them, on the way to one value
 HEADER_BYTES = 100_000_000  # of a safetensors file or its index
 LINE_BYTES = 1 << 20
 BATCH_SIZE = 1 << 22  # chess positions

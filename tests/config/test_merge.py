@@ -121,3 +121,31 @@ def test_free_form_config_is_a_dict_with_attributes(write):
         assert clone.data.items == 3
     with pytest.raises(AttributeError, match="Did you mean 'model'"):
         _ = config.modle
+
+
+@pytest.mark.parametrize(
+    ("defaults", "expected"),
+    [("_self_, a, b", "abb"), ("a, _self_, b", "0bb"), ("a, b, _self_", "00b"), ("a, b", "00b")],
+)
+def test_self_places_the_file_among_its_defaults(write, defaults, expected):
+    write("x: a\nz: a\n", "a.yaml")
+    write("defaults: [a2, _self_]\ny: b\nz: b\n", "b.yaml")
+    write("y: a\n", "a2.yaml")
+    config = load_config(write(f"defaults: [{defaults}]\nx: '0'\ny: '0'\n"))
+    assert config == dict(zip("xyz", expected, strict=True))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("prefix", ["--", "+", "++"])
+def test_an_override_may_have_the_prefix_of_argparse_or_hydra(write, prefix):
+    name = write("lr: 1\noptim: {eps: 1}\n--raw: 1\n")
+    overrides = [f"{prefix}lr=-2", f"{prefix}optim.eps=3", f"{prefix}new=4", "--raw=5"]
+    assert load_config(name, *overrides) == {"lr": -2, "optim": {"eps": 3}, "new": 4, "--raw": 5}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_key_added_with_a_plus_is_no_typo(write):
+    name = write("batch_size: 1\n")
+    assert load_config(name, "+batch_size2=2").batch_size2 == 2
+    with pytest.warns(StokerWarning, match="Did you mean batch_size"):
+        load_config(name, "--batch-size=2")

@@ -1,9 +1,10 @@
 import click
 
+from stoker.cli.overrides import ConfigCommand
 from stoker.run.recipe import load_recipe
 
 
-@click.command("config")
+@click.command("config", cls=ConfigCommand)
 @click.argument("config")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def command(config: str, overrides: tuple[str, ...]) -> None:

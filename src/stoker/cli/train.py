@@ -6,13 +6,16 @@ from pathlib import Path
 
 import click
 
+from stoker.cli.overrides import ConfigCommand
+from stoker.config.yaml_io import escaped
 from stoker.errors import ConfigError, StokerError, StokerWarning
 from stoker.run.distributed.launch import PeerError, RankInfo, end_with_launcher, launch
 from stoker.run.folder import RunFolder
 from stoker.run.recipe import load_recipe
+from stoker.run.recipe_as_text import as_started
 
 
-@click.command("train")
+@click.command("train", cls=ConfigCommand)
 @click.argument("config")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option(
@@ -71,7 +74,7 @@ def _own_folder(config: Path) -> list[str]:
     """A run that is named by its folder carries on there, even if that was moved or copied."""
     folder = RunFolder(config.parent if config == RunFolder(config.parent).config else config)
     is_run = folder.config.is_file() and folder.checkpoints.is_dir()
-    return [f"run.dir={json.dumps(str(folder), ensure_ascii=False)}"] if is_run else []
+    return [f"run.dir={json.dumps(escaped(str(folder)), ensure_ascii=False)}"] if is_run else []
 
 
 def _train(config: str, overrides: tuple[str, ...], restart: bool, ranks: RankInfo) -> None:
@@ -79,6 +82,7 @@ def _train(config: str, overrides: tuple[str, ...], restart: bool, ranks: RankIn
     if ranks.rank:
         warnings.simplefilter("ignore", StokerWarning)  # rank 0 gives the same ones
     recipe = load_recipe(config, *overrides)
+    recipe = recipe if restart else as_started(recipe, config, *overrides)
     # These import torch, which a bad config needn't wait for.
     from stoker.run.recipe_folder import RecipeFolder
     from stoker.run.run import Run

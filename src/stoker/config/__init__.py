@@ -6,8 +6,8 @@ from typing import Any, Self, TypeVar, overload
 
 from pydantic import BaseModel
 
-from stoker.config.merge import read_layers, warn_of_typos
-from stoker.config.validate import validate
+from stoker.config.merge import merge_layers, resolve, warn_of_typos
+from stoker.config.validate import schema_defaults, validate
 from stoker.config.yaml_io import Key, Setting
 
 __all__ = ["FreeForm", "load_config"]
@@ -58,11 +58,12 @@ def load_config(
 ) -> BaseModel | FreeForm:
     """Read a YAML file over its `defaults`, then apply overrides such as "optim.lr=3e-4".
 
-    With a pydantic `schema`, the result is an instance of it. Without one, it is a dict whose
-    keys are also attributes.
+    `${a.b}` and `${oc.env:NAME}` are resolved last. With a pydantic `schema`, the result is an
+    instance of it. Without one, it is a dict whose keys are also attributes.
     """
-    root = read_layers(path, overrides)
+    merged = merge_layers(path, overrides)
     if schema is not None:
-        return validate(root, schema)
+        return validate(resolve(merged, schema_defaults(merged, schema)), schema)
+    root = resolve(merged)
     warn_of_typos(root)
     return FreeForm.of(root)

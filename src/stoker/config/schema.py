@@ -22,6 +22,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
+from stoker.messages import warn
 from stoker.writing import refuse_url
 
 
@@ -46,10 +47,35 @@ def _resolve_path(value: object) -> object:
         )
     refuse_url(value)
     folder = (value.folder if isinstance(value, ConfigText) else Path()).absolute()
-    path = os.path.expanduser(value)  # noqa: PTH111, Path.expanduser raises on ~draft
-    if glob.escape(path) != path and not os.path.lexists(folder / path):
+    path = Path(os.path.expanduser(value))  # noqa: PTH111, Path.expanduser raises on ~draft
+    as_text = _join(folder, path)
+    # Out of a symlinked folder, `..` leads to the parent of the link's target.
+    last = max((index + 1 for index, part in enumerate(path.parts) if part == ".."), default=0)
+    start = folder.joinpath(*path.parts[:last])
+    if os.path.realpath(start) == os.path.realpath(os.path.normpath(start)):
+        return as_text
+    real = _join(Path(os.path.realpath(start)), Path(*path.parts[last:]))
+    real_files, text_files = _files_at(real), _files_at(as_text)
+    if text_files and not real_files:
+        warn(
+            f"{value} leads out of a symlinked folder to {real}, where nothing is. "
+            f"Using {as_text}. Give the whole path to choose one."
+        )
+    # Stored runs know their files by the spelling without links resolved, so it stays if it can.
+    return as_text if text_files and real_files in (text_files, set()) else real
+
+
+def _join(folder: Path, path: Path) -> Path:
+    if glob.escape(str(path)) != str(path) and not os.path.lexists(folder / path):
         folder = Path(glob.escape(str(folder)))  # the folder's own name is not a pattern
     return Path(os.path.normpath(folder / path))
+
+
+def _files_at(path: Path) -> set[str]:
+    """The real paths of a file or a folder, or of a glob's matches."""
+    is_there = os.path.exists(path)  # noqa: PTH110, Path.exists can raise
+    matches = [str(path)] if is_there else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    return set(map(os.path.realpath, matches))
 
 
 InputPath = Annotated[Path, BeforeValidator(_resolve_path)]

@@ -4,15 +4,16 @@ import json
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
-from pathlib import Path
-from typing import Any, TypeVar
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any, TypeGuard, TypeVar
 
 from pydantic import BaseModel, PydanticUserError, RootModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from stoker.config.merge import bundled_configs
 from stoker.config.schema import ConfigText, RecipeConfig
-from stoker.config.yaml_io import Keys, Setting, dotted
+from stoker.config.yaml_io import Key, Keys, Setting, dotted
 from stoker.errors import ConfigError
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
@@ -20,6 +21,7 @@ _MAX_ERRORS_SHOWN = 5
 _CUSTOM_ERRORS = ("value_error", "assertion_error")  # raised by a validator, with its own message
 _TEXT_WANTED = ("string_type", "path_type", "literal_error")
 _MAX_HINT_DEPTH = 4  # ends the search for a key in a schema that contains itself
+_HYDRA_KEYS = ("hydra", "_target_", "_partial_", "_recursive_", "_convert_", "_args_")
 _TYPE_NAMES = {
     "integer": "a whole number",
     "number": "a number",
@@ -37,7 +39,7 @@ _BOUNDS = {
 
 
 def validate(root: Setting, schema: type[_Schema]) -> _Schema:
-    if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+    if not _is_model(schema):
         raise ConfigError(f"schema: expected a pydantic model's class, found {schema!r}.")
     if issubclass(schema, RecipeConfig):
         root = _with_one_length(root)
@@ -48,6 +50,43 @@ def validate(root: Setting, schema: type[_Schema]) -> _Schema:
     for keys, setting in _ignored_keys(config, root, ()):
         raise setting.error(_unknown(keys, JsonSchema(schema)))
     return config
+
+
+def schema_defaults(root: Setting, *schemas: type[BaseModel] | None) -> Setting:
+    """The schemas' default values, for references to keys that `root` doesn't set."""
+    sections = (_defaults(schema, root, _MAX_HINT_DEPTH) for schema in schemas if _is_model(schema))
+    return replace(root, value={key: each for section in sections for key, each in section.items()})
+
+
+def _defaults(schema: type[BaseModel], root: Setting, depth: int) -> dict[Key, Setting]:
+    found: dict[Key, Setting] = {}
+    for name, field in schema.model_fields.items():
+        key, default = field.alias or name, field.default
+        is_built = field.is_required() or field.default_factory is field.annotation
+        if _is_model(field.annotation) and is_built and depth:
+            found[key] = replace(root, value=_defaults(field.annotation, root, depth - 1))
+        elif setting := _as_setting(default, root):
+            found[key] = setting
+    return found
+
+
+def _as_setting(value: object, root: Setting) -> Setting | None:
+    """None for what a config can't spell, such as pydantic's mark for no default."""
+    if isinstance(value, BaseModel | dict):
+        children = {key: _as_setting(child, root) for key, child in dict(value).items()}
+        return replace(root, value={key: child for key, child in children.items() if child})
+    if isinstance(value, list | tuple):
+        items = [item for each in value if (item := _as_setting(each, root))]
+        return replace(root, value=items) if len(items) == len(value) else None
+    if isinstance(value, Enum | PurePath):
+        return _as_setting(value.value if isinstance(value, Enum) else str(value), root)
+    if isinstance(value, str | int | float | None):
+        return replace(root, value=value, text=str(value))
+    return None
+
+
+def _is_model(schema: object) -> TypeGuard[type[BaseModel]]:
+    return isinstance(schema, type) and issubclass(schema, BaseModel)
 
 
 def _build(root: Setting, schema: type[_Schema]) -> _Schema:
@@ -160,6 +199,8 @@ def _message(keys: Keys, problem: ErrorDetails, setting: Setting, schema: "JsonS
 def _unknown(keys: Keys, schema: "JsonSchema") -> str:
     """Suggest the closest key in the same section, or else in any, or else list the section's."""
     problem, name = f"unknown key {dotted(keys)}.", str(keys[-1]).lower()
+    if name in _HYDRA_KEYS:
+        return f"{problem} It is Hydra's, and stoker doesn't read it. Remove it."
     if "." in name:
         return f"{problem} In a file, write each part of a dotted key as a section of its own."
     siblings = {str(known[-1]): known for known in schema.keys_below(keys[:-1])}

@@ -9,7 +9,9 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -38,6 +40,7 @@ _UNICODE_SPACE = re.compile(r"[ \t-]*+(?:[\w.-]+:)?([^\S \t])")
 _MAX_NUMBER_LENGTH = 100  # characters
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _DATA_TAGS = {_TAG_PREFIX + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+_PACKAGE = Path(__file__).parents[1]
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -48,6 +51,7 @@ class Origin:
     name: str  # a file, or an override as it was typed
     folder: Path  # where relative paths start
     is_override: bool = False
+    may_add: bool = False  # an override with Hydra's +, whose new key is no typo
     priority: int = 0  # among the config's layers: the higher one wins
 
     def error(self, problem: str, line: int | None = None) -> ConfigError:
@@ -73,6 +77,20 @@ class Setting:
         if isinstance(self.value, list):
             return dict(enumerate(self.value))
         return self.value if isinstance(self.value, dict) else {}
+
+    @property
+    def may_be_path(self) -> bool:
+        """A word of a bundled config, such as its recipe's name, is no path in stoker's folder."""
+        if not isinstance(self.value, str):
+            return False
+        folder = self.origin.folder
+        is_bundled = folder.is_relative_to(_PACKAGE)
+        return not is_bundled or self.value in (path.name for path in folder.iterdir())
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
 
     def walk(self, keys: Keys = ()) -> "Iterator[tuple[Keys, Setting]]":
         yield keys, self
@@ -122,7 +140,8 @@ class YamlReader:
     def __init__(self) -> None:
         self.files_read = self._bytes = self._values = 0
 
-    def read_file(self, path: Path) -> Setting:
+    def read_file(self, path: Path) -> tuple[Setting, list[str]]:
+        """The file's settings, and the comment lines above them."""
         self.files_read += 1
         origin = Origin(str(path), path.absolute().parent)
         lines = []
@@ -135,7 +154,8 @@ class YamlReader:
                 lines.append(line and _check_spaces(line, origin, number))
         except DataError as error:
             raise ConfigError(str(error)) from error
-        return self.read_text("\n".join([*lines, ""]), origin)
+        comments = takewhile(lambda line: line.startswith("#"), filter(None, map(str.strip, lines)))
+        return self.read_text("\n".join([*lines, ""]), origin), list(comments)
 
     def read_text(self, text: str, origin: Origin) -> Setting:
         document = _Document(text, origin, max_values=limits.CONFIG_NODES - self._values)
@@ -289,8 +309,22 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(list, _Dumper.represent_items)
 
 
+def escape(text: str) -> str:
+    """The spelling of `text` in which no `${` starts a reference."""
+    return re.sub(r"(?<!\\)(\\*+)\$\{", r"\1\1\\${", text)
+
+
+def escaped(value: object) -> object:
+    """Plain data with `escape` applied to each text value."""
+    if isinstance(value, dict):
+        return {key: escaped(value[key]) for key in value}
+    if isinstance(value, list | tuple):
+        return list(map(escaped, value))
+    return escape(value) if isinstance(value, str) else value
+
+
 def to_yaml(settings: object) -> str:
-    """Dump plain data so that `YamlReader` reads it back the same."""
+    """Dump plain data so that, as a config, it reads back the same."""
     return yaml.dump(
-        settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize
+        escaped(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize
     )

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from stoker.config import FreeForm
-from stoker.config.merge import read_layers, warn_of_typos
+from stoker.config.interpolation import Resolver
+from stoker.config.merge import merge_layers, resolve, warn_of_typos
 from stoker.config.schema import Adjustable, LaunchSettings, RunSettings
-from stoker.config.validate import validate
+from stoker.config.validate import schema_defaults, validate
 from stoker.config.yaml_io import Setting, to_yaml
 from stoker.errors import ConfigError
 
@@ -64,19 +65,21 @@ class Recipe:
         return False
 
 
-def load_recipe(path: str | os.PathLike[str], *overrides: str) -> Recipe:
+def load_recipe(path: str | os.PathLike[str], *overrides: str, as_text: bool = False) -> Recipe:
     """`path` is a config file, a run's folder, or a bundled name such as nnue-demo."""
     if Path(path).suffix.lower() == ".py":
         raise ConfigError(
             f"{path}: expected a YAML config, found a script. Start it with python or torchrun, or "
             f"write a config with `recipe: {Path(path).stem}:FUNCTION`."
         )
-    root = read_layers(path, overrides)
+    root = merge_layers(path, overrides, as_text=as_text)
     named = root.children.get("recipe", Setting(None, root.origin))
+    named = Resolver(root).target(named, ("recipe",))
     if (name := named.text.lower()) in _BUILT_IN:
         named = replace(named, value=name, text=name)
         root = replace(root, value=root.children | {"recipe": named})
     schema = _schema_of(named, root.origin.folder)
+    root = resolve(root, schema_defaults(root, LaunchSettings, schema))
     declared = schema.model_fields if schema else {}
     own = root.without(*(key for key in LaunchSettings.model_fields if key not in declared))
     if schema is None:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from stoker.config import FreeForm
 from stoker.config.merge import read_layers
-from stoker.config.yaml_io import to_yaml
+from stoker.config.stored import to_stored_yaml
 from stoker.errors import CheckpointError, ConfigError
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.launch import was_restarted
@@ -75,7 +75,7 @@ class RecipeFolder(RunFolder):
             if key != "run.dir":
                 log.say(f"Changed {line}")
         run = recipe.settings["run"] | {"dir": str(self)}
-        write_atomically(self.config, to_yaml(recipe.settings | {"run": run}))
+        write_atomically(self.config, to_stored_yaml(recipe.settings | {"run": run}))
 
     def _changes(self) -> Iterator[tuple[str, str]]:
         old = dict(flatten(FreeForm.of(read_layers(self.config, ()))))
