@@ -1,6 +1,7 @@
 """The private torch APIs that stoker.run uses. Each test fails when its API changes."""
 
 import inspect
+import socket
 from datetime import timedelta
 
 import pytest
@@ -76,3 +77,15 @@ def wait_for_a_peer():
 @pytest.mark.parametrize("script", [lose_a_peer, wait_for_a_peer])
 def test_gloos_errors_name_gloo_and_a_timeout(script):
     run_ranks(script, world_size=2).check()
+
+
+def test_with_an_agent_store_rank_zero_is_only_a_client(monkeypatch):
+    listener = socket.create_server(("127.0.0.1", 0))
+    address, port = listener.getsockname()
+    store = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
+    store.set("key", "value")
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("MASTER_ADDR", address)
+    monkeypatch.setenv("MASTER_PORT", str(port))
+    found, _, _ = next(dist.rendezvous("env://", 0, 1))
+    assert found.check(["key"])

@@ -46,6 +46,7 @@ class _Main(LazyGroup):
     package=__name__,
     summaries={
         "train": "Train from a config, or carry on where the run stopped.",
+        "verify": "Check that a script or a config resumes exactly.",
         "config": "Print a config resolved, ready to edit.",
         "report": "Compare runs: a table and loss curves.",
         "weights": "List the tensors of a checkpoint.",

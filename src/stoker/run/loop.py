@@ -205,7 +205,7 @@ class TrainingLoop:
                 with self._stop, self._progress_bar(loop, unit) as bar:
                     for microbatches in loop.remaining_steps():
                         step = self._begin_step(microbatches)
-                        self.observer.begin_step(self, loop)
+                        step.wants_save = self.observer.begin_step(self, loop)
                         try:
                             yield Step(step.number, loop.epochs, partial(self._batches, loop, step))
                             self._finish_reading(step)
@@ -330,7 +330,7 @@ class TrainingLoop:
             self._checks.after_first_step(several_batches=batches > 1)
             for choice in gpu.choices():
                 self.text_log.record(str(choice))
-        if self.observer.end_step(self):
+        if self.observer.end_step():
             self._stop.signal = signal.SIGTERM
         minutes = self.settings.checkpoint_minutes or math.inf
         is_overdue = time.monotonic() - self.checkpointer.saved_at >= 60 * minutes

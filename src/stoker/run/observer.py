@@ -18,8 +18,9 @@ class Observer:
         """The folder to use for a run that is being opened."""
         return asked
 
-    def begin_step(self, training: "TrainingLoop", loop: "LoopState[Any]") -> None:
-        """Called before the user's code gets the step."""
+    def begin_step(self, training: "TrainingLoop", loop: "LoopState[Any]") -> bool:
+        """Called before the user's code gets the step. Return True for a checkpoint at its end."""
+        return False
 
     def batch(self, index: int, microbatch: Microbatch[Any]) -> None:
         """`index` is its place among the step's batches on all ranks."""
@@ -27,10 +28,6 @@ class Observer:
     def loss(self, loss: torch.Tensor, samples: float) -> None:
         """Called for each `Run.backward` that has weight."""
 
-    def end_step(self, training: "TrainingLoop") -> bool:
+    def end_step(self) -> bool:
         """Return True to have the run save and stop, as it does on SIGTERM."""
         return False
-
-
-def choose_observer() -> Observer:
-    return Observer()

@@ -33,7 +33,7 @@ from stoker.run.distributed.strategy import choose_strategy
 from stoker.run.folder import RunFolder
 from stoker.run.logs import Metric, MetricsLog, TextLog
 from stoker.run.loop import LoopState, Step, TrainingLoop
-from stoker.run.observer import choose_observer
+from stoker.run.verify.recorder import choose_observer
 
 T = TypeVar("T")
 

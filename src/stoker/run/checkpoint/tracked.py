@@ -37,6 +37,9 @@ class TrackedObject:
         if not isinstance(obj, nn.Module):
             Packer().pack(self._get_state(), name)
 
+    def state(self) -> Any:
+        return self._get_state()
+
     def pack(self, packer: Packer) -> dict[str, Any]:
         return {
             "class": type(self.obj).__name__,
