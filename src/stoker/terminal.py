@@ -1,12 +1,16 @@
 """Terminal output: messages and progress on standard error, tables on standard output."""
 
+import errno
+import os
 import re
 import sys
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from datetime import timedelta
 from functools import cache
-from typing import Self
+from pathlib import Path
+from typing import Any, Self, TextIO, cast
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -24,9 +28,52 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+class _Detachable:
+    """A standard stream whose output is dropped once its pipe or terminal has closed."""
+
+    def __init__(self, stream: Callable[[], TextIO]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream(), name)
+
+    def write(self, text: str) -> int:
+        with self._dropping():
+            self._stream().write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping():
+            self._stream().flush()
+
+    @contextmanager
+    def _dropping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            # The stream's buffer is flushed again at exit, where a failure would set the status.
+            with Path(os.devnull).open("wb") as null:
+                os.dup2(null.fileno(), self._stream().fileno())
+
+
+@contextmanager
+def surviving_closed_output() -> Iterator[None]:
+    """Within this, a closed pipe or terminal fails no `print`, so work can go on to its files."""
+    stdout, stderr = sys.stdout, sys.stderr
+    out, err = (cast(TextIO, _Detachable(each)) for each in (lambda: stdout, lambda: stderr))
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
+
+
 @cache
 def _console() -> Console:
-    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+    stderr = cast(TextIO, _Detachable(lambda: sys.stderr))
+    return Console(file=stderr, markup=False, emoji=False, highlight=False)
 
 
 def say(message: str) -> None:

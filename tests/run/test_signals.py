@@ -7,7 +7,8 @@ import stoker
 from tests.run import toy
 from tests.run.scripts import Crash, Script, assert_same_bits, train
 
-SIGNALS = [signal.SIGINT, signal.SIGTERM]
+NOTICES = [getattr(signal, f"SIG{name}", None) for name in ("HUP", "USR1", "USR2", "XCPU")]
+SIGNALS = [signal.SIGINT, signal.SIGTERM, *filter(None, NOTICES)]
 
 
 def signal_in(number, *signals):
@@ -20,9 +21,12 @@ def signal_in(number, *signals):
 
 @pytest.fixture(autouse=True)
 def handlers_come_back():
+    inherited = {each: signal.signal(each, signal.SIG_DFL) for each in filter(None, NOTICES)}
     before = [signal.getsignal(each) for each in SIGNALS]
     yield
     assert [signal.getsignal(each) for each in SIGNALS] == before
+    for each, handler in inherited.items():  # the tests themselves may run under nohup
+        signal.signal(each, handler)
 
 
 @pytest.mark.parametrize("sent", SIGNALS)
@@ -41,6 +45,24 @@ def test_a_second_signal_exits_at_once(tmp_path, sent, ending):
     with pytest.raises(ending):
         train(tmp_path, signal_in(4, sent, sent))
     assert toy.checkpoints(tmp_path) == ["step-00000003"]
+
+
+@pytest.mark.skipif(not all(NOTICES), reason="needs POSIX signals")
+@pytest.mark.parametrize("names", ["HUP HUP", "TERM HUP", "USR1 TERM"])
+def test_only_a_second_interrupt_gives_up_the_save(tmp_path, names):
+    with pytest.raises(SystemExit):
+        train(tmp_path, signal_in(4, *(signal.Signals[f"SIG{name}"] for name in names.split())))
+    assert toy.checkpoints(tmp_path)[-1] == "step-00000004"
+
+
+@pytest.mark.parametrize("sent", list(filter(None, NOTICES)))
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, lambda *_: None], ids=["ignored", "handled"])
+def test_a_signal_that_the_user_ignores_or_handles_stops_nothing(tmp_path, sent, handler):
+    before = signal.signal(sent, handler)
+    try:
+        assert train(tmp_path, signal_in(2, sent), steps=3).run.step == 3
+    finally:
+        signal.signal(sent, before)
 
 
 def test_torchruns_echo_of_a_signal_is_not_a_second_one(tmp_path, monkeypatch):

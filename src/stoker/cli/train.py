@@ -13,6 +13,8 @@ from stoker.run.distributed.launch import PeerError, RankInfo, end_with_launcher
 from stoker.run.folder import RunFolder
 from stoker.run.recipe import load_recipe
 from stoker.run.recipe_as_text import as_started
+from stoker.run.recipe_record import RunRecord
+from stoker.terminal import surviving_closed_output
 
 
 @click.command("train", cls=ConfigCommand)
@@ -71,10 +73,18 @@ def command(
 
 
 def _own_folder(config: Path) -> list[str]:
-    """A run that is named by its folder carries on there, even if that was moved or copied."""
+    """A run that is named by its folder carries on there, also after a move or a copy."""
     folder = RunFolder(config.parent if config == RunFolder(config.parent).config else config)
-    is_run = folder.config.is_file() and folder.checkpoints.is_dir()
-    return [f"run.dir={json.dumps(escaped(str(folder)), ensure_ascii=False)}"] if is_run else []
+    if not (folder.config.is_file() and folder.checkpoints.is_dir()):
+        return []
+    moved = [("run.dir", str(folder)), *RunRecord(folder).moved_paths()]
+    return [f"{key}={_as_override(value)}" for key, value in moved]
+
+
+def _as_override(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_override, value))}]"
+    return json.dumps(escaped(value) if isinstance(value, str) else value, ensure_ascii=False)
 
 
 def _train(config: str, overrides: tuple[str, ...], restart: bool, ranks: RankInfo) -> None:
@@ -83,10 +93,7 @@ def _train(config: str, overrides: tuple[str, ...], restart: bool, ranks: RankIn
         warnings.simplefilter("ignore", StokerWarning)  # rank 0 gives the same ones
     recipe = load_recipe(config, *overrides)
     recipe = recipe if restart else as_started(recipe, config, *overrides)
-    # These import torch, which a bad config needn't wait for.
-    from stoker.run.recipe_folder import RecipeFolder
-    from stoker.run.run import Run
+    from stoker.run.recipe_folder import train  # imports torch, which a bad config needn't wait for
 
-    settings = recipe.run.model_dump(exclude={"dir"})
-    with Run(RecipeFolder(recipe, restart=restart), seed=recipe.seed, **settings) as run:
-        recipe.train(run)
+    with surviving_closed_output():
+        train(recipe, restart=restart)

@@ -17,8 +17,9 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stoker.errors import ConfigError, SetupError
 from stoker.messages import warn
-from stoker.run.distributed.launch import RankInfo, under_torchrun
+from stoker.run.distributed.launch import RankInfo
 from stoker.run.nvml import Card, all_cards, find_card
+from stoker.run.signals import under_torchrun
 from stoker.terminal import format_bytes, say
 
 _POLL_SECONDS = 2.0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from filelock import BaseFileLock, FileLock, Timeout
 
 from stoker.errors import ConfigError, SetupError
+from stoker.weights.files.header import read_errors, read_header
 from stoker.writing import remove_partials
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"  # only `stoker train` writes one
+        self.status = path / ".status.json"  # beside the config: whether its recipe has finished
         self.log = path / "log.txt"
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
@@ -54,17 +56,19 @@ class RunFolder:
         names = filter(None, (_CHECKPOINT_NAME.fullmatch(path.name) for path in paths))
         return dict(sorted(((int(n[1]), int(n[2] or 1)), self.checkpoints / n[0]) for n in names))
 
+    def newest_step(self) -> int:
+        return max((step for step, _ in self.checkpoint_paths()), default=0)
+
     def next_checkpoint_path(self, step: int) -> Path:
         earlier = max((number for at, number in self.checkpoint_paths() if at == step), default=0)
         return self.checkpoints / (f"step-{step:08}" + f"-{earlier + 1}" * bool(earlier))
 
     def latest_weights(self) -> Path | None:
         """The final weights, or the newest checkpoint if the run has not ended or has gone on."""
-        from stoker.weights import VarBuilder  # imports torch
-
         (step, _), checkpoint = max(self.checkpoint_paths().items(), default=((0, 0), None))
         if self.weights.is_file():
-            final_step = VarBuilder.open(self.weights).metadata.get("step", "")
+            with read_errors(self.weights), self.weights.open("rb") as file:
+                final_step = read_header(file, str(self.weights)).metadata.get("step", "")
             if not final_step.isdecimal() or int(final_step) >= step:
                 return self.weights
         return checkpoint
@@ -83,6 +87,9 @@ class RunFolder:
     def claim(self, group: "Group", log: "TextLog") -> None:
         """Take the folder for a starting run, until `unlock`. Every rank calls it."""
         group.on_rank_zero(self._make_and_lock)
+
+    def before_checkpoint(self, step: int) -> None:
+        """Called on rank 0, before the checkpoint of `step` is written."""
 
     def unlock(self) -> None:
         if self._lock:

@@ -6,7 +6,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
+from numbers import Real
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -31,7 +33,10 @@ _BUILT_IN = {
 }
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
 _SCRIPT = re.compile(r"(?:.*[/\\])?(\w+)\.py(:\w+)?")
-_ALWAYS_ADJUSTABLE = re.compile(r"run\..*|(.*\.)?(lr|learning_rate|steps|epochs)")
+# In a recipe whose schema doesn't mark them, the settings that may change are known by name.
+_LENGTH = re.compile(r"(.*\.)?(steps|epochs)")
+_LEARNING_RATE = re.compile(r"(.*\.)?(lr|learning_rate)")
+_TRAINING_SECTION = re.compile(r"train|optim|sched|fit|tun|loop|phase|stage", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,38 @@ class Recipe:
 
     def is_adjustable(self, key: str) -> bool:
         """Whether the setting with this dotted key may change when the run resumes."""
-        if not isinstance(self.config, LaunchSettings) and _ALWAYS_ADJUSTABLE.fullmatch(key):
+        if self._is_marked(key):
             return True
+        return not self.names_the_run(key) and (self._is_length(key) or not _LENGTH.fullmatch(key))
+
+    def names_the_run(self, key: str) -> bool:
+        """Whether a setting is in the hash of a default folder's name. It then can't change."""
+        by_name = key.startswith("run.") or _LENGTH.fullmatch(key) or _LEARNING_RATE.fullmatch(key)
+        has_marks = isinstance(self.config, LaunchSettings)
+        return not (self._is_marked(key) or (by_name and not has_marks))
+
+    def may_add_steps(self, key: str, old: object, new: object) -> bool:
+        """Whether a change of an adjustable setting could give a finished run more to do."""
+        if _LENGTH.fullmatch(key):
+            return not (isinstance(old, Real) and isinstance(new, Real) and new < old)
+        is_known = self.name in _BUILT_IN or key.startswith("optim.")
+        return not (is_known or _LEARNING_RATE.fullmatch(key))
+
+    def keys_at_default(self) -> set[str]:
+        """Left out of names and comparisons, so that a run resumes when its schema gains a key."""
+        if not isinstance(self.config, BaseModel):
+            return set()
+        dump = partial(self.config.model_dump, mode="json", by_alias=True)
+        return dict(flatten(dump())).keys() - dict(flatten(dump(exclude_defaults=True))).keys()
+
+    def _is_length(self, key: str) -> bool:
+        """`train.steps` is the run's length. Beside it, `diffusion.steps` is something else."""
+        if key.startswith(("model.", "data.")):
+            return False
+        others = [name for name, _ in flatten(self.settings) if _LENGTH.fullmatch(name)]
+        return _is_about_training(key) or not any(map(_is_about_training, others))
+
+    def _is_marked(self, key: str) -> bool:
         section: object = self.config
         for name in key.split("."):
             if not isinstance(section, BaseModel):
@@ -105,6 +140,11 @@ def flatten(settings: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _is_about_training(key: str) -> bool:
+    *sections, _ = key.split(".")
+    return not sections or bool(_TRAINING_SECTION.search(sections[-1]))
 
 
 def _plain(value: Any) -> Any:

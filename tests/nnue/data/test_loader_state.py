@@ -1,16 +1,19 @@
 """A BatchLoader's state."""
 
+import gzip
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-from stoker.errors import CheckpointError
+from stoker.errors import CheckpointError, DataError
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.blocks import BlockReader
 from tests.nnue.data.reading import fingerprints, numbered_records, numbers_of, written
 
-VERSION_1 = json.loads((Path(__file__).parent / "fixtures" / "state_version1.json").read_text())
+FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("state_version*.json"))
+STORED = [saved for path in FIXTURES for saved in json.loads(path.read_text())]
 
 
 def take(loader, count):
@@ -96,7 +99,7 @@ def test_a_state_of_other_data_is_refused(first, changes, message, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"version": 2}, "version 2, but this stoker reads up to 1"),
+        ({"version": 3}, "version 3, but this stoker reads up to 2"),
         ({"epoch": -1}, "damaged"),
         ({"place": "start"}, "damaged"),
         ({"place": []}, "damaged"),
@@ -114,10 +117,46 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage, message, tmp_pat
     assert loader.state_dict() == before
 
 
-@pytest.mark.parametrize("saved", VERSION_1, ids=["default", "mixed"])
-def test_a_version_1_state_goes_on_with_the_same_positions(saved, isa, tmp_path):
+@pytest.mark.parametrize("saved", STORED, ids=["v1-default", "v1-mixed", "v2"])
+def test_a_stored_state_goes_on_with_the_same_positions(saved, isa, tmp_path):
     """If this fails, the order of the stream has changed, and saved runs can't resume exactly."""
     files = [written(tmp_path / str(n), numbered_records(50_000 * n, 50_000)) for n in (0, 1)]
     loader = BatchLoader(files, **saved["arguments"])
     loader.load_state_dict(saved["state"])
     assert [numbers_of(loader.next_batch()[1])[:4] for _ in saved["next"]] == saved["next"]
+
+
+def with_another_end(count, changed):
+    return numbered_records(0, count - changed) + numbered_records(count, changed)
+
+
+@pytest.mark.parametrize(("pack", "changed"), [(bytes, 2000), (gzip.compress, 1)])
+def test_a_file_that_has_changed_past_its_start_is_refused_on_a_resume(tmp_path, pack, changed):
+    file = written(tmp_path / "data", pack(numbered_records(0, 50_000)))
+    state = BatchLoader(file, 100).state_dict()
+    written(file, pack(with_another_end(50_000, changed)))
+    with pytest.raises(CheckpointError, match="checksum of samples"):
+        BatchLoader(file, 100).load_state_dict(state)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_file_that_changes_during_an_epoch_is_refused(tmp_path, pack, in_place):
+    file = written(tmp_path / "data", pack(numbered_records(0, 100_000)))
+    loader = BatchLoader(file, 1000, shuffle_buffer=10_000)
+    loader.next_batch()
+    written(file if in_place else tmp_path / "new", pack(with_another_end(100_000, 50_000)))
+    if not in_place:
+        (tmp_path / "new").replace(file)
+    with pytest.raises(DataError, match=r"has changed|damaged"):
+        list(loader)
+
+
+def test_a_file_may_be_touched_and_appended_to_during_an_epoch(tmp_path):
+    file = written(tmp_path / "data", numbered_records(0, 100_000))
+    loader = BatchLoader(file, 1000, shuffle_buffer=10_000)
+    loader.next_batch()
+    os.utime(file, (1, 1))
+    with file.open("ab") as end:
+        end.write(numbered_records(100_000, 500))
+    assert sum(map(len, loader)) == 99_000

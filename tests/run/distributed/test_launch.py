@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from unittest.mock import Mock, patch
 
 import pytest
@@ -69,6 +70,25 @@ def test_ctrl_c_reaches_the_ranks_which_save_and_stop(tmp_path):
     assert "Stopped by SIGINT and saved at step 5." in output
     assert "Traceback" not in output
     assert toy.checkpoints(tmp_path / "run")[-1] == "step-00000005"
+
+
+@pytest.mark.parametrize(
+    ("hangup", "stopped_by"), [(signal.SIG_DFL, "SIGHUP"), (signal.SIG_IGN, "SIGUSR1")]
+)
+def test_a_hangup_saves_unless_nohup_ignores_it(tmp_path, hangup, stopped_by):
+    inherited = signal.signal(signal.SIGHUP, hangup)
+    try:
+        with launched_until_step_5(tmp_path) as launcher:
+            assert "waiting\n" in launcher.stdout
+            launcher.send_signal(signal.SIGHUP)
+            if hangup == signal.SIG_IGN:
+                with pytest.raises(subprocess.TimeoutExpired):
+                    launcher.wait(1)
+                launcher.send_signal(signal.SIGUSR1)
+            output = launcher.stdout.read()
+    finally:
+        signal.signal(signal.SIGHUP, inherited)
+    assert f"Stopped by {stopped_by} and saved at step 5." in output
 
 
 def test_ranks_end_with_a_killed_launcher(tmp_path, whole):

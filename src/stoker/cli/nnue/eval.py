@@ -8,6 +8,7 @@ from typing import Any, cast, get_args
 import click
 
 from stoker.errors import DataError, WeightsError
+from stoker.messages import warn
 from stoker.nnue.export.evaluate import evaluate
 from stoker.nnue.export.file import (
     FLOAT_SUFFIXES,
@@ -69,6 +70,12 @@ def _find_net(given: Path) -> Path:
         raise WeightsError(
             f"{given}: expected a quantised net, or a finished run. Make a net from a run or a "
             "checkpoint with: stoker nnue export RUN -o NET"
+        )
+    folder = RunFolder(path.parent)
+    if path == folder.net and (latest := folder.latest_weights()) not in (None, folder.weights):
+        warn(
+            f"{path} is from an earlier end of the run, which has since gone on to {latest}. For "
+            f"those weights: stoker nnue export {folder} -o NET"
         )
     return path
 

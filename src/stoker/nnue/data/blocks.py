@@ -57,6 +57,7 @@ class BlockReader:
             self.close_seekable()
             self._open[file] = _open(file)
         block = _read_block(file, self._open[file], index)
+        file.refuse_if_changed()
         if index == file.blocks - 1:
             self._open.pop(file).close()
         return block

@@ -7,9 +7,10 @@ import stat
 import zlib
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,7 @@ SKIP_ADVICE = "Fix or replace the file, or set skip_bad (--skip-bad) to skip the
 
 _CHUNK_HEADER_BYTES = 8
 _PIECE_BYTES = 1 << 18
+_SAMPLES, _SAMPLE_BYTES = 32, 1 << 12  # that a large file is recognised by
 _NOTE_SUFFIXES = {".md", ".json", ".yaml", ".yml", ".toml", ".log", ".py", ".sh", ".sha256", ".md5"}
 _NOTE_NAMES = {"readme", "license", "licence", "sha256sums", "md5sums", "thumbs", "desktop"}
 
@@ -132,6 +134,13 @@ class SeekableContent:
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
+    def fingerprint(self, size: int) -> int:
+        """A checksum of evenly spaced samples of the first `size` bytes, both ends included."""
+        if size <= _SAMPLES * _SAMPLE_BYTES:
+            return zlib.crc32(self.read(0, size))
+        starts = (n * (size - _SAMPLE_BYTES) // (_SAMPLES - 1) for n in range(_SAMPLES))
+        return zlib.crc32(b"".join(self.read(start, _SAMPLE_BYTES) for start in starts))
+
     def close(self) -> None:
         self._file.close()
 
@@ -150,22 +159,30 @@ class StreamedContent:
         self._pieces = _pieces(path)
         self._buffer = bytearray()
         self._buffer_start = 0  # the file offset of the buffer's first byte
+        self._checksum = 0  # of all the bytes up to the buffer's end
 
     def read(self, offset: int, size: int) -> bytes:
         if offset < self._buffer_start:
             self.close()
+            self._checksum = 0
             self._pieces, self._buffer, self._buffer_start = _pieces(self._path), bytearray(), 0
         self._drop_before(offset)
         while self._buffer_start + len(self._buffer) < offset + size and (
             piece := next(self._pieces, b"")
         ):
             self._buffer += piece
+            self._checksum = zlib.crc32(piece, self._checksum)
             self._drop_before(offset)
         return bytes(memoryview(self._buffer)[:size])
 
     def size(self) -> int:
         self.read(1 << 63, 1)
         return self._buffer_start
+
+    def fingerprint(self, size: int) -> int:
+        """A checksum of everything, since measuring the file has to read it all anyway."""
+        self.size()
+        return self._checksum
 
     def close(self) -> None:
         self._pieces.close()
@@ -201,6 +218,14 @@ def _is_utf16(file: io.BufferedReader) -> bool:
     return has_utf16_bom(file) and is_ascii
 
 
+class FileIdentity(NamedTuple):
+    """What a loader's state knows of a file. The name is left out, so that data may be moved."""
+
+    size: int
+    checksum: int
+    fingerprint: int
+
+
 @dataclass(frozen=True, eq=False)
 class DataFile:
     """Block i runs from about `edges[i]` to about `edges[i + 1]`, counted after decompression."""
@@ -208,8 +233,10 @@ class DataFile:
     path: Path
     dialect: Dialect
     is_streamed: bool  # compressed or UTF-16, so that it has to be read in order
-    checksum: int  # of the first bytes
+    checksum: int  # of the first bytes; seeds depend on it
     edges: NDArray[np.int64] = field(repr=False)
+    fingerprint: int  # of the whole file, by samples
+    _checked_stamps: set[tuple[int, ...]] = field(repr=False)  # at which it had that fingerprint
 
     @property
     def format(self) -> Format:
@@ -222,6 +249,25 @@ class DataFile:
     @property
     def blocks(self) -> int:
         return len(self.edges) - 1
+
+    def refuse_if_changed(self) -> None:
+        """Raise if the file was replaced or written over. Touching it or appending is allowed."""
+        if (stamp := _stamp(self.path)) and stamp not in self._checked_stamps:
+            with closing(open_content(self.path)) as content:
+                if content.fingerprint(self.size) != self.fingerprint:
+                    raise DataError(
+                        f"{self.path} has changed since it was opened. Put it back as it was to "
+                        "resume, and don't change data while it is being read."
+                    )
+            self._checked_stamps.add(stamp)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Numbers that any write changes. Empty for a deleted file, which stays readable if open."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return ()
 
 
 def open_files(paths: Sequence[Path], settings: ReadingSettings) -> list[DataFile]:
@@ -252,6 +298,7 @@ def read_head(path: Path, content: Content) -> bytes:
 
 
 def _open_file(path: Path, decoder: Decoder, skip_bad: bool) -> tuple[DataFile, bytes]:
+    stamp = _stamp(path)
     with closing(open_content(path)) as content:
         head = read_head(path, content)
         dialect, start = detect(path, head, decoder)
@@ -261,7 +308,8 @@ def _open_file(path: Path, decoder: Decoder, skip_bad: bool) -> tuple[DataFile, 
             size = content.size()
             edges = np.append(np.arange(start, size, BLOCK_BYTES, dtype=np.int64), size)
         is_streamed = isinstance(content, StreamedContent)
-        file = DataFile(path, dialect, is_streamed, zlib.crc32(head), edges)
+        fingerprint = content.fingerprint(int(edges[-1]))
+        file = DataFile(path, dialect, is_streamed, zlib.crc32(head), edges, fingerprint, {stamp})
         if not skip_bad:
             _refuse_truncated(file, content)
         return file, head[start:]

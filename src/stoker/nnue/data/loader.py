@@ -17,7 +17,7 @@ from stoker.errors import CheckpointError, ConfigError
 from stoker.messages import check_version, first_problem
 from stoker.native.transfer import Transfer
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.data.files import Entry, as_entries
+from stoker.nnue.data.files import Entry, FileIdentity, as_entries
 from stoker.nnue.data.mixing import SampleStream
 from stoker.nnue.data.plugin import LibraryStream
 from stoker.nnue.data.settings import (
@@ -29,7 +29,8 @@ from stoker.nnue.data.settings import (
 )
 
 # The state's version covers the data order too: block sizes, seeds and the permutation.
-VERSION = 1
+VERSION = 2
+_SAMPLES = "checksum of samples of the files"  # the one entry that version 1 lacks
 
 _FREE_TO_CHANGE = {"scale", "rank", "world_size", "threads", "skip_bad"}
 
@@ -92,7 +93,7 @@ class BatchLoader:
         )
         self._prefetcher = _Prefetcher(self._stream, wdl_at)
         self._close = weakref.finalize(self, self._stream.close)
-        self._description = _describe_stream(options, self._stream.sizes_and_checksums)
+        self._description = _describe_stream(options, self._stream.identities)
         self._epoch = self._batches = 0
         self._starts_epoch = False
         self._process: int | None = None  # the id of the first process to read
@@ -270,20 +271,22 @@ class BatchLoaderState(BaseModel, strict=True):
     stream: dict[str, Any]  # from `_describe_stream`
 
 
-def _describe_stream(options: LoaderOptions, files: Sequence[tuple[int, int]]) -> dict[str, Any]:
-    """The settings and files that must be the same on resuming.
-
-    `files` holds sizes and checksums. Names are left out, so that data may be moved.
-    """
+def _describe_stream(options: LoaderOptions, files: Sequence[FileIdentity]) -> dict[str, Any]:
+    """The settings and files that must be the same on resuming."""
     rules = options.filter.model_dump(exclude_defaults=True)
     return {
         "number of files": len(files),
-        "bytes of data": sum(size for size, _ in files),
-        "checksum of the files": hashlib.sha256(repr(list(files)).encode()).hexdigest()[:16],
+        "bytes of data": sum(file.size for file in files),
+        "checksum of the files": _digest([(file.size, file.checksum) for file in files]),
+        _SAMPLES: _digest([file.fingerprint for file in files]),
         "use of a library": options.library is not None,
         **options.model_dump(mode="json", exclude={"library", "filter", *_FREE_TO_CHANGE}),
         **{f"filter.{name}": value for name, value in rules.items()},
     }
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
 def _read_state(saved: Mapping[str, Any], stream: Mapping[str, Any]) -> BatchLoaderState:
@@ -299,7 +302,7 @@ def _read_state(saved: Mapping[str, Any], stream: Mapping[str, Any]) -> BatchLoa
     differences = [
         f"{name} was {state.stream.get(name)} and is now {stream.get(name)}"
         for name in {**state.stream, **stream}
-        if state.stream.get(name) != stream.get(name)
+        if state.stream.get(name) != stream.get(name) and (state.version, name) != (1, _SAMPLES)
     ]
     if differences:
         raise CheckpointError(

@@ -8,7 +8,7 @@ from math import ceil, fsum
 from stoker.errors import ConfigError
 from stoker.nnue.data.batch import BatchArrays, BatchBuilder
 from stoker.nnue.data.decode import Decoder, Records, empty_samples
-from stoker.nnue.data.files import Entry, find_files, open_files
+from stoker.nnue.data.files import Entry, FileIdentity, find_files, open_files
 from stoker.nnue.data.permutation import draw_samples, order_seed
 from stoker.nnue.data.settings import LoaderOptions
 from stoker.nnue.data.shuffle_buffer import BufferPlan, DecodeThreads, ShuffledFiles, ShuffleState
@@ -32,10 +32,10 @@ class SampleStream:
         self._threads = DecodeThreads(options.threads or _default_threads())
         decoder = Decoder(options, "ChessSample", options.holdout, options.part)
         self._sources = []
-        self.sizes_and_checksums: list[tuple[int, int]] = []
+        self.identities: list[FileIdentity] = []
         for number, (group, share) in enumerate(zip(groups, self._shares, strict=True)):
             files = open_files(find_files(group), options)
-            self.sizes_and_checksums += [(file.size, file.checksum) for file in files]
+            self.identities += [FileIdentity(f.size, f.checksum, f.fingerprint) for f in files]
             plan = BufferPlan(files, ceil(share * options.shuffle_buffer), options.shuffle)
             seed = order_seed(options.seed, number)
             self._sources.append(ShuffledFiles(plan, decoder, self._threads, seed))

@@ -15,7 +15,14 @@ from numpy.typing import NDArray
 
 from stoker.errors import ConfigError, DataError, SetupError
 from stoker.nnue.data.batch import BatchArrays
-from stoker.nnue.data.files import Entry, SeekableContent, find_files, name_files, read_head
+from stoker.nnue.data.files import (
+    Entry,
+    FileIdentity,
+    SeekableContent,
+    find_files,
+    name_files,
+    read_head,
+)
 from stoker.nnue.data.settings import FilterSettings, LoaderOptions, LoaderSettings
 from stoker.nnue.model.features import BATCH_FEATURES
 
@@ -33,7 +40,7 @@ class LibraryStream:
     def __init__(self, entries: Sequence[Entry], library: Path, options: LoaderOptions) -> None:
         _refuse_unsupported(options)
         self._paths, self._options = find_files(entries), options
-        self.sizes_and_checksums = [_measure(path) for path in self._paths]
+        self.identities = [_identify(path) for path in self._paths]
         self._library = LoaderLibrary(library, options.batch_size, options.scale)
         self._file = self._given = 0  # the current file, and the batches given from it
         self._loaded: int | None = None  # the batches read from that file; None if it isn't open
@@ -114,9 +121,10 @@ def _refuse_unsupported(options: LoaderOptions) -> None:
         )
 
 
-def _measure(path: Path) -> tuple[int, int]:
+def _identify(path: Path) -> FileIdentity:
     with closing(SeekableContent(path)) as content:
-        return content.size(), zlib.crc32(read_head(path, content))
+        size, head = content.size(), read_head(path, content)
+        return FileIdentity(size, zlib.crc32(head), content.fingerprint(size))
 
 
 class LoaderLibrary:

@@ -67,6 +67,7 @@ class RankZeroStore:
 
     def save(self, step: int, snapshot: Callable[[], Snapshot]) -> Path:
         def write() -> Path:
+            self._folder.before_checkpoint(step)
             write_checkpoint(path := self._folder.next_checkpoint_path(step), snapshot())
             self._prune()
             return path

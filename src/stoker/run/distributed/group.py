@@ -21,7 +21,7 @@ from stoker.run.distributed.launch import PeerError, RankInfo
 T = TypeVar("T")
 _Store = Any  # torch exports its stores to Python, but not to type checkers
 
-_MAX_VALUES = 3  # in one all_reduce_sum. All have one size, so that any two can be matched.
+_MAX_VALUES = 8  # in one all_reduce_sum. All have one size, so that any two can be matched.
 
 
 class SyncPoint(Enum):

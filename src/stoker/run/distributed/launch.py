@@ -12,6 +12,7 @@ from signal import SIGTERM
 from typing import NamedTuple, Self
 
 from stoker.errors import SetupError, StokerError
+from stoker.run.signals import signals_to_handle, under_torchrun
 from stoker.terminal import say
 
 _LAUNCHER_PID = "STOKER_LAUNCHER_PID"
@@ -45,10 +46,6 @@ class RankInfo(NamedTuple):
         return cls(**numbers)
 
 
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
 def was_restarted() -> bool:
     """Whether torchrun started this process again after a failure."""
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
@@ -74,6 +71,8 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
         rdzv_backend="c10d",
         rdzv_endpoint="127.0.0.1:0",
         local_addr="127.0.0.1",
+        # The agent passes these on to the ranks. By default it would override nohup.
+        signals_to_handle=",".join([*(each.name for each in signals_to_handle()), "SIGQUIT"]),
     )
     logging.disable(logging.WARNING)  # the agent logs each signal, which the ranks report already
     try:
