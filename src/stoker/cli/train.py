@@ -78,13 +78,7 @@ def _own_folder(config: Path) -> list[str]:
     if not (folder.config.is_file() and folder.checkpoints.is_dir()):
         return []
     moved = [("run.dir", str(folder)), *RunRecord(folder).moved_paths()]
-    return [f"{key}={_as_override(value)}" for key, value in moved]
-
-
-def _as_override(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_as_override, value))}]"
-    return json.dumps(escaped(value) if isinstance(value, str) else value, ensure_ascii=False)
+    return [f"{key}={json.dumps(escaped(value), ensure_ascii=False)}" for key, value in moved]
 
 
 def _train(config: str, overrides: tuple[str, ...], restart: bool, ranks: RankInfo) -> None:
