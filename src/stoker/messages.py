@@ -8,6 +8,18 @@ from stoker.errors import StokerError, StokerWarning
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
+REINSTALL_COMMAND = "pip install --force-reinstall --no-deps ."
+
+_COMPILERS = {
+    "Windows": "install mingw-w64's gcc and put it on PATH (MSVC can't build it)",
+    "Darwin": "install clang, with `xcode-select --install`",
+}
+
+
+def compiler_advice(system: str) -> str:
+    """How to get a compiler for the C library. `system` is as the platform module names it."""
+    return _COMPILERS.get(system, "install gcc (9 or later) or clang")
+
 
 def warn(message: str) -> None:
     warnings.warn(message, StokerWarning, stacklevel=3)

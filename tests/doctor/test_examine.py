@@ -1,6 +1,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -134,6 +135,34 @@ def test_torch_against_a_driver_for_cuda_12_4(environment, driver, facts, error,
     finding = gpus.check_torch(environment, ProbeResult(facts, error, error or ""), driver)
     assert finding.code == code
     assert finding.fix is None if fix is None else fix in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capabilities", "advice"),
+    [
+        ((12, 8), [(12, 0)], "whl/cu128"),
+        ((12, 8), [(8, 6)], "whl/cu126"),
+        ((13, 0), [(6, 1)], "whl/cu126"),
+        ((13, 0), [(7, 0), (9, 0)], "whl/cu126"),
+        ((13, 2), [(12, 0)], "whl/cu130"),
+        ((13, 2), [None], "whl/cu130"),
+        ((11, 8), [(8, 0)], "^update the driver.*\n.*whl/cpu"),
+        ((12, 2), [(3, 7)], "^no build.*\n.*whl/cpu"),
+    ],
+)
+def test_the_advised_torch_suits_the_driver_and_the_cards(environment, cuda, capabilities, advice):
+    driver = ProbeResult({"cuda": cuda, "cards": [{"capability": c} for c in capabilities]}, None)
+    fix = gpus.check_torch(environment, ProbeResult({}, "ImportError"), driver).fix
+    assert re.search(advice, fix)
+
+
+def test_an_amd_machine_is_not_given_the_cuda_build(environment, monkeypatch, tmp_path):
+    driver = ProbeResult({"cuda": None, "cards": []}, None)
+    torch = ProbeResult({"version": "2.9.0", "cuda": None, "hip": "6.4", "gpus": 1}, None)
+    finding = gpus.check_torch(environment, torch, driver)
+    assert ("built for ROCm 6.4" in finding.detail, "ROCm build" in finding.fix) == (True, True)
+    monkeypatch.setattr(gpus, "_AMD_DRIVER", tmp_path)
+    assert "ROCm build" in gpus.check_torch(environment, ProbeResult({}, "Error"), driver).fix
 
 
 def test_hidden_gpus_and_no_torch(environment, driver, monkeypatch):

@@ -216,3 +216,14 @@ def test_bad_tensors_are_refused_before_anything_moves(problem):
 def test_importing_leaves_triton_alone():
     code = "import sys, stoker.optim; sys.exit('triton' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_step_is_not_captured_in_a_cuda_graph(monkeypatch):
+    weights = torch.ones(8, requires_grad=True)
+    weights.grad = torch.ones(8)
+    optimizer = AdamW8bit([weights])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(ConfigError, match="can't be captured in a CUDA graph"):
+        optimizer.step()
+    assert (weights.tolist(), optimizer.state) == ([1] * 8, {})

@@ -54,9 +54,10 @@ def _findings(environment: Environment, pool: ThreadPoolExecutor) -> Iterator[Fi
     if native is None:
         yield Finding("C library", "ok", "not checked, as stoker is not installed there")
     else:
-        yield check_library(native)
-        if torch_works and not native.error:
-            yield from check_kernels(python.probe("kernels"))
+        yield (library := check_library(native, environment.system))
+        if torch_works and library.status != "fail":
+            cpu_path = "plain PyTorch" if native.error else "C"
+            yield from check_kernels(python.probe("kernels", cpu_path))
     if torch_works:
         yield check_rendezvous([rank.result() for rank in rendezvous])
     yield from check_free_space()

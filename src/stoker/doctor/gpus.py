@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from packaging.version import Version
 
@@ -11,7 +12,17 @@ from stoker.doctor.interpreter import Facts, ProbeResult
 from stoker.terminal import format_bytes
 
 _MIN_TORCH = (2, 11)
-_TORCH_BUILDS = {11: "cu118", 12: "cu126", 13: "cu130"}  # by the driver's major version of CUDA
+# Each build of torch, the oldest CUDA that its driver may have, and the compute capabilities that
+# it has code for. The first that suits is advised: cu128 ends with torch 2.11.
+_TORCH_BUILDS = [
+    ("cu130", (13, 0), (7, 5), (12, 9)),
+    ("cu126", (12, 0), (5, 0), (9, 9)),
+    ("cu128", (12, 0), (7, 5), (12, 9)),
+]
+_MIN_DRIVER_CUDA = 12
+_TORCH_SITE = "https://pytorch.org/get-started/locally"
+_NO_CODE_ERRORS = ("no kernel image", "ARCH_MISMATCH", "invalid device function")
+_AMD_DRIVER = Path("/dev/kfd")
 _MIN_FREE_FRACTION = 0.1  # of a GPU's memory
 
 
@@ -40,13 +51,15 @@ def _check_gpu(index: int, card: Facts | None) -> Finding:
 
 
 def check_torch(environment: Environment, torch: ProbeResult, driver: ProbeResult) -> Finding:
-    reinstall = _reinstall_command(environment, driver)
+    reinstall = _reinstall_advice(environment, torch, driver)
     if "torch" not in environment.modules:
         return Finding("torch", "fail", "not installed", "torch-missing", reinstall)
     if "gpus" not in torch.facts:
         return Finding("torch", "fail", f"won't start: {torch.error}", "torch-broken", reinstall)
     version, cuda = torch.facts["version"], torch.facts["cuda"]
     detail = f"{version}, " + (f"built for CUDA {cuda}" if cuda else "built without CUDA")
+    if hip := torch.facts.get("hip"):
+        detail = f"{version}, built for ROCm {hip}"
     if torch.error:
         return _failed_matmul(detail, torch, reinstall)
     if "stoker" in environment.modules and Version(version).release < _MIN_TORCH:
@@ -62,8 +75,8 @@ def _failed_matmul(detail: str, torch: ProbeResult, reinstall: str) -> Finding:
     detail += f"\na matrix product on {torch.facts['device']}: {torch.error}"
     if "out of memory" in torch.output:
         return Finding("torch", "warn", detail, "gpu-full", "see in nvidia-smi what is using it")
-    if "no kernel image" in torch.output:
-        fix = "install a build for this card's generation: https://pytorch.org/get-started/locally"
+    if any(words in torch.output for words in _NO_CODE_ERRORS):
+        fix = f"install a build for this card's generation:\n{reinstall}"
         return Finding("torch", "fail", detail, "torch-lacks-card", fix)
     return Finding("torch", "fail", detail, "torch-broken", reinstall)
 
@@ -77,7 +90,8 @@ def _unused_gpu(detail: str, torch: ProbeResult, driver: ProbeResult, reinstall:
     # A driver runs any build of its own major version, even one with a newer minor.
     if newest and Version(cuda).major > newest[0]:
         detail += f"\nthe driver supports CUDA {newest[0]}.{newest[1]} at most"
-        return Finding("torch", "fail", detail, "driver-old", f"update the driver, or {reinstall}")
+        fix = reinstall if newest[0] < _MIN_DRIVER_CUDA else f"update the driver, or {reinstall}"
+        return Finding("torch", "fail", detail, "driver-old", fix)
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         detail += f"\nCUDA_VISIBLE_DEVICES={listed!r} leaves it no GPU"
         return Finding("torch", "warn", detail, "gpus-hidden", "unset CUDA_VISIBLE_DEVICES")
@@ -87,9 +101,38 @@ def _unused_gpu(detail: str, torch: ProbeResult, driver: ProbeResult, reinstall:
     return Finding("torch", "fail", detail, "cuda-broken", fix)
 
 
-def _reinstall_command(environment: Environment, driver: ProbeResult) -> str:
-    arguments = ["--upgrade", "--force-reinstall", "torch"]
-    major, _ = driver.facts.get("cuda") or (0, 0)
-    if build := _TORCH_BUILDS.get(min(major, max(_TORCH_BUILDS))):
-        arguments += ["--index-url", f"https://download.pytorch.org/whl/{build}"]
-    return shell_line(*environment.pip("install", *arguments))
+def _reinstall_advice(environment: Environment, torch: ProbeResult, driver: ProbeResult) -> str:
+    """The command for a torch that suits both the driver and the cards, or why there is none."""
+
+    def command(build: str | None = None) -> str:
+        index = ["--index-url", f"https://download.pytorch.org/whl/{build}"] if build else []
+        arguments = ["--upgrade", "--force-reinstall", "torch", *index]
+        return shell_line(*environment.pip("install", *arguments))
+
+    if not driver.facts.get("cuda"):
+        if torch.facts.get("hip") or _AMD_DRIVER.exists():
+            return (
+                f"for an AMD GPU, install the ROCm build that {_TORCH_SITE} names\n"
+                f"for the CPU alone: {command('cpu')}"
+            )
+        return command()
+    newest = tuple(driver.facts["cuda"])
+    cards = filter(None, driver.facts.get("cards", []))
+    capabilities = [tuple(card["capability"]) for card in cards if card["capability"]]
+    cards_served = {
+        build: sum(lowest <= each <= highest for each in capabilities)
+        for build, cuda, lowest, highest in _TORCH_BUILDS
+        if cuda <= newest
+    }
+    if not cards_served:
+        return (
+            f"update the driver: no torch that stoker takes runs on CUDA {newest[0]}\n"
+            f"for the CPU alone: {command('cpu')}"
+        )
+    best = max(cards_served, key=cards_served.__getitem__)
+    if capabilities and not cards_served[best]:
+        return (
+            f"no build that stoker knows has code for this GPU: see {_TORCH_SITE}\n"
+            f"for the CPU alone: {command('cpu')}"
+        )
+    return command(best)

@@ -49,6 +49,7 @@ def torch_build() -> Iterator[dict[str, object]]:
     import torch
 
     yield {"version": str(torch.__version__), "cuda": torch.version.cuda}
+    yield {"hip": torch.version.hip}
     devices = _devices()
     yield {"gpus": len(devices) - 1}
     for device in devices:
@@ -64,7 +65,7 @@ def native() -> Iterator[dict[str, object]]:
     yield {"isa": load().isa, "supported": supported_isas()}
 
 
-def kernels() -> Iterator[dict[str, object]]:
+def kernels(cpu_path: str = "C") -> Iterator[dict[str, object]]:
     """Run stoker's optimizer and sparse layer on each device, and compare with torch's own."""
     import torch
 
@@ -86,7 +87,7 @@ def kernels() -> Iterator[dict[str, object]]:
         _try_sparse_layer(device)
         choices = [choice for choice in gpu.choices() if str(choice.device) == device]
         if device == "cpu":
-            paths.append(("SparseLinear and AdamW8bit on cpu: C", None))
+            paths.append((f"SparseLinear and AdamW8bit on cpu: {cpu_path}", None))
         paths += [(str(choice), choice.problem) for choice in choices]
         yield {"paths": paths}
 

@@ -9,18 +9,27 @@ from pathlib import Path
 
 from stoker.doctor.findings import Finding
 from stoker.doctor.interpreter import ProbeResult
+from stoker.messages import REINSTALL_COMMAND, compiler_advice
 from stoker.terminal import format_bytes
 
-_REINSTALL = "pip install --force-reinstall --no-deps . (in stoker's folder)"
+_REINSTALL = f"{REINSTALL_COMMAND} (in stoker's folder)"
 _SHARED_MEMORY = Path("/dev/shm")
 _MIN_SHARED_MEMORY = 500e6  # DataLoader workers pass batches through it; Docker gives 64 MB
 _DISK_WARN_BELOW, _DISK_FAIL_BELOW = 2e9, 50e6  # free bytes
 
 
-def check_library(native: ProbeResult) -> Finding:
+def check_library(native: ProbeResult, system: str) -> Finding:
     if native.error is None:
         builds = ", ".join(native.facts["supported"])
         return Finding("C library", "ok", f"{native.facts['isa']} build (can run {builds})")
+    if "installed without its C library" in native.error:
+        detail = (
+            "not built, as the install found no usable gcc or clang\n"
+            "Run, shard and the weights work, and the kernels use plain PyTorch, which is slower\n"
+            "chess data can't be read, so `stoker nnue` and its recipe don't work"
+        )
+        fix = f"{compiler_advice(system)}\nthen, in stoker's folder: {REINSTALL_COMMAND}"
+        return Finding("C library", "warn", detail, "library-missing", fix)
     if "STOKER_ISA" in native.error:
         return Finding("C library", "fail", native.error, "isa-unsupported", "unset STOKER_ISA")
     return Finding("C library", "fail", native.error, "library-broken", _REINSTALL)
@@ -29,7 +38,10 @@ def check_library(native: ProbeResult) -> Finding:
 def check_kernels(kernels: ProbeResult) -> Iterator[Finding]:
     for line, problem in kernels.facts.get("paths", []):
         if problem:
-            fix = "for more speed, install the Triton that this torch requires, and a C compiler"
+            fix = (
+                "for more speed, install the Triton that this torch requires, a C compiler, "
+                "and Python's headers (python3-dev)"
+            )
             yield Finding("kernels", "warn", line, "triton-unused", fix)
         else:
             yield Finding("kernels", "ok", f"{line}; self-test passed")

@@ -1,6 +1,7 @@
 """Choose, check and load the build of the C library that suits this machine."""
 
 import os
+import platform
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from cffi import FFI
 
 from stoker.errors import SetupError
+from stoker.messages import REINSTALL_COMMAND, compiler_advice, warn
 
 if TYPE_CHECKING:
     import numpy as np
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 INTERFACE_VERSION = 2
 
 _X86_ISAS = ("baseline", "avx2", "avx512")  # each includes those before it
-_REINSTALL = "Install stoker again, with `pip install --force-reinstall --no-deps .` in its folder."
+_REINSTALL = f"Install stoker again, with `{REINSTALL_COMMAND}` in its folder."
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,35 @@ def load() -> Library:
 
 
 @cache
+def is_available() -> bool:
+    """Whether stoker was installed with its C library. If not, the first call warns.
+
+    For callers that have a reference in PyTorch to use instead.
+    """
+    is_built = any(_library_path(isa) for isa in ("baseline", "neon"))
+    if not is_built:
+        warn(_without_library("so its kernels use plain PyTorch, which is slower"))
+    return is_built
+
+
+def _without_library(consequence: str) -> str:
+    return (
+        f"stoker was installed without its C library, {consequence}. To build it, "
+        f"{compiler_advice(platform.system())}. {_REINSTALL}"
+    )
+
+
+@cache
 def supported_isas() -> tuple[str, ...]:
     """The builds that this machine can run, the fastest last."""
     if _library_path("neon"):
         return ("neon",)
+    if not _library_path("baseline"):
+        raise SetupError(_without_library("which this work needs"))
     baseline = _open("baseline")
     best = baseline.ffi.string(baseline.c.stoker_best_isa())
-    return _X86_ISAS[: [isa.encode() for isa in _X86_ISAS].index(best) + 1]
+    runnable = _X86_ISAS[: [isa.encode() for isa in _X86_ISAS].index(best) + 1]
+    return tuple(filter(_library_path, runnable))  # an old compiler makes only some
 
 
 @cache

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
+from stoker import native
+from stoker.errors import ConfigError
 from stoker.optim import convert, gpu, moments
 from stoker.optim.moments import Moments, State
 from stoker.optim.options import ParamGroup, check_options, check_tensors
@@ -78,6 +80,11 @@ class AdamW8bit(Optimizer):
 
     @torch.no_grad()
     def _step(self) -> None:
+        if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+            raise ConfigError(
+                "AdamW8bit.step() can't be captured in a CUDA graph: each replay would repeat this "
+                "step's learning rate, bias correction and dither. Call it outside the graph."
+            )
         pending = [each for group in self.param_groups for each in self._updates(group)]
         _dispatch([update for _, update in pending])
         for state, _ in pending:
@@ -152,7 +159,7 @@ def _dispatch(updates: Sequence[Update]) -> None:
 
 def _path_for(device: torch.device) -> Callable[[Sequence[Update]], None]:
     if device.type == "cpu":
-        return cpu_step
+        return cpu_step if native.is_available() else reference_step
     return gpu.step if gpu.KERNEL.runs_on(device) else reference_step
 
 

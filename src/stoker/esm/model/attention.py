@@ -30,7 +30,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, positions: RotaryPositions
         return attend_reference(query, key, value, positions)
     # On a CPU, torch's attention takes three times as long to differentiate in bfloat16.
     inputs = query.float(), key.float(), value.float()
-    has_kernel = query.shape[2] % native.load().c.STOKER_ATTENTION_HEAD_MULTIPLE == 0
+    has_kernel = (
+        native.is_available()
+        and query.shape[2] % native.load().c.STOKER_ATTENTION_HEAD_MULTIPLE == 0
+    )
     if has_kernel and not any(tensor.requires_grad for tensor in (query, key, value)):
         return attend_native(*inputs, positions).to(query.dtype)
     with torch.autocast("cpu", enabled=False):

@@ -15,11 +15,14 @@ MIN_ADDITIONS_PER_THREAD = 1 << 20  # fewer are not worth waking a thread for
 
 def is_native(*tensors: Tensor) -> bool:
     """Whether C can work on the tensors: plain float32 tensors on the CPU."""
-    return all(
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.dtype == torch.float32
-        for tensor in tensors
+    return (
+        all(
+            type(tensor) in (Tensor, torch.nn.Parameter)
+            and tensor.is_cpu
+            and tensor.dtype == torch.float32
+            for tensor in tensors
+        )
+        and native.is_available()
     )
 
 
