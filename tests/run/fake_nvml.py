@@ -15,6 +15,7 @@ class FakeCard:
     pids: list[int] = field(default_factory=list)
     unsupported: tuple[str, ...] = ()
     lost: bool = False
+    capability: tuple[int, int] = (8, 6)
 
 
 class FakeNvml:
@@ -55,6 +56,9 @@ class FakeNvml:
     def nvmlDeviceGetName(self, card):
         self._answering(card, "name")
         return "Fake GPU"
+
+    def nvmlDeviceGetCudaComputeCapability(self, card):
+        return self._answering(card, "capability").capability
 
     def nvmlDeviceGetMemoryInfo(self, card):
         free = self._answering(card, "memory").free

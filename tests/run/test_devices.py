@@ -3,6 +3,7 @@ import os
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ import torch
 from stoker import StokerWarning, free_gpus, pick_device
 from stoker.errors import ConfigError, SetupError
 from stoker.run import devices
+from stoker.run.distributed.launch import RankInfo
 from stoker.run.nvml import driver_cuda_version
 from tests.run.fake_nvml import GB, FakeCard, FakeNvml
+
+CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 
 
 @pytest.fixture
@@ -40,6 +44,11 @@ def cuda(nvml, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(order))
         monkeypatch.setattr(torch.cuda, "get_device_properties", uuids.__getitem__)
+        capabilities = [nvml.cards[index].capability for index in order]
+        monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: CUDA_13)
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 0)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (55 * GB, 80 * GB))
 
     see(0, 1, 2)
@@ -115,6 +124,89 @@ def test_falling_back_or_failing_says_why(cuda):
         assert pick_device(memory="50GB", idle=True) == torch.device("cpu")
     with pytest.raises(SetupError, match=why):
         pick_device(memory="50GB", idle=True, otherwise="fail")
+
+
+@pytest.mark.parametrize(
+    ("built", "capability", "runs"),
+    [
+        (CUDA_13, (6, 1), False),
+        (CUDA_13, (7, 0), False),
+        (CUDA_13, (7, 5), True),
+        (CUDA_13, (8, 7), False),
+        (CUDA_13, (8, 9), True),
+        (CUDA_13, (12, 1), True),
+        (["sm_60", "sm_90"], (6, 1), True),
+        (["sm_60", "sm_90"], (12, 0), False),
+        (["sm_90", "compute_90"], (12, 0), True),
+        (["sm_90", "compute_90"], (8, 6), False),
+        (["sm_100a", "compute_100a"], (10, 3), False),
+        (["sm_100f"], (10, 3), True),
+    ],
+)
+def test_a_card_is_free_only_if_torch_has_code_for_it(
+    cuda, nvml, monkeypatch, built, capability, runs
+):
+    nvml.cards[0].capability = capability
+    cuda(0)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+    assert free_gpus() == [0] * runs
+
+
+def test_auto_passes_over_an_old_card_and_a_full_one(cuda, nvml):
+    nvml.cards[1].capability, nvml.cards[2].free = (6, 1), 10**6
+    cuda(0, 1, 2)
+    assert devices.take_device("auto", RankInfo()) == torch.device("cuda", 0)
+    cuda(1, 2)
+    why = "cuda:0 is sm_61, for which this torch has no code.*cuda:1 is full, with 1 MB free"
+    with pytest.warns(StokerWarning, match=why):
+        assert devices.take_device("auto", RankInfo()) == torch.device("cpu")
+    with pytest.raises(SetupError, match=why):
+        devices.take_device("cuda", RankInfo())
+    assert devices.take_device("cuda:1", RankInfo()) == torch.device("cuda", 1)
+
+
+def test_a_rank_is_not_put_on_an_old_card_or_a_full_one(cuda, nvml):
+    nvml.cards[1].capability, nvml.cards[2].free = (6, 1), 10**6
+    cuda(0, 1, 2)
+    assert devices.take_device("auto", RankInfo(0, 3, 0, 3)) == torch.device("cuda", 0)
+    for rank, why in [(1, "is sm_61"), (2, "is full")]:
+        with pytest.raises(SetupError, match=f"cuda:{rank}, which {why}.*CUDA_VISIBLE_DEVICES"):
+            devices.take_device("auto", RankInfo(rank, 3, rank, 3))
+    cuda(1)
+    with pytest.warns(StokerWarning, match="is sm_61.*Using the CPU"):
+        assert devices.take_device("auto", RankInfo(1, 2, 1, 2)) == torch.device("cpu")
+
+
+def test_a_card_with_no_room_for_a_context_is_full(cuda, nvml, monkeypatch):
+    nvml.has_driver = False
+    monkeypatch.setattr(torch.cuda, "mem_get_info", Mock(side_effect=RuntimeError("out of memory")))
+    assert free_gpus() == []
+
+
+def test_this_process_is_no_other_process_under_the_id_that_a_host_gives_it(
+    cuda, nvml, monkeypatch
+):
+    nvml.cards[0].pids, nvml.cards[0].free = [os.getpid() + 1], 0
+    nvml.cards[1].pids = [os.getpid() + 1, 1]
+    assert free_gpus(idle=True) == [2]
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: GB)
+    assert free_gpus(idle=True) == [2, 0]
+
+
+def test_amd_cards_are_compared_without_a_context(cuda, nvml, monkeypatch, tmp_path):
+    cards = []
+    for bus, name, used in [(3, "gfx90a:xnack-", 30), (12, "gfx1036", 0), (193, "gfx1100", 2)]:
+        place = {"pci_domain_id": 0, "pci_bus_id": bus, "pci_device_id": 0}
+        cards.append(SimpleNamespace(uuid=bus, gcnArchName=name, total_memory=64 * GB, **place))
+        (folder := tmp_path / f"0000:{bus:02x}:00.0").mkdir()
+        (folder / "mem_info_vram_used").write_text(f"{used * GB}\n")
+    nvml.has_driver = False
+    monkeypatch.setattr(devices, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx90a", "gfx1100"])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", Mock(side_effect=AssertionError))
+    assert (free_gpus(), free_gpus(memory="40GB")) == ([2, 0], [2])
 
 
 def test_waiting(cuda, nvml, monkeypatch):

@@ -1,6 +1,7 @@
 """Choosing a GPU on a shared machine, and the device and thread count of each rank."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
@@ -23,6 +24,10 @@ from stoker.run.signals import under_torchrun
 from stoker.terminal import format_bytes, say
 
 _POLL_SECONDS = 2.0
+_MIN_FREE_BYTES = 10**9  # with less, a card is full: a context and cuBLAS take half of it
+_ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)([af]?)")
+_JETSON_CAPABILITIES = (53, 62, 72, 87)  # whose binary code suits no other card, and vice versa
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 # A run takes seconds to fill the memory of the card that it picked, so it also holds a lock,
 # which the system releases however the process ends. By UUID.
@@ -34,9 +39,9 @@ def free_gpus(
 ) -> list[int]:
     """The free GPUs, as N in this process's `cuda:N`, with the most free memory first.
 
-    A GPU is free if no other run has picked it and it has `memory` to spare: bytes, or text
-    such as "10GB". With `idle`, no other process may be computing on it either. Those in
-    `prefer` come first, in that order.
+    A GPU is free if this torch has code for it, no other run has picked it, and it has `memory`
+    to spare: bytes, or text such as "10GB". Without `memory`, it must not be full. With `idle`,
+    no other process may be computing on it either. Those in `prefer` come first, in that order.
     """
     wanted = _Requirements(_to_bytes(memory), idle, _to_indices(prefer))
     cards = _visible_cards()
@@ -83,7 +88,7 @@ def take_device(choice: str, ranks: RankInfo) -> torch.device:
     """Resolve a run's `device` setting, and make a GPU the current one."""
     if choice in ("auto", "cuda") and ranks.world_size == 1:
         device = pick_device(otherwise="cpu" if choice == "auto" else "fail")
-    elif choice == "cuda" or (choice == "auto" and torch.cuda.is_available()):
+    elif choice == "cuda" or (choice == "auto" and _has_usable_gpu()):
         device = torch.device("cuda", ranks.local_rank)
     else:
         device = torch.device("cpu" if choice == "auto" else choice)
@@ -93,6 +98,15 @@ def take_device(choice: str, ranks: RankInfo) -> torch.device:
         _check_gpus(choice, device, ranks)
         torch.cuda.set_device(device)
     return device
+
+
+def _has_usable_gpu() -> bool:
+    """The same for all ranks of a machine, which free memory would not be."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    problems = [_missing_code(index) for index in range(count)]
+    if problems and all(problems):
+        warn(f"No GPU is usable: cuda:0 {problems[0]}. Using the CPU.")
+    return not all(problems)
 
 
 def _check_gpus(choice: str, device: torch.device, ranks: RankInfo) -> None:
@@ -107,6 +121,13 @@ def _check_gpus(choice: str, device: torch.device, ranks: RankInfo) -> None:
             f"device: {choice} needs {needed} visible GPU{'s' * (needed > 1)} here, and torch sees "
             f"{found}. Use another device or fewer processes, or see `stoker doctor`."
         )
+    if ":" not in choice and ranks.world_size > 1:
+        wanted = _Requirements(memory=0, idle=False, prefer=())
+        if problem := wanted.shortfall(device.index, _cuda_card(device.index)):
+            raise SetupError(
+                f"device: {choice} would put this process on {device}, which {problem}. Choose "
+                "other GPUs with CUDA_VISIBLE_DEVICES, or use the device cpu."
+            )
 
 
 def thread_count(choice: int | str, ranks: RankInfo) -> int:
@@ -131,19 +152,24 @@ class _Requirements:
             place = self.prefer.index(index) if index in self.prefer else len(self.prefer)
             return place, -(cards[index].free_bytes or 0)
 
-        return sorted((index for index in cards if not self._shortfall(cards[index])), key=rank)
+        return sorted((each for each in cards if not self.shortfall(each, cards[each])), key=rank)
 
     def shortfalls(self, cards: dict[int, Card]) -> str:
         return "; ".join(
-            f"cuda:{index} {self._shortfall(card) or 'was picked by another run'}"
+            f"cuda:{index} {self.shortfall(index, card) or 'was picked by another run'}"
             for index, card in cards.items()
         )
 
-    def _shortfall(self, card: Card) -> str | None:
+    def shortfall(self, index: int, card: Card) -> str | None:
+        if torch.cuda.is_available() and (problem := _missing_code(index)):
+            return problem
         if self.memory and card.free_bytes is None:
             return "doesn't report its memory"
         if (free := card.free_bytes or 0) < self.memory:
             return f"has {format_bytes(free)} free, not {format_bytes(self.memory)}"
+        is_full = card.free_bytes is not None and free < _MIN_FREE_BYTES
+        if is_full and not self.memory and not _is_in_use_here(index):
+            return f"is full, with {format_bytes(free)} free"
         if self.idle and card.other_processes is None:
             return "doesn't report its processes"
         if self.idle and card.other_processes:
@@ -192,12 +218,61 @@ def _visible_cards() -> dict[int, Card]:
 
 def _cuda_card(index: int) -> Card:
     """CUDA has applied CUDA_VISIBLE_DEVICES and its own order, so only the UUID finds the card."""
-    uuid = torch.cuda.get_device_properties(index).uuid
-    card = find_card(f"GPU-{uuid}") or find_card(f"MIG-{uuid}") or Card(f"GPU-{uuid}")
+    properties, is_in_use = torch.cuda.get_device_properties(index), _is_in_use_here(index)
+    uuids = [f"{kind}-{properties.uuid}" for kind in ("GPU", "MIG")]
+    found = (find_card(uuid, is_in_use_here=is_in_use) for uuid in uuids)
+    card = next(filter(None, found), Card(uuids[0]))
+    if card.free_bytes is None and torch.version.hip:
+        card = replace(card, free_bytes=_amd_free_bytes(properties))
     if card.free_bytes is None:
-        with suppress(RuntimeError):  # a last resort, as it leaves a context on the card
+        try:  # a last resort, as it leaves a context on the card
             return replace(card, free_bytes=torch.cuda.mem_get_info(index)[0])
+        except RuntimeError:  # there is no room for a context, or another process has the card
+            return replace(card, free_bytes=0)
     return card
+
+
+def _amd_free_bytes(properties: Any) -> int | None:
+    """From the files of Linux's amdgpu driver."""
+    bus = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}"
+    used = _PCI_DEVICES / f"{bus}:{properties.pci_device_id:02x}.0" / "mem_info_vram_used"
+    try:
+        return max(0, int(properties.total_memory) - int(used.read_text()))
+    except OSError:
+        return None
+
+
+def _is_in_use_here(index: int) -> bool:
+    return torch.cuda.memory_reserved(index) > 0
+
+
+def _missing_code(index: int) -> str | None:
+    """Why this build of torch can't run on the card, although it lists it as available."""
+    built = torch.cuda.get_arch_list()
+    if not built:
+        return None
+    if torch.version.hip:
+        name = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]
+        targets = [each.partition(":")[0] for each in built]
+        is_generic = not all(re.fullmatch(r"gfx[0-9a-f]+", each) for each in targets)
+        runs = is_generic or name in targets
+    else:
+        major, minor = torch.cuda.get_device_capability(index)
+        name = f"sm_{major}{minor}"
+        runs = any(_runs_on(each, 10 * major + minor) for each in built)
+    return None if runs else f"is {name}, for which this torch has no code (see `stoker doctor`)"
+
+
+def _runs_on(architecture: str, capability: int) -> bool:
+    """Binary code runs on the later cards of its generation, and PTX on all later cards."""
+    if not (match := _ARCHITECTURE.fullmatch(architecture)):
+        return True  # a form that we don't know is no reason to refuse a card
+    kind, built, suffix = match[1], int(match[2]), match[3]
+    if kind == "compute" and not suffix:
+        return built <= capability
+    if suffix == "a" or {built, capability} & {*_JETSON_CAPABILITIES}:
+        return built == capability
+    return built <= capability and built // 10 == capability // 10
 
 
 def _cards_in_driver_order() -> dict[int, Card]:

@@ -20,6 +20,7 @@ class Card:
     free_bytes: int | None = None
     total_bytes: int | None = None
     other_processes: int | None = None
+    capability: tuple[int, int] | None = None
 
 
 def all_cards() -> list[Card | None]:
@@ -29,9 +30,10 @@ def all_cards() -> list[Card | None]:
         return [_read(_ask(pynvml.nvmlDeviceGetHandleByIndex, index)) for index in range(count)]
 
 
-def find_card(uuid: str) -> Card | None:
+def find_card(uuid: str, *, is_in_use_here: bool = False) -> Card | None:
+    """In a container the driver gives the host's process ids, so it can't tell which is ours."""
     with _session():
-        return _read(_ask(pynvml.nvmlDeviceGetHandleByUUID, uuid))
+        return _read(_ask(pynvml.nvmlDeviceGetHandleByUUID, uuid), is_in_use_here)
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
@@ -62,18 +64,18 @@ def _ask(query: Callable[..., _Answer], *arguments: object) -> _Answer | None:
         return None
 
 
-def _read(handle: object) -> Card | None:
+def _read(handle: object, is_in_use_here: bool = False) -> Card | None:
     uuid = None if handle is None else _ask(pynvml.nvmlDeviceGetUUID, handle)
     if uuid is None:
         return None
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    is_listed = is_in_use_here or any(each.pid == os.getpid() for each in processes or ())
     return Card(
         uuid,
         name=_ask(pynvml.nvmlDeviceGetName, handle),
         free_bytes=None if memory is None else memory.free,
         total_bytes=None if memory is None else memory.total,
-        other_processes=(
-            None if processes is None else sum(each.pid != os.getpid() for each in processes)
-        ),
+        other_processes=None if processes is None else max(0, len(processes) - is_listed),
+        capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
     )
