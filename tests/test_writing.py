@@ -1,5 +1,7 @@
 import os
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -37,6 +39,16 @@ def test_a_failed_sync_keeps_the_old_file_and_names_it(tmp_path, monkeypatch):
     with pytest.raises(StokerError, match=r"file: No space left"):
         write_atomically(target, "new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("failure", [None, OSError(45, "Operation not supported")])
+def test_macos_is_asked_to_flush_the_drive(tmp_path, monkeypatch, failure):
+    fcntl = Mock(F_FULLFSYNC=51, **{"fcntl.side_effect": failure})
+    monkeypatch.setitem(sys.modules, "fcntl", fcntl)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    write_atomically(tmp_path / "file", "new")
+    assert [call.args[1] for call in fcntl.fcntl.call_args_list] == [51, 51]  # file, then folder
+    assert (tmp_path / "file").read_text() == "new"
 
 
 def test_a_link_is_written_through(tmp_path):

@@ -158,6 +158,15 @@ def test_a_killed_job_resumes_on_any_number_of_processes(tiny, tmp_path):
     assert not folder.exists()
 
 
+def test_a_job_resumes_where_filelock_removes_its_file(tiny, fasta, tmp_path, monkeypatch):
+    command = ["esm", "embed", fasta, "--model", tiny, "-o", tmp_path / "a.npz"]
+    with monkeypatch.context() as patched:
+        patched.setattr(infer.Parts, "results", Mock(side_effect=KeyboardInterrupt))
+        stoker(*command, fails=True)
+    (tmp_path / "a.npz.parts/.lock").unlink(missing_ok=True)
+    assert "Resuming" in stoker(*command).stderr
+
+
 def test_ctrl_c_says_that_the_work_is_kept(tiny, fasta, tmp_path, monkeypatch):
     monkeypatch.setattr(infer.Parts, "results", Mock(side_effect=KeyboardInterrupt))
     result = stoker("esm", "embed", fasta, "--model", tiny, "-o", tmp_path / "a.npz", fails=True)

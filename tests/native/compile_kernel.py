@@ -8,6 +8,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from stoker.native.gpu import LAUNCH_OPTIONS
+
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), "ptx", "cubin"),
     "sm_90": (GPUTarget("cuda", 90, 32), "ptx", "cubin"),
@@ -32,7 +34,7 @@ def source_of(kernel, arguments):
 
 def assembly_of(source, target, warps):
     gpu, assembly, binary = TARGETS[target]
-    compiled = triton.compile(source, target=gpu, options={"num_warps": warps})
+    compiled = triton.compile(source, target=gpu, options={"num_warps": warps} | LAUNCH_OPTIONS)
     assert compiled.asm[binary].startswith(b"\x7fELF")
     return compiled.asm[assembly]
 

@@ -106,12 +106,15 @@ def _predictions(results: Results, task: Task) -> Iterator[Sequence[object]]:
 def open_job(output: Path, device: str) -> Iterator[Run]:
     """A run in a folder beside `output`. The folder stays only if it holds unfinished work."""
     folder = output.with_name(f"{output.name}.parts")
-    if folder.exists() and not RunFolder(folder).lock_file.exists() and any(folder.glob("*")):
+    marker = folder / ".stoker-parts"  # the lock's file alone won't do: filelock may remove it
+    if any(folder.glob("*")) and not (RunFolder(folder).lock_file.exists() or marker.exists()):
         raise ConfigError(f"{folder} is in the way of the work on {output}. Move it.")
     # The ranks synchronise only at the end, which they may reach hours apart.
     run = Run(folder, device=device, timeout=1e6)
     try:
         with run:
+            if run.rank == 0:
+                marker.touch()
             yield run
         if run.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)

@@ -16,6 +16,9 @@ from stoker.messages import warn
 
 _TRITON_DEVICES = ("cuda",)  # ROCm's devices have this type too
 
+# Triton 3.9 warns if this is left to its default, which 3.10 changes, and the bits with it.
+LAUNCH_OPTIONS = {"enable_fp_fusion": True}
+
 
 @dataclass(frozen=True)
 class Choice:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stoker.native.gpu import Kernel
+from stoker.native.gpu import LAUNCH_OPTIONS, Kernel
 from stoker.optim import moments
 from stoker.optim.step import Coefficients, Update, pack, reference_step
 
@@ -51,6 +51,7 @@ def _launch(updates: Sequence[Update]) -> None:
             IS_8BIT=moments.is_8bit(first.moments),
             ALIGNMENT=_alignment(first),
             TILE=TILE,
+            **LAUNCH_OPTIONS,
         )
 
 

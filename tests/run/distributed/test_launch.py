@@ -44,6 +44,29 @@ def test_two_agents_train_one_run_and_survive_a_killed_worker(tmp_path, whole):
     assert_same_run(tmp_path / "run", whole)
 
 
+WITHOUT_LIBUV = """
+import os, sys, torch.distributed
+
+def refuse(*arguments, **options):
+    raise RuntimeError("use_libuv was requested but PyTorch was built without libuv support")
+
+from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend
+c10d_rendezvous_backend.TCPStore = torch.distributed.TCPStore = refuse
+os.environ["USE_LIBUV"] = "0"  # the ranks' default on Windows
+
+from stoker.run.distributed import launch
+launch._HAS_LIBUV = False
+sys.exit(launch.launch(["train", sys.argv[1]], processes=2, max_restarts=0))
+"""
+
+
+def test_nproc_starts_where_torch_has_no_libuv(tmp_path, whole):
+    with started("-c", WITHOUT_LIBUV, toy.write_config(tmp_path)) as launcher:
+        output = launcher.communicate()[0]
+    assert launcher.returncode == 0, output
+    assert_same_run(tmp_path / "run", whole)
+
+
 def test_nproc_outlives_a_killed_rank_without_restarting_again(tmp_path, whole):
     options = ["--nproc=2", "--max-restarts=1", "--restart"]
     command = ["-m", "stoker", "train", toy.write_config(tmp_path), *options]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from stoker.native.gpu import Kernel
+from stoker.native.gpu import LAUNCH_OPTIONS, Kernel
 from stoker.nnue.kernels.reference import sparse_linear_reference
 from stoker.nnue.model.architecture import ACTIVATIONS, Activation
 
@@ -95,7 +95,7 @@ def _launch(kernel: Any, programs: int, like: Tensor, *arguments: object, **form
     if programs:
         with torch.cuda.device_of(like):
             grid = (programs, math.ceil(width / COLUMNS.value))
-            kernel[grid](*arguments, width=width, **form, num_warps=1)
+            kernel[grid](*arguments, width=width, **form, num_warps=1, **LAUNCH_OPTIONS)
 
 
 def _self_check(device: torch.device) -> None:

@@ -53,7 +53,7 @@ class Group:
         if not dist.is_initialized():
             self._store = self._empty_store()
             dist.init_process_group(
-                "nccl" if device.type == "cuda" else "gloo",
+                "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo",
                 store=self._store,
                 rank=self.rank,
                 world_size=self.world_size,

@@ -17,6 +17,7 @@ from stoker.terminal import say
 
 _LAUNCHER_PID = "STOKER_LAUNCHER_PID"
 _SECONDS_TO_STOP = 600
+_HAS_LIBUV = sys.platform != "win32"  # which every TCPStore that torchrun's agent makes needs
 
 
 class PeerError(StokerError):
@@ -62,6 +63,8 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_STOP))
     for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)  # the host's name may not resolve
+    if not _HAS_LIBUV:  # the agents then meet in a file, and rank 0 makes the ranks' own store
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -69,7 +72,8 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
         max_restarts=max_restarts,
         run_id="stoker",
         rdzv_backend="c10d",
-        rdzv_endpoint="127.0.0.1:0",
+        rdzv_endpoint="127.0.0.1:0" if _HAS_LIBUV else "",
+        rdzv_configs={"store_type": "tcp" if _HAS_LIBUV else "file"},
         local_addr="127.0.0.1",
         # The agent passes these on to the ranks. By default it would override nohup.
         signals_to_handle=",".join([*(each.name for each in signals_to_handle()), "SIGQUIT"]),
