@@ -47,6 +47,8 @@ IN_LIMITS = {
     "Entries of dictionaries": "PICKLE_ENTRIES",
     "`data.batch_size`": "BATCH_SIZE",
     "`model.hidden`": "HIDDEN_SIZE",
+    "Features in a custom set": "FEATURES",
+    "Active features of a set": "ACTIVE_FEATURES",
     "Weights in a network": "NETWORK_WEIGHTS",
     "Bytes in a binpack chunk": "BINPACK_CHUNK_BYTES",
     "Bytes in a PGN game": "PGN_GAME_BYTES",

@@ -32,6 +32,9 @@ def random_network(seed=0, **settings):
         for matrix in (network.input.weight, network.factoriser):
             if matrix is not None:
                 matrix.copy_(torch.randint(-200, 201, matrix.shape) / 1024)
+        for name, table in network.named_parameters():
+            if name.startswith(("features.", "psqt.")):
+                table.copy_(torch.randint(-50, 51, table.shape) / 1024)
         network.input.bias.copy_((torch.randint(600, network.input.bias.shape) + 0.5) / 1024)
     return network
 

@@ -7,16 +7,15 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
-from stoker.nnue.export.evaluate import evaluate
+from stoker.nnue.export.choice import Constants
 from stoker.nnue.export.file import write_net
-from stoker.nnue.export.layout import Constants
 from stoker.nnue.model.features import features_of
 from tests.nnue.export.nets import ARCHITECTURES, MIRRORED_TABLE, random_fens, random_net
 
 TABLE = " ".join(map(str, MIRRORED_TABLE))
 NET = random_net(ARCHITECTURES["everything"], Constants(qa=181, qc=2048, scale=300))
 FENS = random_fens()[::10]
-EXPECTED = "".join(f"{evaluate(NET, *features_of(fen))}\n" for fen in FENS)
+EXPECTED = "".join(f"{NET.evaluator()(*features_of(fen))}\n" for fen in FENS)
 
 
 def run_eval(*arguments, input=None):

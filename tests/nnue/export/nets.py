@@ -6,7 +6,8 @@ from functools import cache
 import chess
 import numpy as np
 
-from stoker.nnue.export.layout import Constants, quantise
+from stoker.nnue.export.choice import Constants
+from stoker.nnue.export.net import quantise
 from stoker.nnue.model.architecture import Architecture
 
 MIRRORED_TABLE = (0, 0, 1, 1) + (2,) * 4 + (3,) * 24
@@ -26,12 +27,57 @@ ARCHITECTURES = {
     "everything": Architecture(32, "crelu", True, MIRRORED_TABLE, 8, True, (16, 32)),
 }
 
+_PAIRWISE = {"hidden": 16, "activation": "crelu", "pairwise": True}
+MODERN = {  # the settings of a Network
+    "threats": {
+        **_PAIRWISE,
+        "mirror": True,
+        "king_buckets": MIRRORED_TABLE,
+        "threats": 60144,
+        "pawn_pairs": True,
+        "layers": (16, 32),
+        "layer_activations": ("crelu+csrelu", "screlu"),
+        "output_buckets": 8,
+    },
+    "stockfish": {
+        **_PAIRWISE,
+        "mirror": True,
+        "mirror_side": "efgh",
+        "merged_kings": True,
+        "king_buckets": MIRRORED_TABLE,
+        "layers": (15, 32),
+        "layer_activations": ("csrelu+crelu", "crelu"),
+        "skip": "neuron",
+        "psqt": True,
+        "output_buckets": 8,
+        "output_bucket_table": tuple(max(pieces - 1, 0) // 4 for pieces in range(33)),
+    },
+    "add": {
+        "hidden": 24,
+        "layers": (5, 10),
+        "layer_activations": ("crelu+screlu", "crelu"),
+        "skip": "add",
+    },
+    "concat": {
+        "hidden": 40,
+        "activation": "crelu",
+        "merged_kings": True,
+        "layers": (17, 3),
+        "layer_activations": ("csrelu", "screlu+crelu"),
+        "skip": "concat",
+        "output_buckets": 3,
+    },
+    "one-layer": {"hidden": 8, "pawn_pairs": True, "psqt": True, "output_buckets": 2},
+}
+
 
 def random_weights(architecture, seed=0):
     """Weights with which activations fall below, inside and above their clipping range."""
     generator = np.random.default_rng(seed)
     return {
-        name: generator.normal(0.01, 0.1 if name == "input.weight" else 0.3, shape).astype("f4")
+        name: generator.normal(
+            0.01, 0.1 if name.startswith(("input.w", "features")) else 0.3, shape
+        ).astype("f4")
         for name, shape in architecture.shapes.items()
     }
 
@@ -41,10 +87,10 @@ def random_net(architecture, constants=None):
 
 
 @cache
-def random_fens():
+def random_fens(games=4):
     """Positions of every phase, with both sides to move and kings all over the board."""
     generator, fens = random.Random(0), []
-    for _ in range(4):
+    for _ in range(games):
         board = chess.Board()
         while board.ply() < 300 and not board.is_game_over():
             board.push(generator.choice(list(board.legal_moves)))

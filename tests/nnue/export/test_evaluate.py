@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from stoker.nnue.export.evaluate import evaluate
+from stoker.nnue.export.choice import Constants
 from stoker.nnue.export.file import write_net
-from stoker.nnue.export.layout import Constants
 from stoker.nnue.model.features import features_of
 from tests.nnue.export.nets import ARCHITECTURES, random_fens, random_net
 
@@ -41,6 +40,6 @@ def test_the_c_example_gives_the_same_integers(name, tmp_path):
     printed = subprocess.check_output(
         [tmp_path / "engine", tmp_path / "net.bin"], input="\n".join(random_fens()), text=True
     )
-    expected = [evaluate(net, *features_of(fen)) for fen in random_fens()]
+    expected = [net.evaluator()(*features_of(fen)) for fen in random_fens()]
     assert list(map(int, printed.split())) == expected
     assert len(set(expected)) > 30

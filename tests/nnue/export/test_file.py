@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from stoker.errors import WeightsError
-from stoker.nnue.export.evaluate import evaluate
+from stoker.nnue.export.choice import Constants
 from stoker.nnue.export.file import Description, read_description, read_net, write_net
-from stoker.nnue.export.layout import Constants, quantise
+from stoker.nnue.export.net import quantise
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.features import features_of
 from tests.nnue.export.nets import ARCHITECTURES, random_net, random_weights
@@ -95,7 +95,7 @@ def test_the_json_of_another_net_is_noticed(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2.*Upgrade"),
+        ('"version": 1', '"version": 3', "format version 3.*Upgrade"),
         ('"version": 1,', "", "expected a version"),
         ('"screlu"', '"tanh"', r"architecture\.activation"),
         ('"hidden": 32', '"hidden": 33', "multiple of 8"),
@@ -124,4 +124,12 @@ def test_a_version_1_net_evaluates_as_it_always_did():
     net = read_net(path, read_description(path))
     assert net.architecture == Architecture(8, "screlu", True, None, 2, True, (4, 4))
     for line in (FIXTURES / "version1.evals").read_text().splitlines():
-        assert evaluate(net, *features_of(line)) == int(line.split("|")[1])
+        assert net.evaluator()(*features_of(line)) == int(line.split("|")[1])
+
+
+def test_a_version_2_net_evaluates_as_it_always_did():
+    path = FIXTURES / "version2.bin"
+    net = read_net(path, read_description(path))
+    assert (net.layout.arithmetic, net.architecture.skip) == ("integer-tail", "neuron")
+    for line in (FIXTURES / "version2.evals").read_text().splitlines():
+        assert net.evaluator()(*features_of(line)) == int(line.split("|")[1])

@@ -20,8 +20,8 @@ def zero_net(architecture):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_no_net_with_the_default_clip_is_refused(name, sign):
     net = zero_net(ARCHITECTURES[name])
-    for tensor in net.layout:
-        net.arrays[tensor.name][:] = round(sign * 1.98 * tensor.scale)
+    for tensor in net.layout.tensors:
+        net.arrays[tensor.name][:] = round(sign * 1.98 * tensor.factor)
     assert find_overflow(net) is None
 
 

@@ -49,7 +49,8 @@ def test_the_demo_beats_counting_material(train):
 
 
 def test_each_bundled_config_adds_to_the_one_before():
-    assert {f"nnue-{name}" for name in LADDER} == {n for n in bundled_configs() if "nnue" in n}
+    names = {f"nnue-{name}" for name in [*LADDER, "threats", "stockfish15"]}
+    assert names == {name for name in bundled_configs() if "nnue" in name}
     models = [dict(load_recipe(f"nnue-{name}").config.model) for name in LADDER]
     for name, (before, after) in zip(LADDER[1:], pairwise(models), strict=True):
         changed = {key for key in after if after[key] != before[key]}

@@ -7,16 +7,16 @@ from typing import Any, cast, get_args
 
 import click
 
-from stoker.errors import DataError, WeightsError
+from stoker.errors import ConfigError, DataError, WeightsError
 from stoker.messages import warn
-from stoker.nnue.export.evaluate import evaluate
+from stoker.nnue.export.choice import Constants, name_or_path, stated_layout
 from stoker.nnue.export.file import (
     FLOAT_SUFFIXES,
     Description,
-    read_description,
+    assume_layout,
+    describe_net,
     read_net,
 )
-from stoker.nnue.export.layout import Constants
 from stoker.nnue.model.architecture import Activation, Architecture, read_numbers
 from stoker.nnue.model.features import features_of
 from stoker.reading import lines_of
@@ -47,21 +47,34 @@ from stoker.run.folder import RunFolder
 @click.option("--qb", type=int, help=f"1.0 in the output layer.  [default: {Constants.qb}]")
 @click.option("--qc", type=int, help=f"1.0 in further layers.  [default: {Constants.qc}]")
 @click.option("--scale", type=int, help=f"Centipawns for 1.0.  [default: {Constants.scale}]")
+@click.option(
+    "--layout",
+    metavar="NAME|FILE.yaml",
+    type=name_or_path,
+    help="The layout of a net with no JSON file.  [default: bullet]",
+)
+@click.option(
+    "--custom-features",
+    multiple=True,
+    metavar="MODULE:NAME",
+    help="Import a feature set of your own that the net has. Repeat it for more.",
+)
 def command(net: Path, fens: tuple[str, ...], **options: Any) -> None:
     """Evaluate each FEN, or each line of standard input, in an engine's integer arithmetic.
 
     Prints centipawns for the side to move, one a line. NET is a quantised net or a run's folder.
     Its layout comes from the options, then from NET.json, and its hidden size from its length.
+    A net of Stockfish 15.1 is recognised, and gives that engine's internal units.
     """
     path = _find_net(net)
-    quantised = read_net(path, _describe(path, options))
+    evaluate = read_net(path, _describe(path, options)).evaluator()
     for place, fen in _positions(fens):
         try:
             stm, nstm = features_of(fen)
         except DataError as error:
             remedy = "Put each FEN in quotes" if fens else "Give one FEN a line"
             raise DataError(f"{place}: {error}. {remedy}.") from error
-        click.echo(evaluate(quantised, stm, nstm))
+        click.echo(evaluate(stm, nstm))
 
 
 def _find_net(given: Path) -> Path:
@@ -81,12 +94,22 @@ def _find_net(given: Path) -> Path:
 
 
 def _describe(path: Path, options: dict[str, Any]) -> Description:
-    given = {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in options.items() if value not in (None, ())}
     if "king_buckets" in given:
         given.setdefault("mirror", len(given["king_buckets"]) == 32)
-    stored = read_description(path) or Description(Architecture(), Constants())
+    stored = describe_net(path, options["custom_features"])
+    stored = stored or Description(Architecture(), Constants())
+    if "layout" in given:
+        stored = assume_layout(given.pop("layout"), stored)
+    if stored.layout != "bullet" and (stated := given.keys() & {"qa", "qb", "qc"}):
+        raise ConfigError(
+            f"--{min(stated)} is for the layout bullet. Another layout states its own factors."
+        )
+    if "scale" in given and (layout := stated_layout(stored.layout)):
+        stored = replace(stored, layout=layout.model_copy(update={"scale": given["scale"]}))
     constants = {name: given.pop(name, value) for name, value in asdict(stored.constants).items()}
-    return Description(replace(stored.architecture, **given), Constants(**constants), stored.sha256)
+    architecture = replace(stored.architecture, **given)
+    return replace(stored, architecture=architecture, constants=Constants(**constants))
 
 
 def _positions(fens: tuple[str, ...]) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import click
 
+from stoker.errors import ConfigError
 from stoker.terminal import printable, say
 from stoker.writing import refuse_overwriting
 
@@ -23,22 +24,48 @@ from stoker.writing import refuse_overwriting
 @click.option(
     "--allow-overflow", is_flag=True, help="Write a net that 16-bit sums or products can't hold."
 )
-def command(run: Path, output: Path, allow_overflow: bool, **chosen: int | None) -> None:
-    """Write a run's network in 16-bit integers, in the layout of bullet.
+@click.option(
+    "--layout",
+    metavar="NAME|FILE.yaml",
+    help="bullet, float, float-transposed, float-tail, integer-tail, stockfish15, or your own.",
+)
+def command(
+    run: Path, output: Path, allow_overflow: bool, layout: str | None, **chosen: int | None
+) -> None:
+    """Write a run's network as an engine loads it: by default, in the layout of bullet.
 
-    RUN is a run's folder, finished or not, or one of its checkpoints. The options default to the
-    export section of its config.
+    RUN is a run's folder, finished or not, one of its checkpoints, or a net that is to get another
+    layout. The options default to the export section of its config.
     """
+    from stoker.nnue.export.choice import name_or_path
     from stoker.nnue.export.exporter import export
-    from stoker.nnue.train.load import find_weights, load_network, read_run_config
+    from stoker.nnue.export.file import describe_net, read_net
+    from stoker.nnue.train.load import find_weights, load_network, network_of, read_run_config
     from stoker.run.folder import RunFolder
 
     weights = find_weights(run)
-    config = read_run_config(weights)
+    folder = RunFolder.containing(weights)
+    if not folder.config.is_file() and (described := describe_net(weights)):
+        network = network_of(read_net(weights, described))
+        constants, choice = described.constants, described.layout
+    else:
+        config = read_run_config(weights)
+        if config.model.custom_head:
+            raise ConfigError(
+                f"{run} has a model.custom_head, which no layout holds. Write your engine's file "
+                f"from the float weights in {weights}."
+            )
+        network = load_network(weights, config)
+        constants, choice = config.constants, config.export.layout
+        allow_overflow |= config.export.allow_overflow
+    choice = name_or_path(layout) if layout else choice
     given = {name: value for name, value in chosen.items() if value is not None}
-    constants = replace(config.constants, **given)
-    refuse_overwriting(output, [weights, *RunFolder.containing(weights).irreplaceable_files()])
+    if given and choice != "bullet":
+        raise ConfigError(
+            f"--{min(given)} is for the layout bullet. Another layout states its own factors."
+        )
+    constants = replace(constants, **given)
+    refuse_overwriting(output, [weights, *folder.irreplaceable_files()])
     say(f"Exporting {weights}")
-    allowed = allow_overflow or config.export.allow_overflow
-    report = export(load_network(weights, config), constants, output, allow_overflow=allowed)
+    report = export(network, constants, choice, output, allow_overflow=allow_overflow)
     click.echo(printable(report))

@@ -2,8 +2,9 @@
 
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ from stoker import native
 from stoker.errors import DataError
 from stoker.native.transfer import Transfer
 from stoker.nnue.data.decode import CACHE_LINE, Records
-from stoker.nnue.model.features import BATCH_FEATURES, FeatureSet
+from stoker.nnue.model.architecture import bucket_table
+from stoker.nnue.model.features import BATCH_FEATURES, MAX_PIECES, look_up
 
 _SPARE_BUFFERS = 2
+_STOCKFISH_NO_SCORE = 32002  # as in csrc/formats/decoder.h
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,10 @@ class SparseBatch:
     stm: Tensor  # int16 [size, 32]
     nstm: Tensor  # int16 [size, 32]
     target: Tensor  # float32 [size]: the expected result for the side to move, from 0 to 1
+
+    # The samples' scores and results, int16 [size, 2]. It is no field, so that a batch which is
+    # made from another's fields, perhaps in another order, can't carry labels that aren't its own.
+    _labels: ClassVar[Tensor | None] = None
 
     def __post_init__(self) -> None:
         shape = self.stm.shape
@@ -56,9 +63,58 @@ class SparseBatch:
         """The other side's features as a [size, 768] COO matrix of ones."""
         return _as_matrix(self.nstm)
 
+    @property
+    def board(self) -> Tensor:
+        """int8 [size, 64], as the side to move sees it: `6*theirs + type`, or -1 if empty."""
+        board = self.stm.new_full((self.size, 65), -1)  # the last square takes the padding
+        squares = torch.where(self.stm < 0, 64, self.stm & 63).long()
+        return board.scatter_(1, squares, self.stm >> 6)[:, :64].to(torch.int8)
+
+    @property
+    def score(self) -> Tensor:
+        """float32 [size], for the side to move. NaN where the data has none."""
+        score = self._label(0).float()
+        is_missing = (score == native.load().c.NO_SCORE) | (score.abs() == _STOCKFISH_NO_SCORE)
+        return score.masked_fill(is_missing, torch.nan)
+
+    @property
+    def result(self) -> Tensor:
+        """float32 [size], from 0 if the side to move lost to 1 if it won. NaN if not known."""
+        c, result = native.load().c, self._label(1).int() & 0xFFFF
+        return (result / c.RESULT_WIN).masked_fill(result == c.NO_RESULT, torch.nan)
+
+    def output_bucket(self, buckets: int, table: Sequence[int] | None = None) -> Tensor:
+        """int64 [size], for these `output_buckets` and `output_bucket_table` of a Network."""
+        pieces = (self.stm >= 0).sum(1).clip(max=MAX_PIECES)
+        picked: Tensor = look_up(bucket_table(buckets, table), pieces)
+        return picked
+
     def to(self, device: torch.device | str) -> "SparseBatch":
         """The batch on a device. The host does not wait for a copy to a GPU."""
-        return SparseBatch(*Transfer((self.stm, self.nstm, self.target), device).result())
+        return batch_from(*Transfer(tensors_of(self), device).result())
+
+    def _label(self, column: int) -> Tensor:
+        if self._labels is None:
+            raise DataError(
+                "This batch has only a target. A score and a result come with the batches of a "
+                "BatchLoader that reads the files itself, without a library."
+            )
+        return self._labels[:, column]
+
+
+def batch_from(
+    stm: Tensor, nstm: Tensor, target: Tensor, labels: Tensor | None = None
+) -> SparseBatch:
+    batch = SparseBatch(stm, nstm, target)
+    if labels is not None:
+        object.__setattr__(batch, "_labels", labels)
+    return batch
+
+
+def tensors_of(batch: SparseBatch) -> list[Tensor]:
+    """The arguments of `batch_from`."""
+    tensors = (batch.stm, batch.nstm, batch.target, batch._labels)
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def _as_matrix(indices: Tensor) -> Tensor:
@@ -70,27 +126,28 @@ def _as_matrix(indices: Tensor) -> Tensor:
 
 
 class BatchArrays(NamedTuple):
-    """The fields of a SparseBatch, in NumPy."""
+    """The arguments of `batch_from`, in NumPy."""
 
     stm: NDArray[np.int16]
     nstm: NDArray[np.int16]
     target: NDArray[np.float32]
+    labels: NDArray[np.int16] | None = None
 
 
 class BatchBuilder:
     """Turns samples into their feature indices and their targets."""
 
-    def __init__(self, features: FeatureSet, scale: float) -> None:
-        self._features, self._library = features, native.load()
+    def __init__(self, scale: float, offset: float) -> None:
+        self._library = native.load()
         scores = np.arange(-(1 << 15), 1 << 15)  # every int16
-        sigmoid = 0.5 + 0.5 * np.tanh(scores / (2 * scale))
-        self._expected_results = sigmoid.astype(np.float32)
+        win, no_loss = (np.tanh((scores + each) / (2 * scale)) for each in (-offset, offset))
+        self._expected_results = (0.5 + 0.25 * (win + no_loss)).astype(np.float32)
         self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE_BUFFERS)
 
     def build(self, samples: Records, wdl: float) -> BatchArrays:
         size, buffer = len(samples), self._library.ffi.from_buffer
         stm, nstm = self._empty_indices(size)
-        self._features.write_indices(samples, stm, nstm)
+        BATCH_FEATURES.write_indices(samples, stm, nstm)
         target = np.empty(size, np.float32)
         self._library.c.stoker_fill_targets(
             buffer("ChessSample[]", samples),
@@ -99,14 +156,16 @@ class BatchBuilder:
             wdl,
             buffer("float[]", target),
         )
-        return BatchArrays(stm, nstm, target)
+        # The result follows the score, so one copy of four bytes takes both.
+        first = samples.getfield(np.int32, self._library.ffi.offsetof("ChessSample", "score"))
+        return BatchArrays(stm, nstm, target, first.copy().view(np.int16).reshape(size, 2))
 
     def _empty_indices(self, size: int) -> NDArray[np.int16]:
         """[2, size, max_active], aligned, in memory that is reused once nothing refers to it.
 
         Faulting in fresh pages for each batch would cost more than all the rest of the loader.
         """
-        count = 2 * size * self._features.max_active
+        count = 2 * size * BATCH_FEATURES.max_active
         needed = count * np.int16().itemsize + CACHE_LINE
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) < needed:
@@ -114,4 +173,4 @@ class BatchBuilder:
         # Through a memoryview, so that every view of the array keeps `indices` itself alive.
         indices = np.frombuffer(memory.data[-memory.ctypes.data % CACHE_LINE :], np.int16, count)
         weakref.finalize(indices, self._spare.append, memory)
-        return indices.reshape(2, size, self._features.max_active)
+        return indices.reshape(2, size, BATCH_FEATURES.max_active)

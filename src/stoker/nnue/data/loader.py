@@ -16,7 +16,7 @@ from torch import Tensor
 from stoker.errors import CheckpointError, ConfigError
 from stoker.messages import check_version, first_problem
 from stoker.native.transfer import Transfer
-from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.batch import SparseBatch, batch_from
 from stoker.nnue.data.files import Entry, FileIdentity, as_entries
 from stoker.nnue.data.mixing import SampleStream
 from stoker.nnue.data.plugin import LibraryStream
@@ -32,7 +32,7 @@ from stoker.nnue.data.settings import (
 VERSION = 2
 _SAMPLES = "checksum of samples of the files"  # the one entry that version 1 lacks
 
-_FREE_TO_CHANGE = {"scale", "rank", "world_size", "threads", "skip_bad"}
+_FREE_TO_CHANGE = {"scale", "offset", "rank", "world_size", "threads", "skip_bad"}
 
 
 class BatchLoader:
@@ -55,6 +55,8 @@ class BatchLoader:
         shuffle_buffer: About how many positions are shuffled together.
         threads: How many threads decode ahead. By default, one for every four cores.
         device: Where batches go. For a GPU, each is copied while the one before it is in use.
+        offset: Above 0, the win-rate model takes the place of the target's sigmoid: the mean of
+            `sigmoid((score - offset)/scale)` and `sigmoid((score + offset)/scale)`.
     """
 
     splits_batches = True  # each rank gets a slice of every batch; stoker itself never reads this
@@ -82,6 +84,7 @@ class BatchLoader:
         shuffle_buffer: int = SHUFFLE_BUFFER,
         threads: int | None = None,
         device: torch.device | str = "cpu",
+        offset: float = 0.0,
     ) -> None:
         options = _check_options(locals())
         wdl_at = _wdl_schedule(wdl)
@@ -242,7 +245,7 @@ class _Prefetcher:
         if device.type != "cpu":
             self._state_before_ahead = self._stream.get_state()
             self._ahead = self._read(number + 1, device)
-        return SparseBatch(*transfer.result())
+        return batch_from(*transfer.result())
 
     def get_state(self) -> list[list[int]]:
         return self._state_before_ahead if self._ahead else self._stream.get_state()
@@ -258,7 +261,7 @@ class _Prefetcher:
             return _PendingBatch([], error=error)
         if arrays is None:
             return _PendingBatch([])
-        tensors = [torch.from_numpy(array) for array in arrays]
+        tensors = [torch.from_numpy(array) for array in arrays if array is not None]
         return _PendingBatch(tensors, Transfer(tensors, device))
 
 

@@ -12,7 +12,6 @@ from stoker.nnue.data.files import Entry, FileIdentity, find_files, open_files
 from stoker.nnue.data.permutation import draw_samples, order_seed
 from stoker.nnue.data.settings import LoaderOptions
 from stoker.nnue.data.shuffle_buffer import BufferPlan, DecodeThreads, ShuffledFiles, ShuffleState
-from stoker.nnue.model.features import BATCH_FEATURES
 from stoker.terminal import Progress
 
 _GOLDEN_RATIO = 0x9E3779B9  # as a fraction of 2^32: its multiples spread evenly
@@ -42,7 +41,7 @@ class SampleStream:
         self._states = [ShuffleState()] * len(groups)
         self._finished = [False] * len(groups)  # whether each source has ended a pass this epoch
         self._drawn, self._mixed = empty_samples(2 * options.batch_size).reshape(2, -1)
-        self._builder = BatchBuilder(BATCH_FEATURES, options.scale)
+        self._builder = BatchBuilder(options.scale, options.offset)
 
     def close(self) -> None:
         self._threads.close()

@@ -100,6 +100,7 @@ class LoaderOptions(LoaderSettings):
 
     batch_size: int = Field(ge=1, le=limits.BATCH_SIZE)
     scale: PositiveFloat
+    offset: NonNegativeFloat
     shuffle: bool
     seed: int
     rank: int = Field(ge=0)
@@ -114,6 +115,8 @@ class LoaderOptions(LoaderSettings):
             raise ValueError(f"rank ({self.rank}) must be below world_size ({self.world_size})")
         if self.part == "holdout" and not self.holdout:
             raise ValueError("part is 'holdout', so holdout must be above 0")
+        if self.offset and self.library:
+            raise ValueError("a library makes its own targets, so it can't use the win-rate model")
         return self
 
     def slice_of(self, size: int) -> slice:

@@ -7,9 +7,9 @@ import torch
 from stoker.errors import WeightsError
 from stoker.messages import warn
 from stoker.nnue.data.loader import BatchLoader
-from stoker.nnue.export.evaluate import evaluate
+from stoker.nnue.export.choice import Constants, LayoutChoice
 from stoker.nnue.export.file import write_net
-from stoker.nnue.export.layout import Constants, QuantisedNet, quantise
+from stoker.nnue.export.net import QuantisedNet, quantise
 from stoker.nnue.export.overflow import find_overflow
 from stoker.nnue.model.network import Network
 from stoker.terminal import format_bytes
@@ -19,10 +19,17 @@ _GAMES = Path(__file__).parents[1] / "configs" / "demo.vf"
 _POSITIONS_TO_COMPARE = 1000
 
 
-def export(network: Network, constants: Constants, path: Path, *, allow_overflow: bool) -> str:
+def export(
+    network: Network,
+    constants: Constants,
+    layout: LayoutChoice,
+    path: Path,
+    *,
+    allow_overflow: bool,
+) -> str:
     """Write a network on the CPU as a quantised net with its JSON file. Returns a report."""
     arrays = {name: tensor.numpy() for name, tensor in engine_weights(network).items()}
-    net = quantise(arrays, network.architecture, constants)
+    net = quantise(arrays, network.architecture, constants, layout)
     if overflow := find_overflow(net):
         if not allow_overflow:
             raise WeightsError(
@@ -32,8 +39,11 @@ def export(network: Network, constants: Constants, path: Path, *, allow_overflow
         warn(overflow)
     errors = _rounding_errors(network, net)
     write_net(net, path)
+    written = f"Wrote {path} ({format_bytes(path.stat().st_size)})."
+    if not any(tensor.is_integer for tensor in net.layout.saved.values()):
+        return written
     return (
-        f"Wrote {path} ({format_bytes(path.stat().st_size)}).\n"
+        f"{written}\n"
         f"Rounding to integers moved {len(errors):,} evaluations by {errors.mean():.1f} cp on "
         f"average, and {errors.max():.0f} at most."
     )
@@ -61,8 +71,6 @@ def _rounding_errors(network: Network, net: QuantisedNet) -> torch.Tensor:
     """How far the integer evaluation of each position is from the float one, in centipawns."""
     with BatchLoader(_GAMES, _POSITIONS_TO_COMPARE) as loader:
         _, batch = loader.next_batch()
-    integers = [
-        evaluate(net, *sides) for sides in zip(batch.stm.numpy(), batch.nstm.numpy(), strict=True)
-    ]
-    errors: torch.Tensor = torch.tensor(integers) - net.constants.scale * network(batch)
+    integers = list(map(net.evaluator(), batch.stm.numpy(), batch.nstm.numpy()))
+    errors: torch.Tensor = torch.tensor(integers) - net.scale * network(batch)
     return errors.abs()

@@ -1,127 +1,199 @@
-"""`Layout`: which tensors an exported net holds and how, and quantising weights to fit one."""
+"""`Layout`: which tensors an exported net holds and how. It is data, read from YAML."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+import re
+from collections import Counter
+from dataclasses import fields, replace
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
-from stoker.errors import ConfigError, WeightsError
-from stoker.nnue.model.architecture import Architecture
+from stoker.config.schema import Section
+from stoker.errors import ConfigError
+from stoker.messages import first_problem, shorten
+from stoker.nnue.model.architecture import Architecture, join_rows
 
-INT16 = np.iinfo(np.int16)  # of the stored weights, and of an engine's accumulators
+INT16 = np.iinfo(np.int16)  # of an engine's accumulators
+PIECES = "PNBRQKpnbrqk"  # the network's own order, in which capitals are the perspective's
 
-
-@dataclass(frozen=True)
-class Constants:
-    """The integers that stand for 1.0, and the centipawns that an output of 1.0 is worth."""
-
-    qa: int = 255  # in the accumulators
-    qb: int = 64  # in the output layer, where that is the only dense layer
-    qc: int = 1024  # in every dense layer of a deeper net
-    scale: int = 400
-
-    def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            if not 1 <= value <= INT16.max:
-                raise ConfigError(f"{name} must be from 1 to {INT16.max}, not {value}.")
-
-    def layout(self, architecture: Architecture) -> "Layout":
-        """The one place that chooses a layout, for writing, reading and the overflow checks."""
-        return default_layout(architecture, self)
+_DTYPES = {"i8": "<i1", "i16": "<i2", "i32": "<i4", "f32": "<f4"}
+_TERM = r"\d{1,12}(?:\.\d{1,12})?(?:\^\d)?"
 
 
-@dataclass(frozen=True)
-class SavedTensor:
-    """One tensor of a net's file, which holds `round(weight * scale)`, little-endian."""
-
-    name: str  # as in Architecture.shapes
-    shape: tuple[int, ...]  # in the network, before any transpose
-    scale: float
-    dtype: np.dtype[np.signedinteger] = INT16.dtype
-    transpose: bool = False
-    pad_to: int = 1  # padding follows the tensor, up to a multiple of this many bytes in the file
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def encode(self, values: NDArray[np.signedinteger]) -> bytes:
-        return values.astype(self.dtype.newbyteorder("<")).tobytes("F" if self.transpose else "C")
-
-    def decode(self, content: bytes, offset: int) -> NDArray[np.signedinteger]:
-        values = np.frombuffer(content, self.dtype.newbyteorder("<"), math.prod(self.shape), offset)
-        return values.reshape(self.shape, order="F" if self.transpose else "C")
+def _read_factor(value: object) -> object:
+    """A factor may be written as its engine derives it, such as `128 * 256^2 / 255^2`."""
+    if not isinstance(value, str):
+        return value
+    text = re.sub(r"\s*([*/^])\s*", r"\1", value.strip())
+    if not re.fullmatch(rf"{_TERM}(?:[*/]{_TERM}){{0,7}}", text):
+        raise ValueError(f"expected a number, or numbers with *, / and ^, found {shorten(value)!r}")
+    factor = Fraction(1)
+    for operator, term in re.findall(rf"([*/]?)({_TERM})", text):
+        base, _, power = term.partition("^")
+        if not (number := Fraction(base) ** int(power or 1)):
+            return 0
+        factor = factor / number if operator == "/" else factor * number
+    return float(min(factor, 1 << 64))
 
 
-Layout = list[SavedTensor]  # in the order of the file
+class Entry(Section):
+    """A part of the file: a tensor, fixed bytes, a text, or entries that repeat for each bucket."""
 
+    name: str | None = None  # of a tensor, as in Architecture.shapes
+    type: Literal["i8", "i16", "i32", "f32"] | None = None
+    factor: Annotated[float, Field(ge=1e-6, le=1 << 31), BeforeValidator(_read_factor)] = 1.0
+    transpose: bool = False  # [outputs][inputs] rather than [inputs][outputs], as in bullet
+    interleave: int | None = Field(None, ge=1)  # [bucket][inputs / n][outputs][n]
+    pad_inputs: int = Field(1, ge=1, le=1024)  # with zeros, to a multiple of this
+    piece_order: str | None = None  # of the planes of each king bucket
+    optional: bool = False  # left out for a net that has no such tensor
+    bytes: str | None = None  # in hexadecimal
+    text: str | None = None  # after its length, a u32. Reading takes any text.
+    each_bucket: tuple["Entry", ...] | None = None
+    pad_to: int = Field(1, ge=1, le=1 << 16)  # padding follows, to a multiple of this in the file
 
-def default_layout(architecture: Architecture, constants: Constants) -> Layout:
-    """bullet's layout. For a net with further layers engines share none, so that one is ours."""
-    qa, qb = constants.qa, constants.qb
-    scales = {"input.weight": qa, "input.bias": qa}
-    if not architecture.layers:
-        scales |= {"layers.0.weight": qb, "layers.0.bias": qa * qb}
-    *tensors, last = (
-        SavedTensor(name, shape, scales.get(name, constants.qc))
-        for name, shape in architecture.shapes.items()
-    )
-    return [*tensors, replace(last, pad_to=64)]
-
-
-def offsets(layout: Layout) -> list[int]:
-    """The byte at which each tensor starts, and then the size of the file."""
-    starts = [0]
-    for tensor in layout:
-        end = starts[-1] + tensor.nbytes
-        starts.append(end + -end % tensor.pad_to)
-    return starts
-
-
-@dataclass(frozen=True, eq=False)
-class QuantisedNet:
-    architecture: Architecture
-    constants: Constants
-    arrays: dict[str, NDArray[np.signedinteger]]  # in the network's shapes
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        given = self.model_dump(exclude_defaults=True).keys() - {"pad_to"}
+        kinds = given & {"name", "bytes", "text", "each_bucket"}
+        if len(kinds) != 1 or (self.name is None and given != kinds):
+            raise ValueError(
+                "expected a tensor's name with its settings, or else only one of bytes, text and "
+                f"each_bucket. Found {', '.join(sorted(given)) or 'nothing'}"
+            )
+        if self.name is not None and self.type is None:
+            raise ValueError(f"{self.name} needs a type: one of {', '.join(_DTYPES)}")
+        if self.bytes is not None and not re.fullmatch(r"(\s*[0-9a-fA-F]{2})+\s*", self.bytes):
+            raise ValueError(f"bytes must be pairs of hex digits, not {shorten(self.bytes)!r}")
+        if (self.interleave or self.pad_inputs > 1) and not self.is_dense_weight:
+            raise ValueError("interleave and pad_inputs are for the weight of a dense layer")
+        if self.interleave and self.transpose:
+            raise ValueError("give interleave or transpose, not both: each states the whole order")
+        if self.piece_order and self.name not in ("input.weight", "psqt.weight", "factoriser"):
+            raise ValueError("piece_order is for input.weight, psqt.weight and factoriser")
+        for entry in self.each_bucket or ():
+            if entry.each_bucket or not (entry.name or "layers.").startswith("layers."):
+                raise ValueError("each_bucket may hold only dense layers' tensors, bytes and text")
+        return self
 
     @property
-    def layout(self) -> Layout:
-        return self.constants.layout(self.architecture)
+    def is_dense_weight(self) -> bool:
+        return bool(re.fullmatch(r"layers\.\d+\.weight", self.name or ""))
 
-    def float_weights(self) -> dict[str, NDArray[np.float32]]:
-        return {
-            tensor.name: (self.arrays[tensor.name] / tensor.scale).astype(np.float32)
-            for tensor in self.layout
-        }
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_DTYPES[self.type or "i8"])
 
+    @property
+    def is_integer(self) -> bool:
+        return self.type != "f32"
 
-def quantise(
-    weights: Mapping[str, NDArray[np.floating]], architecture: Architecture, constants: Constants
-) -> QuantisedNet:
-    """Round float weights, whose factoriser is already folded in. Refuse any that doesn't fit."""
-    layout = constants.layout(architecture)
-    arrays = {tensor.name: _round(weights[tensor.name], tensor) for tensor in layout}
-    return QuantisedNet(architecture, constants, arrays)
-
-
-def _round(weights: NDArray[np.floating], tensor: SavedTensor) -> NDArray[np.signedinteger]:
-    scaled, integer = weights.astype(np.float64) * tensor.scale, np.iinfo(tensor.dtype)
-    rounded = np.trunc(scaled + np.copysign(0.5, scaled))  # halves away from zero, as bullet does
-    fits = (rounded >= integer.min) & (rounded <= integer.max)
-    if fits.all():
-        return rounded.astype(tensor.dtype)
-    worst = np.unravel_index(np.argmax(np.where(fits, 0, np.abs(scaled))), scaled.shape)
-    found = f"{element_name(tensor.name, worst)} is {weights[worst]:.4g}"
-    if not np.isfinite(weights[worst]):
-        raise WeightsError(f"{found}. Export a checkpoint from before the training diverged.")
-    raise WeightsError(
-        f"{found}, which times {tensor.scale:,} doesn't fit {integer.bits} bits: the limit is "
-        f"±{integer.max / tensor.scale:.4g}, and {np.count_nonzero(~fits):,} of {fits.size:,} "
-        "values pass it. Export with smaller constants, or train with a lower model.clip."
-    )
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The lowest and the highest weight that can be stored."""
+        if not self.is_integer:
+            return -math.inf, math.inf
+        integer = np.iinfo(self.dtype)
+        spare = 1 - 2**-20 if self.type == "i32" else 1  # float32 can't hold its exact limits
+        return spare * integer.min / self.factor, spare * integer.max / self.factor
 
 
-def element_name(name: str, index: tuple[int | np.integer, ...]) -> str:
-    return f"{name}[{', '.join(map(str, index))}]"
+class Layout(Section):
+    """A net's file, and how its engine evaluates it. docs/nnue-layouts.md describes the keys."""
+
+    arithmetic: Literal["bullet", "float", "float-tail", "integer-tail"]
+    shift: int = Field(0, ge=0, le=30)  # right, of the feature transformer's activations
+    scale: int | None = Field(
+        None, ge=1, le=INT16.max
+    )  # the engine's evaluation for 1.0, if not the run's
+    model: dict[str, Any] = Field(default_factory=dict)  # settings that the net must have
+    tensors: tuple[Entry, ...]  # in the order of the file
+
+    @field_validator("model")
+    @classmethod
+    def _check_model(cls, model: dict[str, Any]) -> dict[str, Any]:
+        known = [field.name for field in fields(Architecture) if field.name != "custom_features"]
+        if unknown := model.keys() - known:
+            raise ValueError(f"unknown key {min(unknown)}. The keys here are {', '.join(known)}")
+        tables = model.keys() & {"king_buckets", "output_bucket_table"}
+        try:
+            whole = TypeAdapter(Architecture).validate_python(
+                model | {key: join_rows(model[key]) for key in tables}
+            )
+        except ValidationError as error:
+            problem = first_problem(error)
+            raise ValueError(f"{problem.key}: {problem.message}") from None
+        return {key: getattr(whole, key) for key in model}
+
+    @property
+    def saved(self) -> dict[str, Entry]:
+        """The tensors, by name."""
+        return {entry.name: entry for entry in self._flat() if entry.name}
+
+    def _flat(self) -> list[Entry]:
+        return [each for entry in self.tensors for each in entry.each_bucket or [entry]]
+
+    def applied_to(self, architecture: Architecture) -> Architecture:
+        """`architecture` with the settings that this layout demands."""
+        return replace(architecture, **self.model)
+
+    def fitted_to(self, architecture: Architecture) -> Self:
+        """Without the optional tensors that the net lacks. ConfigError if it can't hold the net."""
+        for key, wanted in self.model.items():
+            if (found := getattr(architecture, key)) != wanted:
+                raise ConfigError(f"it needs model.{key}: {_show(wanted)}, not {_show(found)}")
+        shapes = stored_shapes(architecture)
+
+        def present(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
+            return tuple(
+                entry.model_copy(update={"each_bucket": present(entry.each_bucket)})
+                if entry.each_bucket
+                else entry
+                for entry in entries
+                if not entry.optional or entry.name in shapes
+            )
+
+        fitted = self.model_copy(update={"tensors": present(self.tensors)})
+        fitted._check_tensors(architecture)
+        return fitted
+
+    def _check_tensors(self, architecture: Architecture) -> None:
+        counts = Counter(entry.name for entry in self._flat() if entry.name)
+        shapes, own = stored_shapes(architecture), ", ".join(architecture.shapes)
+        if unknown := [name for name in counts if name not in shapes]:
+            raise ConfigError(f"it lists {unknown[0]}, but the net's tensors are {own}")
+        for name in [*architecture.shapes, *counts]:
+            if counts[name] != 1:
+                raise ConfigError(f"it must list {name} once, and does so {counts[name]} times")
+        planes = PIECES[: architecture.features.num_features // 64]
+        for name, entry in self.saved.items():
+            if sorted(entry.piece_order or planes) != sorted(planes):
+                raise ConfigError(f"the piece_order of {name} must have each of {planes} once")
+            if padded_inputs(entry, shapes[name]) % (entry.interleave or 1):
+                raise ConfigError(
+                    f"{name} has {shapes[name][-1]} inputs, which is no multiple of its interleave"
+                )
+
+
+def stored_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """The tensors that a layout may list: the net's, and a factoriser."""
+    factoriser = (architecture.features.num_features, architecture.hidden)
+    return architecture.shapes | {"factoriser": factoriser}
+
+
+def padded_inputs(entry: Entry, shape: tuple[int, ...]) -> int:
+    return shape[-1] + -shape[-1] % entry.pad_inputs
+
+
+def _show(value: object) -> str:
+    text = str(list(value) if isinstance(value, tuple) else value).replace("'", "")
+    return {"None": "null", "True": "true", "False": "false"}.get(text, text)

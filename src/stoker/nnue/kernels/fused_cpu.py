@@ -21,8 +21,6 @@ from stoker.nnue.kernels.sparse_cpu import contiguous, float_pointers, is_native
 from stoker.nnue.model.architecture import Architecture
 
 _SLOTS = 32  # as in csrc/nnue/block.h
-MAX_FEATURES = 2**15 - 1  # an index is an int16
-MAX_ROWS = 2**16 - 2  # a row is a uint16, and C adds a row of zeros and one for the bias
 MAX_DENSE_WIDTH = 128  # wider layers are left to PyTorch's matrix products
 MIN_POSITIONS_PER_THREAD = 512  # each thread has gradients of its own to clear and add up
 _HUGE_PAGE = 2 << 20
@@ -32,12 +30,9 @@ _workspaces = threading.local()
 
 def can_fuse(architecture: Architecture, batch: SparseBatch) -> bool:
     """Whether the kernel can run this architecture on this batch, given native weights."""
-    features = architecture.features
     return (
-        features.king_table is not None
-        and features.max_active == _SLOTS
-        and features.num_features <= MAX_FEATURES
-        and features.num_features * features.num_buckets <= MAX_ROWS
+        not (architecture.feature_sets or architecture.merged_kings or architecture.psqt)
+        and not (architecture.layer_activations or architecture.skip)
         and max(architecture.widths[1:]) <= MAX_DENSE_WIDTH
         and is_native(batch.target)
         and not batch.target.requires_grad
@@ -147,7 +142,7 @@ def _step_template(library: native.Library, architecture: Architecture) -> Any:
     """A StokerStep with only the architecture filled in."""
     step, features = library.ffi.new("StokerStep *"), architecture.features
     step.features, step.input_buckets = features.num_features, features.num_buckets
-    step.king_offset, step.king_flip = zip(*features.king_table or (), strict=True)
+    step.king_offset, step.king_flip = zip(*features.king_table, strict=True)
     step.hidden, step.pairwise = architecture.hidden, architecture.pairwise
     step.activation = architecture.form
     step.heads, step.head_of = architecture.output_buckets, architecture.head_table

@@ -1,15 +1,14 @@
-"""Input features: the `FeatureSet` interface, and `Chess768`. Importing this needs no torch."""
+"""`Chess768`: the piece-square features that every network has. Importing this needs no torch."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias, final
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import native
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, DataError
 from stoker.nnue.data.decode import read_fen
 
 if TYPE_CHECKING:
@@ -20,75 +19,35 @@ MAX_KING_BUCKETS = 64
 
 Indices: TypeAlias = Any  # integers [..., slots] in a NumPy array or a tensor; -1 is padding
 KingTable: TypeAlias = tuple[tuple[int, int], ...]
+MirrorSide = Literal["abcd", "efgh"]
+
+_OWN_KING, _THEIR_KING = 5 * 64, 11 * 64  # the first feature of each
 
 
-class FeatureSet(ABC):
-    """A network's input features, from the perspective of each side.
-
-    A batch lists the indices of each perspective's active features. The feature transformer has
-    `num_buckets` tables with a row of weights for each feature, and `rows` says which rows to sum.
-    `Architecture.features` chooses a network's feature set.
-    """
-
-    num_features: int  # at most 2**15, because a batch holds int16
-    max_active: int  # in one perspective of one position
-
-    @property
-    def num_buckets(self) -> int:
-        return 1
-
-    @abstractmethod
-    def write_indices(
-        self, samples: NDArray[np.void], stm: NDArray[np.int16], nstm: NDArray[np.int16]
-    ) -> None:
-        """Fill [size, max_active] with each ChessSample's active features, and then with -1."""
-
-    @abstractmethod
-    def pieces(self, indices: Indices) -> Indices:
-        """For each index, the piece `64*(6*theirs + type) + square`, or -1 if it is no piece."""
-
-    def rows(self, indices: Indices) -> Indices:
-        """For each index, its row of the feature transformer. Padding stays as it is."""
-        return indices
-
-    def accumulator_bound(self, table: NDArray[np.int32]) -> NDArray[np.int64]:
-        """For each column of one bucket's table, an upper bound on the sum of a position's rows.
-
-        This default holds if a position lists no feature twice.
-        """
-        return _sum_of_largest(np.maximum(table, 0), self.max_active)
-
-    @property
-    def king_table(self) -> KingTable | None:
-        """`rows` as the fused kernel computes it, or None if that kernel can't run these features.
-
-        It has an `(offset, flip)` for each king square, and a row is `offset + (index ^ flip)`.
-        The kernel takes each active feature for one piece, and finds the king as in Chess768.
-        """
-        return None
-
-    def __str__(self) -> str:
-        return str(self.num_features) + (f"x{self.num_buckets}" if self.num_buckets > 1 else "")
-
-
-@final  # a subclass with other `rows` would inherit a `king_table` that contradicts them
 @dataclass(frozen=True)
-class Chess768(FeatureSet):
+class Chess768:
     """A feature for each piece on each square: `64*(6*theirs + type) + square`.
 
-    Black's perspective has the ranks flipped. With `mirror`, a perspective whose own king is on
-    files e to h has the files flipped. `king_buckets` gives a bucket for each square of that king:
-    64 entries from a1, or 32 (files a to d) with `mirror`. Both act in `rows`, so the indices of a
-    batch don't depend on them. csrc/nnue/features_768.c is the C half of this class.
+    Black's perspective has the ranks flipped. With `mirror`, a perspective whose own king is not on
+    the files of `mirror_side` has the files flipped. `king_buckets` gives a bucket for each square
+    of that king: 64 entries from a1, or 32 (files a to d) with `mirror`. With `merged_kings`, both
+    kings use the own king's features. All of these act in `rows`, so the indices of a batch don't
+    depend on them. csrc/nnue/features_768.c is the C half of this class.
     """
 
     mirror: bool = False
     king_buckets: tuple[int, ...] | None = None
+    mirror_side: MirrorSide = "abcd"
+    merged_kings: bool = False
 
-    num_features = 2 * 6 * 64
     max_active = MAX_PIECES
 
     def __post_init__(self) -> None:
+        if self.mirror_side not in (("abcd", "efgh") if self.mirror else ("abcd",)):
+            raise ConfigError(
+                f"mirror_side must be abcd, or efgh with mirror. It is {self.mirror_side!r}, and "
+                f"mirror is {str(self.mirror).lower()}."
+            )
         if (table := self.king_buckets) is None:
             return
         if len(table) != (32 if self.mirror else 64):
@@ -100,12 +59,18 @@ class Chess768(FeatureSet):
             raise ConfigError(f"king_buckets must hold numbers from 0 to {MAX_KING_BUCKETS - 1}.")
 
     @property
+    def num_features(self) -> int:
+        """The rows of one bucket."""
+        return _THEIR_KING if self.merged_kings else _THEIR_KING + 64
+
+    @property
     def num_buckets(self) -> int:
         return max(self.king_buckets or (0,)) + 1
 
     def write_indices(
         self, samples: NDArray[np.void], stm: NDArray[np.int16], nstm: NDArray[np.int16]
     ) -> None:
+        """Fill [size, max_active] with each ChessSample's active features, and then with -1."""
         library = native.load()
         buffer = library.ffi.from_buffer
         library.c.stoker_chess768_indices(
@@ -115,46 +80,59 @@ class Chess768(FeatureSet):
             buffer("int16_t[]", nstm),
         )
 
-    def pieces(self, indices: Indices) -> Indices:
-        return indices
-
     def rows(self, indices: Indices) -> Indices:
-        if not (self.mirror or self.king_buckets):
+        """For each index, its row of the feature transformer. Padding stays as it is."""
+        if not (self.mirror or self.king_buckets or self.merged_kings):
             return indices
-        xp = _array_library(indices)
-        # As in C: of several kings, the one on the lowest square counts; with none, h8 does.
-        squares = indices - 5 * 64
-        king = xp.amin(xp.where(squares >= 0, squares, 63), -1).clip(max=63)
-        entry = look_up(self.king_table, king[..., None])
+        xp, entry = _array_library(indices), self._king_entry(indices)
+        if self.merged_kings:
+            indices = xp.where(indices < _THEIR_KING, indices, indices - (_THEIR_KING - _OWN_KING))
         return xp.where(indices < 0, indices, entry[..., 0] + (indices ^ entry[..., 1]))
 
-    def accumulator_bound(self, table: NDArray[np.int32]) -> NDArray[np.int64]:
-        """A side has one king and up to 15 more pieces on distinct squares, no pawn on a back rank.
+    def boards(self, indices: NDArray[np.integer]) -> NDArray[np.int8]:
+        """Each perspective's board, [..., 64], mirrored if its piece-squares are."""
+        flip = self._king_entry(indices)[..., 1].astype(indices.dtype)
+        return boards_of(indices ^ flip)  # padding stays negative
 
+    def _king_entry(self, indices: Indices) -> Indices:
+        """As in C: of several kings, the one on the lowest square counts; with none, h8 does."""
+        xp, squares = _array_library(indices), indices - _OWN_KING
+        king = xp.amin(xp.where(squares >= 0, squares, 63), -1).clip(max=63)
+        return look_up(self.king_table, king[..., None])
+
+    def accumulator_bound(self, table: NDArray[np.int32]) -> NDArray[np.int64]:
+        """For each column of one bucket's table, an upper bound on the sum of a position's rows.
+
+        A side has one king and up to 15 more pieces on distinct squares, no pawn on a back rank.
         Partial sums may wrap round, since that does no harm in two's complement.
         """
+        if self.merged_kings:
+            table = np.concatenate([table, table[_OWN_KING : _OWN_KING + 64]])
         bound = np.zeros(table.shape[1], np.int64)
         for pawn, *others, king in table.reshape(2, 6, 64, -1):
             best = np.maximum(np.max(others, axis=0), 0)  # [64, hidden]; 0 is an empty square
             best[8:56] = np.maximum(best[8:56], pawn[8:56])
-            bound += _sum_of_largest(best, 15) + king.max(axis=0)
+            bound += sum_of_largest(best, 15) + king.max(axis=0)
         return bound
 
     @cached_property
     def king_table(self) -> KingTable:
+        """An `(offset, flip)` for each own king's square: a row is `offset + (index^flip)`."""
         table = []
         for king in range(64):
-            flip = 7 if self.mirror and king % 8 > 3 else 0
-            entry = 4 * (king // 8) + (king ^ flip) % 8 if self.mirror else king
+            rank, file = divmod(king, 8)
+            flip = 7 if self.mirror and "abcdefgh"[file] not in self.mirror_side else 0
+            entry = 4 * rank + min(file, 7 - file) if self.mirror else king
             bucket = self.king_buckets[entry] if self.king_buckets else 0
             table.append((self.num_features * bucket, flip))
         return tuple(table)
 
     def __str__(self) -> str:
-        return super().__str__() + ("hm" if self.mirror else "")
+        buckets = f"x{self.num_buckets}" if self.num_buckets > 1 else ""
+        return f"{self.num_features}{buckets}{'hm' if self.mirror else ''}"
 
 
-BATCH_FEATURES: FeatureSet = Chess768()  # the feature set of a BatchLoader's batches
+BATCH_FEATURES = Chess768()  # the features of a BatchLoader's batches
 
 
 def features_of(fen: str) -> tuple[list[int], list[int]]:
@@ -162,6 +140,15 @@ def features_of(fen: str) -> tuple[list[int], list[int]]:
     stm, nstm = np.empty((2, 1, BATCH_FEATURES.max_active), np.int16)
     BATCH_FEATURES.write_indices(read_fen(fen), stm, nstm)
     return stm[stm >= 0].tolist(), nstm[nstm >= 0].tolist()
+
+
+def boards_of(indices: NDArray[np.integer]) -> NDArray[np.int8]:
+    """[..., 64]: the piece on each square, `6*theirs + type`, or -1."""
+    if indices.size and (largest := indices.max()) >= BATCH_FEATURES.num_features:
+        raise DataError(f"Expected a batch's features to be from 0 to 767, found {largest}.")
+    boards = np.full((*indices.shape[:-1], 65), -1, np.int8)  # the last square takes the padding
+    np.put_along_axis(boards, np.where(indices < 0, 64, indices & 63), indices >> 6, axis=-1)
+    return boards[..., :64].copy()
 
 
 def look_up(table: tuple[Any, ...], indices: Indices) -> Indices:
@@ -186,6 +173,9 @@ def _array_library(indices: Indices) -> Any:
     return torch
 
 
-def _sum_of_largest(values: NDArray[np.int32], count: int) -> NDArray[np.int64]:
-    sums: NDArray[np.int64] = np.sort(values, axis=0)[-count:].sum(axis=0, dtype=np.int64)
+def sum_of_largest(values: NDArray[np.int32], count: int) -> NDArray[np.int64]:
+    """For each column, the sum of its `count` largest values."""
+    columns, first = values.T.copy(), max(len(values) - count, 0)
+    columns.partition(first)
+    sums: NDArray[np.int64] = columns[:, first:].sum(axis=1, dtype=np.int64)
     return sums

@@ -1,21 +1,25 @@
 """`Network`: a feature transformer and a head, as an ordinary torch module."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise as consecutive
+from collections.abc import Mapping, Sequence
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stoker.errors import ConfigError
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.kernels.fused_cpu import can_fuse, fused_loss, fused_output, need_gradients
-from stoker.nnue.kernels.reference import activate, position_losses
+from stoker.nnue.kernels.reference import SIGMOID, WinRate, activate, position_losses
 from stoker.nnue.kernels.sparse_cpu import is_native
-from stoker.nnue.model.architecture import Activation, Architecture
+from stoker.nnue.model.architecture import Activation, Architecture, LayerActivation, Skip
+from stoker.nnue.model.feature_sets import FeatureSet
+from stoker.nnue.model.features import MirrorSide
 from stoker.nnue.model.sparse_linear import SparseLinear, call_with_weight, fresh_weights
-from stoker.weights import VarBuilder, linear
+from stoker.weights import Normal, VarBuilder, linear
+
+_FEATURE_SET_INIT = Normal(std=0.01)  # most rows are rare, and keep their first values for long
 
 
 class Network(nn.Module):
@@ -26,6 +30,9 @@ class Network(nn.Module):
 
     With king buckets, the `factoriser` is one more matrix that all of them share while training,
     so that a rare bucket learns from the others. `weights` loads or initialises the parameters.
+
+    `features` holds a table of rows for each feature set beside the piece-squares. A `custom_head`
+    takes the place of `layers`: given the joined accumulators and the batch, it gives [size].
     """
 
     def __init__(
@@ -40,13 +47,39 @@ class Network(nn.Module):
         pairwise: bool = False,
         layers: Sequence[int] = (),
         weights: VarBuilder | None = None,
+        mirror_side: MirrorSide = "abcd",
+        merged_kings: bool = False,
+        threats: int | Sequence[str] | None = None,
+        pawn_pairs: bool = False,
+        custom_features: Sequence[FeatureSet | str] = (),
+        layer_activations: Sequence[LayerActivation] | None = None,
+        skip: Skip | None = None,
+        psqt: bool = False,
+        output_bucket_table: Sequence[int] | None = None,
+        custom_head: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        table = None if king_buckets is None else tuple(king_buckets)
-        self.architecture = Architecture(
-            hidden, activation, mirror, table, output_buckets, pairwise, tuple(layers)
+        self.architecture = architecture = Architecture(
+            hidden=hidden,
+            activation=activation,
+            mirror=mirror,
+            king_buckets=None if king_buckets is None else tuple(king_buckets),
+            output_buckets=output_buckets,
+            pairwise=pairwise,
+            layers=tuple(layers),
+            mirror_side=mirror_side,
+            merged_kings=merged_kings,
+            threats=threats if threats is None or isinstance(threats, int) else tuple(threats),
+            pawn_pairs=pawn_pairs,
+            custom_features=tuple(custom_features),
+            layer_activations=None if layer_activations is None else tuple(layer_activations),
+            skip=skip,
+            psqt=psqt,
+            output_bucket_table=None if output_bucket_table is None else tuple(output_bucket_table),
         )
-        features = self.architecture.features
+        if custom_head is not None and layers:
+            raise ConfigError("A custom_head takes the place of layers. Give only one of the two.")
+        features = architecture.features
         rows = features.num_buckets * features.num_features
         vb = fresh_weights() if weights is None else weights
         self.input = SparseLinear(rows, hidden, activation=activation, weights=vb / "input")
@@ -55,30 +88,60 @@ class Network(nn.Module):
             if factoriser and features.num_buckets > 1
             else None
         )
+        sizes = architecture.dense_sizes if custom_head is None else []
         self.layers = nn.ModuleList(
             linear(vb / "layers" / depth, inputs, output_buckets * outputs)
-            for depth, (inputs, outputs) in enumerate(consecutive(self.architecture.widths))
+            for depth, (inputs, outputs) in enumerate(sizes)
         )
+        if architecture.feature_sets:
+            self.features = nn.ParameterDict()
+        for name, each in architecture.feature_sets.items():
+            table = vb.get(f"features.{name}", (each.size, hidden), init=_FEATURE_SET_INIT)
+            self.features[name] = nn.Parameter(table)
+        if psqt:
+            table = vb.get("psqt.weight", (rows, output_buckets), init=0.0)
+            stored = VarBuilder.from_tensors({"weight": table})
+            self.psqt = SparseLinear(rows, output_buckets, bias=False, weights=stored)
+        if custom_head is not None:
+            self.custom_head = custom_head
 
     def forward(self, batch: SparseBatch) -> Tensor:
         """Each position's output for the side to move. Times the scale, it is the evaluation."""
         weights = None if need_gradients(self.parameters()) else self._weights_to_fuse(batch)
         if weights and not need_gradients(weights):
             return fused_output(self.architecture, weights, batch)
-        return self._head(self._feature_transformer(batch), batch)
+        return self._output(self._feature_transformer(batch), batch)
 
-    def loss(self, batch: SparseBatch, power: float = 2.0) -> Tensor:
+    def loss(
+        self,
+        batch: SparseBatch,
+        power: float = 2.0,
+        *,
+        l1: float = 0.0,
+        win_rate: WinRate = SIGMOID,
+    ) -> Tensor:
         """The mean of `|sigmoid(output) - target| ** power`, or 0 for an empty batch.
 
         This is the fast way to train: on the CPU it finds the gradients in the same pass. `output`
         comes from the layers, so an overridden `forward` or a hook on the network doesn't alter it.
+
+        `l1` times the mean of the feature transformer's activations is added. With `win_rate`, an
+        `(offset, scaling)` in units of the output, the win-rate model replaces the sigmoid.
         """
         if not 1 <= power < math.inf:
             raise ConfigError(f"The loss's power must be at least 1, not {power}.")
-        if weights := self._weights_to_fuse(batch):
+        if not (0 <= l1 < math.inf and 0 <= win_rate[0] < math.inf and 0 < win_rate[1] < math.inf):
+            raise ConfigError(
+                "The loss needs an l1 and a win-rate offset of 0 or more, and a scaling above 0, "
+                f"not {l1} and {win_rate}."
+            )
+        if not l1 and win_rate == SIGMOID and (weights := self._weights_to_fuse(batch)):
             return fused_loss(self.architecture, weights, batch, power)
-        output = self._head(self._feature_transformer(batch), batch)
-        return position_losses(output, batch.target, power).sum() / max(batch.size, 1)
+        values = self._feature_transformer(batch)
+        losses = position_losses(self._output(values, batch), batch.target, power, win_rate)
+        if l1:
+            losses = losses + l1 * values.mean(dim=1)  # no activation is negative
+        return losses.sum() / max(batch.size, 1)
 
     def input_weight(self) -> Tensor:
         """The feature transformer's weight as an engine gets it: with the factoriser added."""
@@ -88,24 +151,38 @@ class Network(nn.Module):
         return (by_bucket + self.factoriser).flatten(0, 1)
 
     @torch.no_grad()
-    def clip_weights(self, limit: float = 1.98) -> None:
-        """Keep each weight and bias within ±limit, so that it can be quantised."""
+    def clip_weights(self, limit: float | Mapping[str, tuple[float, float]] = 1.98) -> None:
+        """Keep each weight and bias but the PSQT's within ±limit, so that it can be quantised.
+
+        `limit` may instead give the lowest and the highest value of parameters, by their names.
+        """
+        parameters = dict(self.named_parameters())
+        if not isinstance(limit, Mapping):
+            limit = {name: (-limit, limit) for name in parameters if not name.startswith("psqt.")}
+        if unknown := limit.keys() - parameters.keys():
+            raise ConfigError(
+                f"Can't clip {min(unknown)}: the network has {', '.join(parameters)}."
+            )
         weight = None if self.factoriser is None else self._sparse_layer().weight
-        for parameter in self.parameters():
-            if parameter is not weight:
-                parameter.clamp_(-limit, limit)
-        if weight is not None and self.factoriser is not None:  # an engine gets their sum
-            by_bucket = weight.unflatten(0, (-1, len(self.factoriser)))
-            by_bucket.clamp_(-limit - self.factoriser, limit - self.factoriser)
+        for name in sorted(limit, key=lambda name: parameters[name] is weight):  # that one last
+            low, high = limit[name]
+            if parameters[name] is weight and self.factoriser is not None:  # engines get their sum
+                by_bucket = weight.unflatten(0, (-1, len(self.factoriser)))
+                by_bucket.clamp_(low - self.factoriser, high - self.factoriser)
+            else:
+                parameters[name].clamp_(low, high)
 
     def extra_repr(self) -> str:
         return str(self.architecture)
 
     def _feature_transformer(self, batch: SparseBatch) -> Tensor:
         """The activated accumulators of both perspectives, joined: [size, widths[0]]."""
-        rows = self.architecture.features.rows(torch.stack([batch.stm, batch.nstm], dim=1).int())
-        if self.factoriser is None and not _overrides(self, Network, "input_weight"):
-            values: Tensor = self.input(rows)  # [size, 2, hidden]
+        rows = self._piece_rows(batch)
+        if self.architecture.feature_sets:
+            rows = torch.cat([rows, self._feature_set_rows(batch)], dim=2)
+            values = call_with_weight(self.input, rows, self._sparse_layer(), self._joined_weight)
+        elif self.factoriser is None and not _overrides(self, Network, "input_weight"):
+            values = self.input(rows)  # [size, 2, hidden]
         else:
             values = call_with_weight(self.input, rows, self._sparse_layer(), self.input_weight)
         if self.architecture.pairwise:
@@ -113,15 +190,68 @@ class Network(nn.Module):
             values = first_half * second_half
         return values.flatten(1)
 
-    def _head(self, values: Tensor, batch: SparseBatch) -> Tensor:
+    def _piece_rows(self, batch: SparseBatch) -> Tensor:
+        indices = torch.stack([batch.stm, batch.nstm], dim=1).int()
+        rows: Tensor = self.architecture.features.rows(indices)
+        return rows
+
+    def _feature_set_rows(self, batch: SparseBatch) -> Tensor:
+        """Their rows of `_joined_weight`, [size, 2, slots]. They are found on the CPU."""
+        architecture, rows = self.architecture, []
+        first = architecture.shapes["input.weight"][0]
+        pieces = torch.stack([batch.stm, batch.nstm], dim=1).cpu().numpy()
+        for name, indices in architecture.feature_set_indices(pieces).items():
+            rows.append(np.where(indices < 0, indices, indices + first))
+            first += architecture.feature_sets[name].size
+        return torch.from_numpy(np.concatenate(rows, axis=2)).to(batch.stm.device)
+
+    def _joined_weight(self) -> Tensor:
+        tables = (self.features[name] for name in self.architecture.feature_sets)
+        return torch.cat([self.input_weight(), *tables])
+
+    def _output(self, values: Tensor, batch: SparseBatch) -> Tensor:
+        """The head's output, plus the PSQT's."""
+        architecture = self.architecture
+        heads = architecture.heads(batch.stm) if architecture.output_buckets > 1 else None
+        output = self._head(values, heads) if self.layers else self._call_custom_head(values, batch)
+        if architecture.psqt:
+            ours, theirs = self.psqt(self._piece_rows(batch)).unbind(1)
+            output = output + self._own_bucket((ours - theirs) / 2, heads).squeeze(1)
+        return output
+
+    def _head(self, values: Tensor, heads: Tensor | None) -> Tensor:
         """Each layer computes all output buckets, and each position keeps its own."""
-        architecture, buckets = self.architecture, self.architecture.output_buckets
-        heads = architecture.heads(batch.stm)[:, None, None] if buckets > 1 else None
-        for depth, layer in enumerate(self.layers):
-            values = layer(activate(values, architecture.activation) if depth else values)
-            if heads is not None:
-                values = values.unflatten(1, (buckets, -1)).take_along_dim(heads, dim=1).squeeze(1)
-        return values.squeeze(1)
+        architecture, skip, activated = self.architecture, self.architecture.skip, []
+        *further, last = self.layers
+        for depth, layer in enumerate(further):
+            values = self._own_bucket(layer(values), heads)
+            if depth == 0 and skip == "neuron":
+                values, neuron = values[:, :-1], values[:, -1]
+            names = architecture.layer_activations
+            values = activate(values, names[depth] if names else architecture.activation)
+            activated.append(values)
+        if skip == "add":
+            values = values + activated[0]
+        elif skip == "concat":
+            values = torch.cat([values, activated[0]], dim=1)
+        output = self._own_bucket(last(values), heads).squeeze(1)
+        return output + neuron if skip == "neuron" else output
+
+    def _own_bucket(self, values: Tensor, heads: Tensor | None) -> Tensor:
+        """From [size, output buckets * outputs] to [size, outputs]."""
+        if heads is None:
+            return values
+        by_bucket = torch.unflatten(values, 1, (self.architecture.output_buckets, -1))
+        return by_bucket.take_along_dim(heads[:, None, None], dim=1).squeeze(1)
+
+    def _call_custom_head(self, values: Tensor, batch: SparseBatch) -> Tensor:
+        output: Tensor = self.custom_head(values, batch)
+        if output.shape not in ((batch.size,), (batch.size, 1)):
+            raise ConfigError(
+                f"custom_head: expected one output for each position, [{batch.size}], found "
+                f"{list(output.shape)}. With output buckets, pick each position's own."
+            )
+        return output.flatten()
 
     def _sparse_layer(self) -> SparseLinear:
         """`input`, or the feature transformer inside it if it is a wrapper."""

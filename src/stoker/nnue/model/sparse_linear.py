@@ -88,7 +88,7 @@ def call_with_weight(
     if torch.compiler.is_compiling():
         untraced: Callable[..., Tensor] = torch.compiler.disable(call_with_weight)
         return untraced(module, indices, layer, weight)
-    remedy = "Build the Network with factoriser=False."
+    remedy = "Build the Network with factoriser=False, and with piece-squares as its only features."
     # Activation checkpointing inside `module` would run the layer again after this call has ended.
     no_checkpointing = (
         nullcontext()

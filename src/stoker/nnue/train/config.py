@@ -4,16 +4,41 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from stoker import limits
-from stoker.config.schema import Adjustable, InputPath, RecipeConfig, Section, TrainSettings
+from stoker.config.schema import (
+    Adjustable,
+    ConfigText,
+    InputPath,
+    RecipeConfig,
+    Section,
+    TrainSettings,
+)
 from stoker.nnue.data.settings import LoaderSettings
-from stoker.nnue.export.layout import INT16, Constants
-from stoker.nnue.model.architecture import MAX_LAYERS, Activation, Architecture, read_numbers
-from stoker.nnue.model.features import MAX_KING_BUCKETS, MAX_PIECES
+from stoker.nnue.export.choice import BUNDLED, Constants, choose_layout, name_or_path
+from stoker.nnue.export.layout import INT16, Layout
+from stoker.nnue.model.architecture import (
+    MAX_LAYERS,
+    Activation,
+    Architecture,
+    LayerActivation,
+    Skip,
+    join_rows,
+)
+from stoker.nnue.model.custom import import_named
+from stoker.nnue.model.features import MAX_KING_BUCKETS, MAX_PIECES, MirrorSide
 
 
 def _as_list(value: object) -> Sequence[object]:
@@ -24,14 +49,21 @@ def _as_paths(value: object) -> object:
     return _as_list(value) if isinstance(value, str | os.PathLike) else value
 
 
-def _join_rows(value: object) -> object:
-    """A table may be written as a board, with a list or a line of numbers for each rank."""
-    if not isinstance(value, list | tuple | str):
-        return value
-    rows = (read_numbers(row) if isinstance(row, str) else _as_list(row) for row in _as_list(value))
-    return [entry for row in rows for entry in row]
+def _resolve_layout(value: object) -> object:
+    if not isinstance(value, str) or name_or_path(value) in BUNDLED:
+        return name_or_path(value) if isinstance(value, str) else value
+    return str(TypeAdapter(InputPath).validate_python(value))
 
 
+def _import_early(value: object) -> object:
+    """While the config's folder is known, since the module may lie there."""
+    if isinstance(value, str):
+        import_named(value, value.folder if isinstance(value, ConfigText) else Path())
+    return value
+
+
+_Layout = Annotated[str, BeforeValidator(_resolve_layout)]
+_Code = Annotated[str, BeforeValidator(_import_early)]
 _Files = Annotated[tuple[InputPath, ...], Field(min_length=1), BeforeValidator(_as_paths)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Bucket = Annotated[int, Field(ge=0, lt=MAX_KING_BUCKETS)]
@@ -73,12 +105,18 @@ class NnueModel(Section):
         256, ge=8, le=limits.HIDDEN_SIZE, multiple_of=8, description="Neurons in each accumulator."
     )
     activation: Activation = Field(
-        "screlu", description="The activation after each layer but the last."
+        "screlu", description="The accumulators' activation, and by default each further layer's."
     )
     mirror: bool = Field(
         False, description="A side whose king is on files e to h sees the board mirrored."
     )
-    king_buckets: Annotated[tuple[_Bucket, ...], BeforeValidator(_join_rows)] | None = Field(
+    mirror_side: MirrorSide = Field(
+        "abcd", description="The files on which `mirror` keeps the king. Stockfish has `efgh`."
+    )
+    merged_kings: bool = Field(
+        False, description="Both kings share one plane, so that a king bucket has 704 features."
+    )
+    king_buckets: Annotated[tuple[_Bucket, ...], BeforeValidator(join_rows)] | None = Field(
         None,
         description="The feature transformer's bucket for each square of a side's own king, from "
         "its a1: 64 numbers, or 32 (files a to d) with `mirror`.",
@@ -86,23 +124,64 @@ class NnueModel(Section):
     factoriser: bool = Field(
         True, description="With king buckets, also train weights that all buckets share."
     )
+    threats: int | tuple[str, ...] | None = Field(
+        None,
+        description="Threat inputs: 79856, 66864, 60144 or 59808 for a known table, or the victims "
+        "of each type of attacker, such as `[PNR, PNBRQ, PNBR, PNBR, PNBRQ, '']`.",
+    )
+    pawn_pairs: bool = Field(False, description="Inputs for pawns on the same or adjacent files.")
+    custom_features: Annotated[tuple[_Code, ...], BeforeValidator(_as_list)] = Field(
+        (), max_length=8, description="Your own `FeatureSet`s, each as `package.module:name`."
+    )
     output_buckets: int = Field(
         1, ge=1, le=MAX_PIECES, description="Heads, of which the number of pieces picks one."
+    )
+    output_bucket_table: Annotated[tuple[int, ...], BeforeValidator(join_rows)] | None = Field(
+        None, description="The head for 0 to 32 pieces: 33 numbers. By default, equal ranges."
     )
     pairwise: bool = Field(False, description="Multiply the two halves of each accumulator.")
     layers: tuple[_Width, ...] = Field(
         (), max_length=MAX_LAYERS, description="The widths of further layers, such as `[16, 32]`."
     )
+    layer_activations: tuple[LayerActivation, ...] | None = Field(
+        None, description="The activation of each of `layers`. Two with a `+` are a dual one."
+    )
+    skip: Skip | None = Field(
+        None,
+        description="`neuron` adds one more output of the first of `layers` to the net's. `add` "
+        "and `concat` join that layer's activations to the inputs of the output layer.",
+    )
+    psqt: bool = Field(False, description="Add a piece-square table's value to the output.")
+    custom_head: _Code | None = Field(
+        None, description="A module of your own in place of `layers`, as `package.module:name`."
+    )
     clip: float | None = Field(
         1.98, gt=0, description="After each step, weights are clipped to this, to fit in integers."
     )
+    layer_clips: tuple[PositiveFloat | None, ...] | None = Field(
+        None,
+        description="Replaces `clip` for each of `layers`, and then for the output layer. A null "
+        "leaves that layer free.",
+    )
     init: InputPath | None = Field(
-        None, description="Start from a run, a checkpoint, a weights file or a quantised net."
+        None,
+        description="Start from a run, a checkpoint, a weights file, a net, or bullet's "
+        "`weights.bin` or `raw.bin`.",
+    )
+    init_layout: _Layout | None = Field(
+        None, description="The layout of an `init` with no JSON file. By default, `export.layout`."
     )
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         architecture = self.architecture  # which refuses a table of the wrong length
+        if self.custom_head and (self.layers or self.layer_clips):
+            raise ValueError("custom_head takes the place of layers and layer_clips")
+        if self.layer_clips is not None and len(self.layer_clips) != len(self.layers) + 1:
+            raise ValueError(
+                f"layer_clips needs {len(self.layers) + 1} entries, for each of layers and for the "
+                f"output layer. It has {len(self.layer_clips)}"
+            )
         weights = sum(map(math.prod, architecture.shapes.values()))
         if weights > limits.NETWORK_WEIGHTS:
             raise ValueError(
@@ -117,6 +196,15 @@ class NnueModel(Section):
 
     def shape(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(Architecture)}
+
+
+class WinRateModel(Section):
+    """The names and the defaults are nnue-pytorch's. All are in the units of the data's scores."""
+
+    in_offset: float = Field(270.0, ge=0, description="The net's evaluation that wins half.")
+    in_scaling: float = Field(340.0, ge=1, description="The width of the net's curve.")
+    out_offset: float = Field(270.0, ge=0, description="The data's score that wins half.")
+    out_scaling: float = Field(380.0, ge=1, description="The width of the data's curve.")
 
 
 class NnueLoss(Section):
@@ -137,6 +225,33 @@ class NnueLoss(Section):
         2.0, ge=1, le=16, description="The loss is `|sigmoid(output) - target|` to this power."
     )
 
+    l1: float = Field(
+        0.0, ge=0, description="Add this times the mean of the feature transformer's activations."
+    )
+    win_rate_model: WinRateModel | None = Field(
+        None,
+        description="Replaces both sigmoids. Its keys are `in_offset` (270), `in_scaling` (340), "
+        "`out_offset` (270) and `out_scaling` (380), or `true` takes them all.",
+    )
+
+    @field_validator("win_rate_model", mode="before")
+    @classmethod
+    def _read_switch(cls, value: object) -> object:
+        return ({} if value else None) if isinstance(value, bool) else value
+
+    @property
+    def win_rate(self) -> tuple[float, float]:
+        """The argument of `Network.loss`."""
+        if (model := self.win_rate_model) is None:
+            return 0.0, 1.0
+        return model.in_offset / self.scale, model.in_scaling / self.scale
+
+    def target_options(self) -> dict[str, Any]:
+        """The arguments of `BatchLoader` that turn a score into an expected result."""
+        if (model := self.win_rate_model) is None:
+            return {"scale": self.scale}
+        return {"scale": model.out_scaling, "offset": model.out_offset}
+
     def wdl_at(self, step: int, total_steps: int) -> float:
         """The wdl of the step that follows `step` finished ones."""
         progress = min(step / max(total_steps - 1, 1), 1.0)
@@ -156,6 +271,9 @@ class NnueTrain(TrainSettings):
 
 
 class NnueExport(Section):
+    layout: _Layout = Field(
+        "bullet", description=f"A YAML file, or one of {', '.join(f'`{n}`' for n in BUNDLED)}."
+    )
     qa: _Constant = Field(Constants.qa, description="The integer for 1.0 in the accumulators.")
     qb: _Constant = Field(Constants.qb, description="The integer for 1.0 in the output weights.")
     qc: _Constant = Field(Constants.qc, description="Replaces `qb` in a net with further `layers`.")
@@ -164,7 +282,8 @@ class NnueExport(Section):
         ge=0,
         le=0.5,
         description="For this last share of a cosine or linear schedule, the output weights are "
-        "already rounded, so that the others make up for it. Not with further `layers`.",
+        "already rounded, so that the others make up for it. Only for `bullet`, with no "
+        "further `layers`.",
     )
     allow_overflow: bool = Field(
         False, description="Export a net that 16-bit sums or products can't hold, with a warning."
@@ -181,6 +300,11 @@ class NnueConfig(RecipeConfig):
     )
 
     @property
+    def layout(self) -> Layout:
+        """Read only when needed, so that a run can be used after its layout's file has gone."""
+        return choose_layout(self.export.layout, self.model.architecture, self.constants)
+
+    @property
     def constants(self) -> Constants:
         return Constants(self.export.qa, self.export.qb, self.export.qc, round(self.loss.scale))
 
@@ -190,5 +314,8 @@ class NnueConfig(RecipeConfig):
         Only schedules that decay to the run's end round. With the others, a run that is made
         longer must repeat the steps of the shorter one.
         """
-        rounds = self.optim.schedule in ("cosine", "linear") and not self.model.layers
+        is_plain = self.export.layout == "bullet" and not (
+            self.model.layers or self.model.custom_head
+        )
+        rounds = is_plain and self.optim.schedule in ("cosine", "linear")
         return total_steps - int(rounds * self.export.round_early * total_steps)

@@ -1,17 +1,34 @@
 """Load a Network from a run, a checkpoint, a weights file or an engine's net."""
 
 import json
+import math
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import fields, replace
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
+from stoker import limits
 from stoker.config import load_config
-from stoker.errors import StokerError, WeightsError
+from stoker.errors import ConfigError, StokerError, WeightsError
 from stoker.messages import warn
-from stoker.nnue.export.file import FLOAT_SUFFIXES, Description, read_description, read_net
+from stoker.nnue.export.bullet_weights import is_bullet_weights, read_bullet_weights
+from stoker.nnue.export.file import (
+    FLOAT_SUFFIXES,
+    Description,
+    describe_net,
+    first_bytes,
+    read_bytes,
+    read_net,
+)
+from stoker.nnue.export.layout import stored_shapes
+from stoker.nnue.export.net import QuantisedNet
 from stoker.nnue.model.architecture import Architecture
+from stoker.nnue.model.custom import import_named
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig
 from stoker.run.checkpoint.store import read_checkpoint
@@ -20,8 +37,29 @@ from stoker.weights import VarBuilder, save_weights
 
 
 def make_network(config: NnueConfig) -> Network:
-    weights = VarBuilder.fresh(config.seed)
-    return Network(**config.model.shape(), factoriser=config.model.factoriser, weights=weights)
+    model, weights = config.model, VarBuilder.fresh(config.seed)
+    head = _make_head(model.custom_head, config) if model.custom_head else None
+    return Network(**model.shape(), factoriser=model.factoriser, weights=weights, custom_head=head)
+
+
+def _make_head(reference: str, config: NnueConfig) -> nn.Module:
+    make = import_named(reference)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        head = make(config.model.architecture.widths[0]) if callable(make) else make
+    if not isinstance(head, nn.Module):
+        raise ConfigError(
+            f"model.custom_head: expected {reference}(inputs) to give an nn.Module, found a "
+            f"{type(head).__name__}. Name a module's class, or a function that makes one."
+        )
+    return head
+
+
+def network_of(net: QuantisedNet) -> Network:
+    """A net's weights as floats."""
+    weights = _merge_factoriser(_as_tensors(net.float_weights()), net.architecture)
+    settings = {field.name: getattr(net.architecture, field.name) for field in fields(Architecture)}
+    return Network(**settings, factoriser=False, weights=VarBuilder.from_tensors(weights))
 
 
 def save_network(network: Network, run_folder: Path, step: int) -> None:
@@ -64,18 +102,32 @@ def load_network(path: Path, config: NnueConfig) -> Network:
     elif source.suffix.lower() in FLOAT_SUFFIXES:
         builder = VarBuilder.open(source)
         stored = {name: builder.get(name) for name in builder.names()}
+    elif is_bullet_weights(first_bytes(source)):
+        content = read_bytes(source, 4 * limits.NETWORK_WEIGHTS)
+        stored = _as_tensors(read_bullet_weights(source, content, network.architecture))
     else:
-        stored = _read_quantised(source, _describe(config))
-    factoriser = stored.pop("factoriser", torch.zeros(_factoriser_shape(network.architecture)))
-    _check_shapes(source, stored | {"factoriser": factoriser}, network.architecture)
+        described = describe_net(source, config.model.custom_features)
+        net = read_net(source, described or _assume(source, config))
+        stored = _as_tensors(net.float_weights())
+    shape = stored_shapes(network.architecture)["factoriser"]
+    stored.setdefault("factoriser", torch.zeros(shape))
+    _check_shapes(source, stored, network)
     _warn_of_changed_settings(source, _describe(config))
-    if network.factoriser is not None:
-        stored["factoriser"] = factoriser
-    else:
-        shared = factoriser.repeat(network.architecture.input_buckets, 1)
-        stored["input.weight"] = stored["input.weight"] + shared
+    if network.factoriser is None:
+        stored = _merge_factoriser(stored, network.architecture)
     network.load_state_dict(stored)
     return network
+
+
+def _as_tensors(arrays: Mapping[str, NDArray[np.float32]]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _merge_factoriser(weights: dict[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
+    if (factoriser := weights.pop("factoriser", None)) is None:
+        return weights
+    shared = factoriser.repeat(architecture.input_buckets, 1)
+    return weights | {"input.weight": weights["input.weight"] + shared}
 
 
 def _read_checkpoint(path: Path) -> dict[str, Tensor]:
@@ -84,9 +136,20 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
     return dict(read_checkpoint(path).tracked_state("model", torch.device("cpu")))
 
 
-def _read_quantised(path: Path, assumed: Description) -> dict[str, Tensor]:
-    net = read_net(path, read_description(path) or assumed)
-    return {name: torch.from_numpy(array) for name, array in net.float_weights().items()}
+def _assume(path: Path, config: NnueConfig) -> Description:
+    """Describe a net that doesn't describe itself. bullet's raw.bin is known by its size."""
+    model, layout = config.model, config.model.init_layout or config.export.layout
+    floats = sum(map(math.prod, model.architecture.shapes.values()))
+    is_raw = path.is_file() and path.stat().st_size == 4 * floats
+    if is_raw and not model.init_layout:
+        if model.layers or model.output_buckets > 1 or model.king_buckets:
+            raise WeightsError(
+                f"{path} holds floats, as bullet's raw.bin does, and their order can't be told "
+                "from them. Set model.init_layout to float, or to float-transposed if the dense "
+                "weights are transposed. If the net had a factoriser, give weights.bin instead."
+            )
+        layout = "float"
+    return replace(_describe(config), layout=layout)
 
 
 def _describe(config: NnueConfig) -> Description:
@@ -97,26 +160,33 @@ def _warn_of_changed_settings(path: Path, wanted: Description) -> None:
     """Compare the settings that change no weight's shape, and so pass `_check_shapes`."""
     stored = None
     with suppress(StokerError):  # weights that were copied out of their run have no config
-        stored = read_description(path) or _describe(read_run_config(path))
-    for key, was in _settings(stored or wanted).items():
-        if was != (now := _settings(wanted)[key]):
-            message = f"{path} was trained with {key}: {json.dumps(was)}, not {json.dumps(now)}."
-            warn(message)
+        stored = describe_net(path, wanted.architecture.custom_features) or _describe(
+            read_run_config(path)
+        )
+    before, now = _settings(stored or wanted), _settings(wanted)
+    if not any(each.architecture.layer_activations for each in (stored or wanted, wanted)):
+        del before["model.layer_activations"]  # they follow model.activation
+    for key, was in before.items():
+        if was != now[key]:
+            warn(f"{path} was trained with {key}: {json.dumps(was)}, not {json.dumps(now[key])}.")
 
 
 def _settings(description: Description) -> dict[str, object]:
-    names = ("activation", "mirror", "king_buckets")
-    model = {f"model.{name}": getattr(description.architecture, name) for name in names}
-    return model | {"loss.scale": description.constants.scale}
+    architecture = description.architecture
+    names = ("activation", "mirror", "mirror_side", "king_buckets", "threats", "skip")
+    model = {f"model.{name}": getattr(architecture, name) for name in names}
+    return model | {
+        "model.layer_activations": architecture.activations,
+        "model.output_bucket_table": architecture.head_table,
+        "loss.scale": description.constants.scale,
+    }
 
 
-def _factoriser_shape(architecture: Architecture) -> tuple[int, ...]:
-    return architecture.features.num_features, architecture.hidden
-
-
-def _check_shapes(path: Path, stored: dict[str, Tensor], architecture: Architecture) -> None:
+def _check_shapes(path: Path, stored: dict[str, Tensor], network: Network) -> None:
+    architecture = network.architecture
     found = {name: list(tensor.shape) for name, tensor in stored.items()}
-    shapes = architecture.shapes | {"factoriser": _factoriser_shape(architecture)}
+    shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    shapes["factoriser"] = stored_shapes(architecture)["factoriser"]
     wanted = {name: list(shape) for name, shape in shapes.items()}
     for name in wanted | found:
         if wanted.get(name) != found.get(name):

@@ -7,10 +7,10 @@ from stoker.messages import warn
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.files import shown_path
 from stoker.nnue.data.loader import BatchLoader
-from stoker.nnue.export.exporter import engine_weights, export, round_output_weights
-from stoker.nnue.export.overflow import largest_safe_weight
+from stoker.nnue.export.exporter import export, round_output_weights
 from stoker.nnue.model.network import Network
-from stoker.nnue.train.config import NnueConfig
+from stoker.nnue.train.clipping import find_clipped_weights, find_unsafe_clip, weight_limits
+from stoker.nnue.train.config import NnueConfig, NnueLoss
 from stoker.nnue.train.load import load_network, make_network, save_network
 from stoker.nnue.train.summary import (
     fit_material,
@@ -41,14 +41,14 @@ def train(run: Run, config: NnueConfig) -> None:
     with BatchLoader(
         data.train,
         data.batch_size,
-        loss.scale,
-        lambda step: loss.wdl_at(step, total_steps),  # set below, before any batch is drawn
+        wdl=lambda step: loss.wdl_at(step, total_steps),  # set below, before any batch is drawn
         seed=config.seed,
         rank=run.rank,
         world_size=run.world_size,
         holdout=data.holdout,
         device=run.device,
         **data.loader_options(),
+        **loss.target_options(),
     ) as loader:
         total_steps = config.train.steps or loader.count_batches() * (config.train.epochs or 1)
         validation = read_validation(config)
@@ -61,7 +61,7 @@ def train(run: Run, config: NnueConfig) -> None:
             _warn(run, f"Too few games to hold out {data.holdout:g} of them (data.validation).")
         if loader.bad_records:
             run.print(f"Damaged records skipped: {loader.bad_records:,}")
-        losses = _final_losses(run, network, _draw_sample(run, loader), validation, loss.power)
+        losses = _final_losses(run, network, _draw_sample(run, loader), validation, loss)
     if run.rank == 0:
         _summarise_and_export(run, config, network.cpu(), losses)
 
@@ -69,12 +69,13 @@ def train(run: Run, config: NnueConfig) -> None:
 class _Objective(nn.Module):
     """DistributedDataParallel follows only `forward`, and the fused path is `loss`."""
 
-    def __init__(self, network: Network, power: float) -> None:
+    def __init__(self, network: Network, loss: NnueLoss) -> None:
         super().__init__()
-        self.network, self.power = network, power
+        self.network, self.settings = network, loss
 
     def forward(self, batch: SparseBatch) -> Tensor:
-        return self.network.loss(batch, self.power)
+        loss = self.settings
+        return self.network.loss(batch, loss.power, l1=loss.l1, win_rate=loss.win_rate)
 
 
 def _training_loop(
@@ -85,11 +86,12 @@ def _training_loop(
     validation: SparseBatch | None,
     total_steps: int,
 ) -> None:
-    objective = run.wrap(_Objective(network, config.loss.power))
+    objective = run.wrap(_Objective(network, config.loss))
     optimizer = make_optimizer(network.parameters(), config.optim)
     run.track(model=network, optimizer=optimizer)
     validate_every = steps_between_validations(config, total_steps, len(validation or ()))
     unrounded_steps = config.unrounded_steps(total_steps)
+    limits = weight_limits(network, config)
 
     for step in run.steps(loader, steps=total_steps, unit="positions"):
         optimizer.param_groups[0]["lr"] = learning_rate(config.optim, run.step, total_steps)
@@ -99,32 +101,20 @@ def _training_loop(
         optimizer.zero_grad()
         if step.number > unrounded_steps:
             round_output_weights(network, config.constants)
-        if config.model.clip:
-            network.clip_weights(config.model.clip)
+        network.clip_weights(limits)
         if validation and step.number % validate_every == 0:
-            run.log(val_loss=mean_loss(run, network, validation, config.loss.power))
+            run.log(val_loss=mean_loss(run, network, validation, config.loss))
 
 
 def _starting_network(run: Run, config: NnueConfig) -> Network:
-    """Also warns, before hours are spent, if `model.clip` is too low or too high."""
-    model = config.model
-    safe = largest_safe_weight(model.architecture, config.constants)
-    if model.clip and model.clip > safe and not config.export.allow_overflow:
-        _warn(
-            run,
-            f"Weights above {safe:.3g} may not fit the constants under export, and model.clip is "
-            f"{model.clip:g}. Lower one or the other, or the export may be refused.",
-        )
-    if run.step or not model.init:
+    """Before hours are spent, refuses a layout that doesn't fit, and warns of a wrong clip."""
+    if unsafe := find_unsafe_clip(config):
+        _warn(run, unsafe)
+    if run.step or not config.model.init:
         return make_network(config)
-    network = load_network(model.init, config)
-    largest = max(weight.abs().max().item() for weight in engine_weights(network).values())
-    if model.clip and largest > 1.01 * model.clip:  # rounding may have added a little
-        _warn(
-            run,
-            f"{model.init} has weights up to {largest:.3g}, which training will clip to "
-            f"{model.clip:g}. Raise model.clip to keep them.",
-        )
+    network = load_network(config.model.init, config)
+    if clipped := find_clipped_weights(network, config):
+        _warn(run, clipped)
     return network
 
 
@@ -143,11 +133,14 @@ def _draw_sample(run: Run, loader: BatchLoader) -> SparseBatch:
 
 
 def _final_losses(
-    run: Run, network: Network, sample: SparseBatch, validation: SparseBatch | None, power: float
+    run: Run, network: Network, sample: SparseBatch, validation: SparseBatch | None, loss: NnueLoss
 ) -> dict[str, tuple[float, float]]:
-    values = fit_material(sample, power)
+    values = fit_material(sample, loss.power, loss.win_rate)
     losses = {
-        part: (mean_loss(run, network, positions, power), material_loss(values, positions, power))
+        part: (
+            mean_loss(run, network, positions, loss),
+            material_loss(values, positions, loss.power, loss.win_rate),
+        )
         for part, positions in {"training": sample, "validation": validation}.items()
         if positions
     }
@@ -169,10 +162,18 @@ def _summarise_and_export(
         flush=True,
     )
     folder = shown_path(run.dir)
+    if config.model.custom_head:
+        print(
+            printable(
+                f"No layout holds a custom head. The weights are in {RunFolder(folder).weights}."
+            )
+        )
+        return
     try:
         report = export(
             network,
             config.constants,
+            config.export.layout,
             RunFolder(folder).net,
             allow_overflow=config.export.allow_overflow,
         )

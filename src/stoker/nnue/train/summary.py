@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.kernels.reference import position_losses
+from stoker.nnue.kernels.reference import SIGMOID, WinRate, position_losses
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.features import BATCH_FEATURES, features_of
 from stoker.nnue.model.network import Network
@@ -27,7 +27,7 @@ _ADVICE = {  # by the first part of the data on which counting material does bet
 }
 
 
-def fit_material(positions: SparseBatch, power: float) -> Tensor:
+def fit_material(positions: SparseBatch, power: float, win_rate: WinRate = SIGMOID) -> Tensor:
     """The values of a pawn, knight, bishop, rook, queen and the move, with the least loss."""
     balance = _material_balance(positions)
     values = torch.zeros(6, dtype=torch.float64, requires_grad=True)
@@ -35,7 +35,7 @@ def fit_material(positions: SparseBatch, power: float) -> Tensor:
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        mean = position_losses(balance @ values, positions.target, power).mean()
+        mean = position_losses(balance @ values, positions.target, power, win_rate).mean()
         # The root keeps the gradient clear of the optimizer's tolerance at any power.
         loss = mean.clamp(min=1e-30) ** (1 / power)
         loss.backward()
@@ -45,14 +45,16 @@ def fit_material(positions: SparseBatch, power: float) -> Tensor:
     return values.detach()
 
 
-def material_loss(values: Tensor, positions: SparseBatch, power: float) -> float:
+def material_loss(
+    values: Tensor, positions: SparseBatch, power: float, win_rate: WinRate = SIGMOID
+) -> float:
     output = _material_balance(positions) @ values
-    return position_losses(output, positions.target, power).mean().item()
+    return position_losses(output, positions.target, power, win_rate).mean().item()
 
 
 def _material_balance(positions: SparseBatch) -> Tensor:
     """[size, 6]: own less opposing pieces of each type but the king, and a 1 for the move."""
-    kinds = (BATCH_FEATURES.pieces(positions.stm) >> 6).long() + 1  # padding 0, pawns 1 and 7
+    kinds = (positions.stm >> 6).long() + 1  # padding 0, pawns 1 and 7
     counts = kinds.new_zeros(positions.size, 13).scatter_add_(1, kinds, torch.ones_like(kinds))
     return functional.pad(counts[:, 1:6] - counts[:, 7:12], (0, 1), value=1).double()
 

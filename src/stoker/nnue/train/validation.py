@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.batch import SparseBatch, batch_from, tensors_of
 from stoker.nnue.data.files import find_files
 from stoker.nnue.data.loader import BatchLoader
 from stoker.nnue.data.shuffle_buffer import NoPositions
 from stoker.nnue.model.network import Network
-from stoker.nnue.train.config import NnueConfig
+from stoker.nnue.train.config import NnueConfig, NnueLoss
 from stoker.run.run import Run
 
 _CHUNK = 16384  # positions, which bounds the activations of a network that isn't fused
@@ -36,7 +36,8 @@ def read_validation(config: NnueConfig) -> SparseBatch | None:
         options["shuffle_buffer"] = data.validation_positions
     files = data.train if isinstance(data.validation, float) else data.validation
     size = data.batch_size if data.library else data.validation_positions
-    with BatchLoader(files, size, config.loss.scale, config.loss.last_wdl, **options) as loader:
+    options |= config.loss.target_options()
+    with BatchLoader(files, size, wdl=config.loss.last_wdl, **options) as loader:
         try:
             positions = join(islice(loader, math.ceil(data.validation_positions / size)))
         except NoPositions:
@@ -64,20 +65,19 @@ def steps_between_validations(config: NnueConfig, total_steps: int, positions: i
 
 
 @torch.no_grad()
-def mean_loss(run: Run, network: Network, positions: SparseBatch, power: float) -> float:
-    """The mean loss, to which each rank adds its share. Every rank must call it."""
+def mean_loss(run: Run, network: Network, positions: SparseBatch, loss: NnueLoss) -> float:
+    """The mean loss without the L1 penalty. Each rank adds its share. All must call it."""
     total = torch.zeros((), device=run.device)
     share = _slice(positions, slice(run.rank, None, run.world_size))
     for start in range(0, share.size, _CHUNK):
         chunk = _slice(share, slice(start, start + _CHUNK))
-        total += network.loss(chunk.to(run.device), power) * chunk.size
+        total += network.loss(chunk.to(run.device), loss.power, win_rate=loss.win_rate) * chunk.size
     return float(sum(run.gather(total.item())) / positions.size)
 
 
 def join(batches: Iterable[SparseBatch]) -> SparseBatch:
-    fields = zip(*((batch.stm, batch.nstm, batch.target) for batch in batches), strict=True)
-    return SparseBatch(*map(torch.cat, fields))
+    return batch_from(*map(torch.cat, zip(*map(tensors_of, batches), strict=True)))
 
 
 def _slice(positions: SparseBatch, rows: slice) -> SparseBatch:
-    return SparseBatch(positions.stm[rows], positions.nstm[rows], positions.target[rows])
+    return batch_from(*(tensor[rows] for tensor in tensors_of(positions)))
