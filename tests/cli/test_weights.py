@@ -69,3 +69,25 @@ def test_a_bad_file_gets_a_message_and_no_traceback(tmp_path):
     result = weights(path)
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.startswith(f"Error: {path} is an HTML page")
+
+
+def test_a_pipeline_is_shown_by_component(tmp_path):
+    (tmp_path / "model_index.json").write_text("{}")
+    files = [
+        save_weights(TENSORS, tmp_path / name)
+        for name in ("text_encoder", "unet/x.safetensors", "unet/x.fp16.safetensors")
+    ]
+
+    def shown(*options):
+        trees = weights(tmp_path, *options).stdout.split("\n\n")
+        return [tree.partition(": ")[0] for tree in trees]
+
+    assert shown() == [str(files[0]), str(files[1])]
+    assert shown("--variant", "fp16") == [str(files[0]), str(files[2])]
+    assert shown("--subfolder", "unet") == [str(files[1])]
+    assert "no variant 'bf16'" in weights(tmp_path, "--variant", "bf16").stderr
+
+
+@pytest.mark.hub
+def test_an_esm_model_is_listed_by_its_size():
+    assert weights("8M").stdout.startswith("facebook/esm2_t6_8M_UR50D: 114 tensors")

@@ -63,18 +63,15 @@ def torch_save(content, **options):
     return buffer.getvalue()
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (torch_save({"w": os.getcwd}), r"wants to run code \(\w+\.getcwd\)"),
-        (torch_save({"w": 1}, pickle_protocol=4), "default pickle protocol"),
-    ],
-    ids=["GLOBAL", "Unsupported operand"],
-)
-def test_text_of_torch_load_errors(tmp_path, content, message):
-    (tmp_path / "w.pt").write_bytes(content)
-    with pytest.raises(WeightsError, match=message):
-        VarBuilder.open(tmp_path)
+def test_layout_of_torch_save_files(tmp_path):
+    """The function makes torch.load refuse the file, so that stoker reads it itself."""
+    tensors = {"v2": torch.rand(2, 3).T, "v3": torch.ones(2, dtype=torch.uint16)}
+    (tmp_path / "w.pt").write_bytes(
+        torch_save({"f": os.getcwd, "layer": nn.Linear(1, 1), **tensors})
+    )
+    vb = VarBuilder.open(tmp_path)
+    assert set(vb.names()) == {*tensors, "layer.weight", "layer.bias"}
+    assert all(vb.get(name).tolist() == tensor.tolist() for name, tensor in tensors.items())
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -85,12 +82,9 @@ def test_text_of_torch_load_error_for_torchscript(tmp_path):
 
 
 def test_text_of_torch_load_error_for_the_format_before_zip(tmp_path):
-    """Only newer versions of torch refuse the format."""
+    """Newer versions of torch refuse the format, and stoker then reads it itself."""
     torch.save({"w": torch.ones(1)}, tmp_path / "w.pt", _use_new_zipfile_serialization=False)
-    try:
-        assert VarBuilder.open(tmp_path).names() == ["w"]
-    except WeightsError as error:
-        assert "a file from before torch 1.6" in str(error)
+    assert VarBuilder.open(tmp_path).names() == ["w"]
 
 
 def test_transformers_conversion_mapping_and_core_model_loading(vit):

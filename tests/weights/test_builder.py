@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from stoker.errors import ConfigError, SetupError, WeightsError
+from stoker.errors import ConfigError, SetupError, StokerWarning, WeightsError
 from stoker.weights import (
     Constant,
     Kaiming,
@@ -232,3 +232,21 @@ def test_layers_that_fall_back_on_one_fresh_builder_do_not_share_weights(vb):
     fresh = VarBuilder.fresh()
     one, other = (linear(vb.pp(name).otherwise(fresh), 2, 2) for name in "ab")
     assert not torch.equal(one.weight, other.weight)
+
+
+def test_a_constructor_that_takes_nothing_from_its_source_gets_one_warning():
+    for stored in {"model.0.weight": torch.ones(1)}, {f"h{n}": torch.ones(1) for n in range(8)}:
+        vb = VarBuilder.from_tensors(stored).otherwise(VarBuilder.fresh())
+        with pytest.warns(StokerWarning, match="has given none of its") as warnings:
+            for layer in range(4):
+                linear(vb / layer, 2, 2)
+        assert len(warnings) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_new_layer_before_the_stored_ones_gets_no_warning():
+    stored = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4))).state_dict()
+    vb = VarBuilder.from_tensors(stored).otherwise(VarBuilder.fresh())
+    for layer in "stem", 0, 1, 2, 3, *"abcdefgh":
+        linear(vb / layer, 2, 2)
+    assert vb.unused() == []

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save
 from torch import nn
 
-from stoker.errors import WeightsError
+from stoker.errors import StokerWarning, WeightsError
 from stoker.weights import VarBuilder, empty_weights, load_weights, save_weights
 
 
@@ -321,3 +321,46 @@ def test_empty_weights_patches_nothing_and_leaves_other_threads_alone():
     built.append(nn.Linear(1, 1))
     assert [layer.weight.is_meta for layer in built] == [False, True, False, True, True, False]
     assert dict(nn.modules.module._global_parameter_registration_hooks) == hooks
+
+
+def test_a_layer_that_needs_values_while_it_is_built_is_explained():
+    with pytest.raises(WeightsError, match=r"Build that layer.* outside empty_weights"):
+        empty(lambda: nn.utils.parametrizations.orthogonal(nn.Linear(3, 3)))
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        empty(lambda: nn.Linear(-1, 1))
+
+
+@pytest.mark.parametrize("fallback", [VarBuilder.fresh, VarBuilder.zeros])
+def test_a_source_that_gives_nothing_is_refused_despite_a_fallback(state, fallback):
+    other = VarBuilder.from_tensors({name.upper(): tensor for name, tensor in state.items()})
+    before = values(model := Model())
+    for source in other, VarBuilder.from_tensors(state) / "typo":
+        with pytest.raises(WeightsError, match="gave none of its 12 tensors"):
+            load_weights(model, source.otherwise(fallback()))
+    assert values(model) == before
+
+
+def test_a_source_that_gives_little_gets_a_warning(state):
+    whole, fresh = VarBuilder.from_tensors(state), VarBuilder.fresh()
+    for old, new, fallback, given in (
+        ("trunk", "body", fresh, 2),
+        ("trunk", "body", whole, 2),
+        (".", "_", whole, "none"),
+        ("weight", "kernel", fresh, 6),
+    ):
+        stored = VarBuilder.from_tensors({n.replace(old, new): t for n, t in state.items()})
+        with pytest.warns(StokerWarning, match=f"gave {given} of its 12 tensors"):
+            load_weights(Model(), stored.otherwise(fallback))
+    with pytest.warns(StokerWarning, match="gave none of its 12 tensors"):
+        load_weights(Model(), state, ignore="*")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_new_head_a_part_or_an_overlay_gets_no_warning(state):
+    whole, fresh = VarBuilder.from_tensors(state), VarBuilder.fresh()
+    head = VarBuilder.from_tensors({n: t for n, t in state.items() if n.startswith("head")})
+    larger = nn.ModuleDict({"trunk": Trunk(), "new": nn.Linear(4, 1000)})
+    assert len(load_weights(larger, whole.otherwise(fresh)).unused) == 2
+    assert len(load_weights(nn.ModuleDict({"head": nn.Linear(4, 2)}), whole).unused) == 10
+    for source in head.otherwise(fresh), head.otherwise(whole), whole.otherwise(head):
+        assert "head.bias" in load_weights(Model(), source).loaded

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from threading import Thread
 
+import psutil
 import pytest
 import torch
 from safetensors import safe_open
@@ -13,6 +14,7 @@ from torch import nn
 
 from stoker.errors import ConfigError, SetupError, WeightsError
 from stoker.weights import VarBuilder, empty_weights, load_weights, save_weights
+from stoker.weights.files import weight_file
 from stoker.writing import write_atomically
 
 
@@ -156,3 +158,21 @@ def test_what_cannot_be_saved_is_refused_before_any_writing(
     with pytest.raises((WeightsError, ConfigError), match=message):
         save_weights({"w": tensor}, tmp_path / name, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", "https://example.com/model.safetensors"])
+def test_a_url_is_refused_and_nothing_is_written(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="found a URL"):
+        save_weights({"w": torch.ones(1)}, url)
+    assert not list(tmp_path.iterdir())
+
+
+def test_as_on_windows_no_handle_or_mapping_blocks_a_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(weight_file, "CAN_REPLACE_OPEN_FILES", False)
+    vb = VarBuilder.open(path := save_weights({"w": torch.ones(2)}, tmp_path))
+    tensor, process = vb.get("w"), psutil.Process()
+    assert str(path) not in [each.path for each in (*process.open_files(), *process.memory_maps())]
+    save_weights({"w": tensor + 1}, path)
+    with pytest.raises(WeightsError, match="Open it again"):
+        vb.get("w")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -11,7 +11,10 @@ import torch
 from torch import nn
 
 from stoker.errors import ConfigError, SetupError, WeightsError
+from stoker.messages import warn
+from stoker.weights.coverage import note_fallback
 from stoker.weights.files.locate import Location, locate
+from stoker.weights.files.quantised import USE_ITS_LIBRARY, Scaled, Unsupported, quantisation_of
 from stoker.weights.files.safetensors import SafetensorsBuffer
 from stoker.weights.files.shards import Shards
 from stoker.weights.files.weight_file import Backend, BackendFile, Request, WeightFile
@@ -40,13 +43,27 @@ class View:
             name = rename(name)
         return self.source.ties.get(name, name) if isinstance(self.source, WeightFile) else name
 
+    def weight_name(self, name: str) -> str:
+        """As `stored_name`, or the name of the quantised values that are stored in its place."""
+        stored = self.stored_name(name)
+        return self._aliases().get(stored, stored)
+
     def holds(self, name: str) -> bool:
         return isinstance(self.source, Zeros) or self.stored_name(name) in self.source.names
 
     def names(self) -> list[str]:
         """The stored names under the prefix, without it."""
         aliases = self.source.ties if isinstance(self.source, WeightFile) else {}
-        names = [*self.source.names, *aliases]
+        return self._under_prefix([*self.source.names, *aliases])
+
+    def weight_names(self) -> list[str]:
+        """As `names`, and the weights whose quantised values are stored under other names."""
+        return [*self.names(), *self._under_prefix(self._aliases())]
+
+    def _aliases(self) -> Mapping[str, str]:
+        return self.source.quantised_names if isinstance(self.source, WeightFile) else {}
+
+    def _under_prefix(self, names: Iterable[str]) -> list[str]:
         start = f"{self.prefix}." if self.prefix else ""
         return [name.removeprefix(start) for name in names if name.startswith(start)]
 
@@ -70,9 +87,14 @@ class VarBuilder:
         dtype: torch.dtype | None = None,
         device: Device | None = None,
         revision: str | None = None,
+        subfolder: str | None = None,
+        variant: str | None = None,
     ) -> VarBuilder:
-        """A file, a list of files, an index, a folder, or a Hub id at a `revision`."""
-        return cls((View(Shards(locate(source, revision))),)).to(device, dtype)
+        """A file, a list of files, an index, a folder, or a Hub id at a `revision`.
+
+        `subfolder` and `variant` are those of diffusers and transformers: "unet" and "fp16".
+        """
+        return cls((View(Shards(locate(source, revision, subfolder, variant))),)).to(device, dtype)
 
     @classmethod
     def from_bytes(
@@ -176,21 +198,36 @@ class VarBuilder:
 
         `shape` is that of the whole tensor, even with `shard=(dim, rank, world_size)`. `init`
         says how `fresh` fills it: a number stands for a Constant, and the default is zeros.
+        A quantised weight that is given a floating dtype is multiplied by its scales.
         """
+        return self._get(name, shape, init, dtype, shard, is_layer=False)
+
+    def _get(
+        self,
+        name: str,
+        shape: int | Sequence[int] | None,
+        init: Init | float | None,
+        dtype: torch.dtype | None = None,
+        shard: tuple[int, int, int] | None = None,
+        *,
+        is_layer: bool = True,
+    ) -> torch.Tensor:
+        """A layer has no place for a scale, so its weights are dequantised without a dtype too."""
         expected = None if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
         _check_arguments(join(self.prefix, name), init, dtype)
         request = Request(self.device or CPU, dtype, self.dtype, shard)
+        lacking: list[tuple[WeightFile, str]] = []
         for view in self._views:
-            source, stored = view.source, view.stored_name(name)
+            source, stored = view.source, view.weight_name(name)
             if not isinstance(source, WeightFile):
+                for file, absent in lacking:
+                    note_fallback(file, absent)
                 initializer = Constant(init) if isinstance(init, int | float) else init
                 return source.make(stored, expected, initializer, request)
             if stored in source.names:
-                if expected is not None and (found := source.info(stored).shape) != expected:
-                    mismatch = shape_mismatch(expected, found)
-                    raise WeightsError(f"{source.label}: {stored}: {mismatch}.")
-                source.requested.add(stored)
-                return source.read(stored, request)
+                as_weight = is_layer or stored != view.stored_name(name)
+                return _read(source, stored, expected, request, as_weight=as_weight)
+            lacking.append((source, stored))
         raise self._missing(name)
 
     def __contains__(self, name: str) -> bool:
@@ -221,6 +258,46 @@ class VarBuilder:
         labels = " or ".join(source.label for source in self._files())
         nearest = suggest(stored, self.root().names())
         return WeightsError(f"There is no tensor {stored}{renamed} in {labels}.{nearest}")
+
+
+def _read(
+    source: WeightFile,
+    name: str,
+    expected: tuple[int, ...] | None,
+    request: Request,
+    *,
+    as_weight: bool,
+) -> torch.Tensor:
+    """Quantised values are given as they are stored only if no floating dtype is asked for."""
+    asked = request.dtype or request.float_dtype
+    quantisation = None
+    if (as_weight and not request.dtype) or (asked and asked.is_floating_point):
+        quantisation = quantisation_of(source, name)
+    if quantisation and not as_weight:
+        stored = getattr(torch, source.info(name).dtype)
+        is_cast = request.dtype_for(stored) != stored
+        if asked == stored or not (is_cast or isinstance(quantisation, Scaled)):
+            quantisation = None
+    if isinstance(quantisation, Unsupported):
+        raise WeightsError(
+            f"{source.label}: {name} can't be dequantised: it is {quantisation.reason}. "
+            f"{USE_ITS_LIBRARY}"
+        )
+    if expected is not None and (found := source.info(name).shape) != expected:
+        raise WeightsError(f"{source.label}: {name}: {shape_mismatch(expected, found)}.")
+    scale = quantisation.names.scale if quantisation else name
+    is_applied = scale in source.applied_scales
+    if (scale in source.requested and not is_applied) if quantisation else is_applied:
+        warn(
+            f"{source.label}: a scale was read by name, but stoker has also multiplied its weight "
+            "by it. Don't apply it again. To get a weight as it is stored, pass its own dtype."
+        )
+    source.requested.add(name)
+    if not quantisation:
+        return source.read(name, request)
+    source.applied_scales.add(scale)
+    source.requested.update(quantisation.companions)
+    return quantisation.read(request)
 
 
 def _check_arguments(name: str, init: object, dtype: object) -> None:
@@ -261,7 +338,7 @@ def embedding(
     vb: VarBuilder, num_embeddings: int, embedding_dim: int, *, init: Init | float | None = None
 ) -> nn.Embedding:
     shape = (num_embeddings, embedding_dim)
-    weight = vb.get("weight", shape, init=Normal() if init is None else init)
+    weight = vb._get("weight", shape, Normal() if init is None else init)
     layer: nn.Embedding = nn.Embedding.from_pretrained(weight, freeze=False)
     return layer
 
@@ -274,4 +351,4 @@ def layer_norm(vb: VarBuilder, size: int, *, eps: float = 1e-5, bias: bool = Tru
 
 def _set_parameters(layer: nn.Module, vb: VarBuilder, **inits: Init | float) -> None:
     for name, empty in list(layer.named_parameters()):
-        setattr(layer, name, nn.Parameter(vb.get(name, empty.shape, init=inits[name])))
+        setattr(layer, name, nn.Parameter(vb._get(name, empty.shape, inits[name])))

@@ -6,19 +6,23 @@ Every name is matched and every tensor is read before the module is changed.
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import nn
 
 from stoker.errors import WeightsError
+from stoker.messages import warn
 from stoker.terminal import printable
+from stoker.weights.adapters import ADAPTER_CONFIG, LORA_NAME, Adapters
 from stoker.weights.builder import CPU, Device, VarBuilder, View
+from stoker.weights.coverage import Share, check_shares
 from stoker.weights.files.archives import tensors_in
 from stoker.weights.files.locate import Location
+from stoker.weights.files.quantised import USE_ITS_LIBRARY, Scaled, Unsupported, quantisation_of
 from stoker.weights.files.weight_file import Request, WeightFile
 from stoker.weights.initializers import Fresh
 from stoker.weights.module_state import ModuleTensor, initial_values, module_tensors
@@ -40,6 +44,7 @@ Loadable: TypeAlias = (
 
 MAX_SHOWN = 6  # names, once folded, for each decision in a report
 MAX_SUGGESTIONS = 20  # missing names that get a suggestion, since finding one is slow
+_AS_BASE, _AS_ADAPTER = "named as in the base model", "named as PEFT saves an adapter"
 _OPTIONAL = "num_batches_tracked"  # BatchNorm's counter, which older checkpoints lack
 
 
@@ -137,6 +142,12 @@ class _Loader:
         self._report = LoadReport(" or ".join(view.source.label for view in builder._views))
         self._found: dict[str, _StoredTensor] = {}
         self._ambiguous: dict[str, list[str]] = {}
+        names = [name for each in self._targets for name in each.names if not self._ignores(name)]
+        self._names, self._adapters = names, Adapters(module, names)
+        self._adapter_files: list[WeightFile] = []
+        self._scales: set[_StoredTensor] = set()  # those that dequantising has used
+        self._unsupported: dict[str, list[str]] = defaultdict(list)  # why: the module's names
+        self._filled: list[ModuleTensor] = []  # by the builder's fallback
         self._initial_values = cache(partial(initial_values, module))
         self._problems = [
             f"{name}: extra state, which is neither a parameter nor a buffer"
@@ -150,17 +161,25 @@ class _Loader:
         for target in list(self._targets):
             self._untie_if_declared(target)
         plans = [(target, self._plan(target)) for target in self._targets]
+        self._refuse_unsupported()
+        unused = self._unused()
+        unplaced = list(_unplaced_adapters(unused))
         if self._problems:
             raise WeightsError(
                 f"{self._report.source} doesn't fit the module, which was left as it was:\n"
-                + "".join(f"  {problem}\n" for problem in self._problems)
+                + "".join(f"  {problem}\n" for problem in (*self._problems, *unplaced))
                 + "Pass rename={the module's name: the stored name} for tensors that go by "
                 "another name, or ignore=[...] for those that should not be loaded."
             )
+        self._check_coverage(unused)
+        for message in unplaced:
+            warn(message)
         for target, value in [(target, plan()) for target, plan in plans]:
             if value is not target.tensor:
                 target.assign(value)
-        self._report_unused()
+        for source, name in (*self._found.values(), *self._scales):
+            source.requested.add(name)
+        self._report.unused = [name for names in unused.values() for name in names]
         return self._report
 
     def _record(self, decision: str, name: str) -> None:
@@ -170,22 +189,52 @@ class _Loader:
         """Find in one WeightFile the names that no earlier one has."""
         # A builder's renames take and give full names, so with renames the prefix is kept.
         scope = View(source, "" if view.renames else view.prefix)
-        names = [name for each in self._targets for name in each.names if not self._ignores(name)]
         key_of = view.stored_name if view.renames else str
-        wanted = {name: key_of(self._rename(name)) for name in names}  # name: key to look up
-        keys = set(wanted.values())
-        available = dict.fromkeys(n for n in scope.names() if n in keys or not self._ignores(n))
-        matching = self._best_matching(wanted, available)
+
+        def attempt(spelling: Callable[[str], str]) -> tuple[dict[str, str], Matching]:
+            wanted = {name: key_of(self._rename(spelling(name))) for name in self._names}
+            keys = set(wanted.values())
+            stored = (n for n in scope.weight_names() if n in keys or not self._ignores(n))
+            return wanted, self._best_matching(wanted, dict.fromkeys(stored))
+
+        spellings: dict[str, Callable[[str], str]] = {"": str}
+        if self._adapters.adapter_of:
+            spellings[_AS_BASE] = self._adapters.base_name
+            spellings[_AS_ADAPTER] = self._adapters.saved_name
+        attempts = {how: attempt(spelling) for how, spelling in spellings.items()}
+        how = max(attempts, key=lambda how: len(attempts[how][1].found))
+        wanted, matching = attempts[how]  # the module's name: the key to look up
+        if how == _AS_ADAPTER:
+            self._add_adapter_file(source, [n for n in wanted if wanted[n] in matching.found])
         for name, key in wanted.items():
             if name in self._found or name in self._ambiguous:
                 continue
             if key in matching.found:
-                self._found[name] = _StoredTensor(source, scope.stored_name(matching.found[key]))
-                renamed = ["renamed"] if key not in (name, join(view.prefix, name)) else []
-                for reason in renamed + matching.reasons.get(key, []):
+                self._found[name] = _StoredTensor(source, scope.weight_name(matching.found[key]))
+                spelled = spellings[how](name)
+                renamed = ["renamed"] if key not in (spelled, join(view.prefix, spelled)) else []
+                for reason in [how] * (spelled != name) + renamed + matching.reasons.get(key, []):
                     self._record(reason, name)
             elif key in matching.ambiguous:
                 self._ambiguous[name] = matching.ambiguous[key]
+
+    def _add_adapter_file(self, source: WeightFile, matched: list[str]) -> None:
+        self._adapter_files.append(source)
+        adapter_of = self._adapters.adapter_of
+        free = [name for name in matched if name in adapter_of and name not in self._found]
+        adapters = sorted({adapter_of[name] for name in free})
+        if len(adapters) > 1:
+            raise WeightsError(
+                f"{source.label} holds one adapter, and fits several of the module's: "
+                f"{', '.join(adapters)}. Leave out the others, as in ignore='*.{adapters[0]}'."
+            )
+        for adapter in adapters:
+            saved = source.config(ADAPTER_CONFIG)
+            if differences := self._adapters.scaling_differences(adapter, saved):
+                warn(
+                    f"{source.label}: {'; '.join(differences)}, so the adapter will have another "
+                    "strength than it was trained with. Build the module from the saved config."
+                )
 
     def _best_matching(self, wanted: dict[str, str], available: Collection[str]) -> Matching:
         """Match the stored names. If a tensor is left unmatched, try transformers' renames too."""
@@ -204,7 +253,7 @@ class _Loader:
         names = [name for name in target.names if name in self._found]
         for name in names[1:]:
             one, other = self._found[names[0]], self._found[name]
-            if one != other and other.source.declares_untied() and not _equal(one, other):
+            if one != other and _declares_untied(other.source) and not _equal(one, other):
                 self._targets.append(target.untie(self._module, name))
                 self._record(f"untied from {names[0]}, as the checkpoint's config.json says", name)
 
@@ -225,18 +274,71 @@ class _Loader:
         self, target: ModuleTensor, found: dict[str, _StoredTensor], request: Request
     ) -> Callable[[], torch.Tensor]:
         name, first = next(iter(found.items()))
+        scaled = self._dequantising(name, first, request.dtype)
         for stored in dict.fromkeys(found.values()):
-            if problem := _mismatch(target.tensor, stored, first):
+            if problem := _mismatch(target.tensor, stored, first, is_scaled=bool(scaled)):
                 alias = "" if stored.name == name else f" (stored as {stored.name})"
                 self._problems.append(f"{name}{alias}: {problem}")
         dtypes = first.source.info(first.name).dtype, str(request.dtype).removeprefix("torch.")
-        if dtypes[0] != dtypes[1]:
+        if scaled:
+            self._record("dequantised from {} to {}".format(*dtypes), name)
+        elif dtypes[0] != dtypes[1]:
             self._record("cast from {} to {}".format(*dtypes), name)
         for tied in target.names:
             self._report.loaded[tied] = found.get(tied, first).name
             if tied != name:
                 self._record(f"tied to {name}", tied)
-        return lambda: first.source.read(first.name, request)
+        return partial(scaled.read if scaled else partial(first.source.read, first.name), request)
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        """The stored names that the module loads for itself. Complete once all are matched."""
+        return {stored.name for stored in self._found.values()}
+
+    def _dequantising(
+        self, name: str, stored: _StoredTensor, dtype: torch.dtype | None
+    ) -> Scaled | None:
+        """How to apply the tensor's scales, unless it has none or the module holds them too."""
+        source = stored.source
+        found = quantisation_of(source, stored.name, self._taken) or self._scale_elsewhere(stored)
+        if found is None:
+            return None
+        is_cast = dtype != getattr(torch, source.info(stored.name).dtype)
+        is_float = bool(dtype and dtype.is_floating_point)
+        ignored = bool(found.companions) and all(map(self._ignores, found.companions))
+        if isinstance(found, Unsupported):
+            if is_float and not ignored:
+                self._unsupported[found.reason].append(name)
+        elif is_cast and is_float and not ignored and dtype and dtype.itemsize > 1:
+            self._scales.update(_StoredTensor(source, other) for other in found.companions)
+            return found
+        elif is_cast or not ignored:
+            lack = "which is ignored" if ignored else "for which the module has no place"
+            self._problems.append(
+                f"{name}: its values mean nothing without {found.names.scale}, {lack}. Load both, "
+                "or load it as float16 or wider to have the scale multiplied in."
+            )
+        return None
+
+    def _scale_elsewhere(self, stored: _StoredTensor) -> Unsupported | None:
+        for _, other in self._files:
+            if other is not stored.source and stored.name not in other.names:
+                near = [n for n in other.scale_names.near(stored.name) if n not in self._taken]
+                if near and stored.source.info(stored.name).dtype.startswith("float8"):
+                    return Unsupported(f"float8 with scales in {other.label}", tuple(near))
+        return None
+
+    def _refuse_unsupported(self) -> None:
+        if self._unsupported:
+            raise WeightsError(
+                f"{self._report.source} holds weights that stoker can't dequantise, so the module "
+                "was left as it was:\n"
+                + "".join(
+                    f"  {', '.join(_fold(names)[:MAX_SHOWN])} ({len(names):,}): {reason}\n"
+                    for reason, names in self._unsupported.items()
+                )
+                + USE_ITS_LIBRARY
+            )
 
     def _fallback_value(self, target: ModuleTensor) -> torch.Tensor:
         """The value for a target that the checkpoint doesn't fill."""
@@ -248,21 +350,42 @@ class _Loader:
             return self._own_value(target, "not persistent")
         elif any(map(self._ignores, target.names)):
             return self._own_value(target, "ignored")
-        elif target.path.endswith(_OPTIONAL) or (fallbacks and isinstance(fallbacks[0], Fresh)):
+        elif target.path.endswith(_OPTIONAL):
+            return self._own_value(target, "not stored")
+        elif self._is_base_of_adapter(target):
+            self._record("not in the adapter: kept", target.path)
+        elif fallbacks and isinstance(fallbacks[0], Fresh):
+            self._filled.append(target)
             return self._own_value(target, "not stored")
         elif fallbacks:
+            self._filled.append(target)
             self._record("not stored: set to zero", target.path)
             return torch.zeros_like(target.tensor, device=CPU)
         else:
             self._problems.append(f"{target.names[0]}: missing.{self._nearest(target.names[0])}")
         return target.tensor
 
+    def _is_base_of_adapter(self, target: ModuleTensor) -> bool:
+        """An adapter's file leaves the rest of the model as it is, if that has values."""
+        only_adapters = 0 < len(self._adapter_files) == len(self._builder._views)
+        is_base = self._adapters.adapter_of.keys().isdisjoint(target.names)
+        if only_adapters and is_base and target.tensor.is_meta and not self._problems:
+            self._problems.append(
+                "An adapter's file lacks the base model, which is empty here. Load both: "
+                "VarBuilder.open(adapter).otherwise(VarBuilder.open(base))"
+            )
+        return only_adapters and is_base
+
     def _own_value(self, target: ModuleTensor, why: str) -> torch.Tensor:
         if not target.tensor.is_meta:
             self._record(f"{why}: kept", target.path)
             return target.tensor
         layer, attribute = target.owners[0]
-        if (value := self._initial_values(layer).get(attribute)) is not None:
+        # A layer's own initializer would not make LoRA's second matrix zero.
+        value = (
+            None if LORA_NAME.search(target.path) else self._initial_values(layer).get(attribute)
+        )
+        if value is not None:
             self._record(f"{why}: initialised by the module", target.path)
             return value
         self._problems.append(
@@ -274,15 +397,13 @@ class _Loader:
     def _nearest(self, name: str) -> str:
         if len(self._problems) >= MAX_SUGGESTIONS:
             return ""
-        taken = {stored.name for stored in self._found.values()}
         return suggest(
-            self._rename(name), [n for n in self._builder.root().names() if n not in taken]
+            self._rename(name), [n for n in self._builder.root().names() if n not in self._taken]
         )
 
-    def _report_unused(self) -> None:
-        used = set(self._found.values())
-        for source, name in used:
-            source.requested.add(name)
+    def _unused(self) -> dict[WeightFile, list[str]]:
+        used = {*self._found.values(), *self._scales}
+        unused: dict[WeightFile, list[str]] = defaultdict(list)
         for view, source in self._files:
             for name in view.names():
                 full = join(view.prefix, name)
@@ -291,15 +412,46 @@ class _Loader:
                 if self._ignores(name):
                     self._record("ignored in the checkpoint", full)
                 else:
-                    self._report.unused.append(full)
+                    unused[source].append(full)
+        return unused
+
+    def _check_coverage(self, unused: Mapping[WeightFile, list[str]]) -> None:
+        shares = {file: Share(file, unused=unused.get(file, [])) for _, file in self._files}
+        for target in self._targets:
+            if names := [name for name in target.names if name in self._found]:
+                shares[self._found[names[0]].source].given[names[0]] = _size(target)
+        for share in shares.values():
+            if not (share.given or share.unused):  # the builder's prefix may leave it no names
+                share.unused = [name for name in share.source.names if not self._ignores(name)]
+        check_shares(list(shares.values()), {each.path: _size(each) for each in self._filled})
 
 
-def _mismatch(tensor: torch.Tensor, stored: _StoredTensor, tied: _StoredTensor) -> str | None:
+def _unplaced_adapters(unused: Mapping[WeightFile, list[str]]) -> Iterator[str]:
+    for source, names in unused.items():
+        if lora := [name for name in names if LORA_NAME.search(name)]:
+            yield (
+                f"{source.label}: the module has no place for {len(lora):,} LoRA tensors, such as "
+                f"{lora[0]}, and stoker doesn't merge them. Add the adapter to the module first, "
+                "or pass ignore='*lora*'."
+            )
+
+
+def _size(target: ModuleTensor) -> int:
+    return 0 if nn.parameter.is_lazy(target.tensor) else target.tensor.numel()
+
+
+def _declares_untied(source: WeightFile) -> bool:
+    return source.config().get("tie_word_embeddings") is False
+
+
+def _mismatch(
+    tensor: torch.Tensor, stored: _StoredTensor, tied: _StoredTensor, *, is_scaled: bool
+) -> str | None:
     info = stored.source.info(stored.name)
     if not nn.parameter.is_lazy(tensor) and info.shape != tensor.shape:
         return shape_mismatch(tensor.shape, info.shape)
     same_kind = _dtype_kind(getattr(torch, info.dtype)) == _dtype_kind(tensor.dtype)
-    if isinstance(tensor, nn.Parameter) and not same_kind:
+    if isinstance(tensor, nn.Parameter) and not (same_kind or is_scaled):
         return f"expected {tensor.dtype}, found {info.dtype}, which a cast would not preserve"
     if stored != tied and not _equal(stored, tied):
         return (
@@ -314,7 +466,16 @@ def _dtype_kind(dtype: torch.dtype) -> tuple[bool, ...]:
     return dtype.is_floating_point, dtype.is_complex, dtype == torch.float4_e2m1fn_x2
 
 
+def _values(stored: _StoredTensor, dtype: torch.dtype | None) -> torch.Tensor:
+    found, request = quantisation_of(*stored), Request(CPU, dtype)
+    return (
+        found.read(request)
+        if isinstance(found, Scaled)
+        else stored.source.read(stored.name, request)
+    )
+
+
 def _equal(one: _StoredTensor, other: _StoredTensor) -> bool:
-    first = one.source.read(one.name, Request(CPU))
-    second = other.source.read(other.name, Request(CPU, first.dtype))
+    first = _values(one, None)
+    second = _values(other, first.dtype)
     return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))

@@ -4,6 +4,7 @@ Every use of nn.Module's private attributes in this package is here.
 """
 
 import copy
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stoker.errors import WeightsError
+from stoker.messages import shorten
 from stoker.weights.names import WRAPPER_PARTS, join
 
 
@@ -178,6 +181,10 @@ class _MetaDeviceHook:
 _META_DEVICE_HOOK = _MetaDeviceHook()
 
 
+class _NeedsValuesError(WeightsError, NotImplementedError):
+    """Also of the class that torch raises, for callers that catch it and build as usual."""
+
+
 @contextmanager
 def empty_weights() -> Iterator[None]:
     """Parameters that this thread gives to modules go to the meta device. Buffers stay real.
@@ -185,7 +192,18 @@ def empty_weights() -> Iterator[None]:
     `load_weights` then fills them. Other threads build their modules as usual.
     """
     with _META_DEVICE_HOOK.active_in(threading.get_ident()):
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, WeightsError) or not re.search(r"\b[Mm]eta\b", str(error)):
+                raise
+            reason = shorten(str(error).partition("\n")[0], 120)
+            raise _NeedsValuesError(
+                "A layer needs its parameters' values while it is built, as "
+                "parametrizations.orthogonal does, but inside empty_weights() they have none. "
+                "Build that layer, or the model, outside empty_weights(): load_weights fills "
+                f"both kinds. torch says: {reason}"
+            ) from error
 
 
 def _parameter_like(parameter: nn.Parameter, data: torch.Tensor) -> nn.Parameter:

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from stoker.errors import ConfigError, SetupError, WeightsError
+from stoker.weights.files.file_names import INDEX_SUFFIX, OTHER_SUFFIXES
 from stoker.weights.files.header import (
     DTYPES,
     LENGTH_BYTES,
@@ -22,9 +23,9 @@ from stoker.weights.files.header import (
     TIES_VERSION,
     string_map,
 )
-from stoker.weights.files.locate import INDEX_SUFFIX, OTHER_SUFFIXES, read_weight_map
+from stoker.weights.files.locate import read_weight_map
 from stoker.weights.module_state import plain_state, separate
-from stoker.writing import atomic_path, write_atomically
+from stoker.writing import atomic_path, refuse_url, write_atomically
 
 _STORABLE = {getattr(torch, name) for name, _ in DTYPES.values()}
 
@@ -41,6 +42,7 @@ def save_weights(
     Past `max_shard_bytes` the result is shards and an index, as transformers lays them out.
     `VarBuilder.open(path).metadata` gives the metadata back.
     """
+    refuse_url(path)
     target = _target(Path(path).expanduser())
     if max_shard_bytes is not None and not (type(max_shard_bytes) is int and max_shard_bytes > 0):
         raise ConfigError(f"max_shard_bytes: expected a positive integer, not {max_shard_bytes!r}.")

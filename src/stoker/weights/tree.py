@@ -1,15 +1,30 @@
 """A checkpoint's tensors as a tree, in which layers that repeat are shown once."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from stoker.errors import WeightsError
 from stoker.terminal import format_bytes, format_count, format_table, printable
+from stoker.weights.files.file_names import (
+    PIPELINE_INDEX,
+    is_index,
+    subfolders_with_weights,
+    variants_in,
+)
 from stoker.weights.files.header import TensorInfo, format_of, read_errors, read_header
-from stoker.weights.files.hub import Repository
-from stoker.weights.files.locate import Location, is_hub_id, locate
+from stoker.weights.files.locate import (
+    HubFolder,
+    Location,
+    local_components,
+    local_path,
+    locate,
+    read_weight_map,
+)
 from stoker.weights.names import fold_numbers, natural_order
 
 MAX_DEPTH = 32  # the rest of a longer name is shown as one part
@@ -26,14 +41,65 @@ class _Node:
         return self.info, frozenset((name, node.layout()) for name, node in self.children.items())
 
 
-def describe(location: Location, revision: str | None) -> str:
-    on_hub = isinstance(location, str) and is_hub_id(location)
-    if on_hub and (remote := Repository(str(location), revision).read_headers()):
-        return _draw(str(location), *remote)
-    files = locate(location, revision)
+class _Listing(NamedTuple):
+    label: str
+    tensors: Mapping[str, TensorInfo]
+    file_count: int
+
+
+def describe(
+    location: Location,
+    revision: str | None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+) -> str:
+    """One tree, or one for each component of a diffusers pipeline."""
+    if remote := HubFolder.named(location, revision, subfolder):
+        paths = [] if remote.file else remote.list_files()
+        components = subfolders_with_weights(paths) if PIPELINE_INDEX in paths else {}
+        parts = _variant_of_each(components, variant).items()
+        listings = [_list_remote(remote.subfolder(name), own) for name, own in parts]
+        listings = listings or [_list_remote(remote, variant)]
+    elif isinstance(location, str | os.PathLike):
+        path = local_path(location, subfolder)
+        parts = _variant_of_each(local_components(path), variant).items()
+        listings = [_list_local(path / name, None, own) for name, own in parts]
+        listings = listings or [_list_local(path, None, variant)]
+    else:
+        listings = [_list_local(location, subfolder, variant)]
+    return "\n\n".join(_draw(*listing) for listing in listings)
+
+
+def _variant_of_each(
+    components: Mapping[str, list[str]], variant: str | None
+) -> dict[str, str | None]:
+    """As in diffusers, a component that lacks the variant has its plain files, unless all do."""
+    has = {name: variant in variants_in(files, variant) for name, files in components.items()}
+    return {name: variant if has[name] or not any(has.values()) else None for name in components}
+
+
+def _list_local(location: Location, subfolder: str | None, variant: str | None) -> _Listing:
+    files = locate(location, None, subfolder, variant)
     listed = {path: _list_tensors(path) for path in files.paths}
     tensors = {name: listed[path][name] for name, path in files.route(listed).items()}
-    return _draw(files.label, tensors, len(files.paths))
+    return _Listing(files.label, tensors, len(files.paths))
+
+
+def _list_remote(remote: HubFolder, variant: str | None) -> _Listing:
+    names = remote.choose(variant)
+    if has_index := is_index(names[0]):
+        names = sorted(set(read_weight_map(*remote.download(names)).values()))
+    tensors: dict[str, TensorInfo] = {}
+    for name in names:
+        header = remote.repository.read_header(remote.path(name))
+        listed = _list_tensors(*remote.download([name])) if header is None else header
+        if not has_index and (shared := tensors.keys() & listed.keys()):
+            raise WeightsError(
+                f"{remote.label}: {min(shared)!r} is in several of {', '.join(names[:5])}, and no "
+                f"index says which to use. Name one, as in {remote.label}/{name}."
+            )
+        tensors.update(listed)
+    return _Listing(remote.label, tensors, len(names))
 
 
 def _draw(label: str, tensors: Mapping[str, TensorInfo], file_count: int) -> str:

@@ -63,11 +63,6 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_opens_by_itself_or_by_its_folder(tmp_path, name):
-    if name == "old.bin":
-        try:
-            torch.load(io.BytesIO(FILES[name]), weights_only=True)
-        except Exception:
-            pytest.skip("this torch no longer reads the old format safely")
     (tmp_path / name).write_bytes(FILES[name])
     (tmp_path / f"._{name}").write_bytes(b"what macOS leaves beside a file")
     assert contents(VarBuilder.open(str(tmp_path / name))) == EXPECTED

@@ -116,9 +116,10 @@ def find_model(name: str | os.PathLike[str]) -> tuple[str | Path, Architecture]:
     if could_be_hub_id and not os.path.exists(folder):  # noqa: PTH110
         [config] = Repository(str(name), None).download([CONFIG_NAME])
         return str(name), read_architecture(config)
+    absent = "" if os.path.lexists(folder) else " There is no such folder."
     raise WeightsError(
         f"Expected a size ({', '.join(_SIZES)}), a Hub id such as facebook/esm2_t6_8M_UR50D, or "
-        f"a folder with {CONFIG_NAME} and weights, found {str(name)!r}."
+        f"a folder with {CONFIG_NAME} and weights, found {str(name)!r}.{absent}"
     )
 
 

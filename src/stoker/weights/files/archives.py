@@ -1,29 +1,41 @@
 """Files of `torch.save` and `numpy.savez`, read without running any code in them."""
 
 import math
-import re
 import warnings
 import weakref
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from stoker import limits
 from stoker.errors import WeightsError
-from stoker.weights.files.header import GET_AGAIN, TensorInfo
-from stoker.weights.files.weight_file import BackendFile, OpenFile, Request, WeightFile, from_array
+from stoker.messages import shorten
+from stoker.weights.files.header import GET_AGAIN, TensorInfo, read_errors
+from stoker.weights.files.pickles import read_tensors
+from stoker.weights.files.weight_file import (
+    BackendFile,
+    OpenFile,
+    Request,
+    Unreadable,
+    WeightFile,
+    from_array,
+)
 from stoker.weights.names import join
 
 _NUMERIC_KINDS = "biufc"
+_CHECKED_BYTES = 1 << 20  # at a time
 
 
 class TorchFile(BackendFile):
     def __init__(self, path: Path) -> None:
         self._opened = OpenFile(path)
+        if zipfile.is_zipfile(path):
+            _check_crcs(path)
         content = _unpickle(path)
         if not (tensors := tensors_in(content, str(path))):
             raise WeightsError(
@@ -37,6 +49,26 @@ class TorchFile(BackendFile):
         return super().read(name, request)
 
 
+def _check_crcs(path: Path) -> None:
+    """torch.load checks none. They are zero in a file that was saved with them turned off."""
+    with read_errors(path), _damage_errors(path, "its directory"), zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.CRC:
+                with _damage_errors(path, repr(member.filename)), archive.open(member) as file:
+                    while file.read(_CHECKED_BYTES):
+                        pass
+
+
+@contextmanager
+def _damage_errors(where: object, part: str) -> Iterator[None]:
+    try:
+        yield
+    except WeightsError:
+        raise
+    except Exception as error:  # from zipfile, its decompressors and the parsers of its members
+        raise WeightsError(f"{where}: {part} is damaged ({error}). {GET_AGAIN}") from error
+
+
 def _unpickle(path: Path) -> object:
     try:
         with warnings.catch_warnings(action="ignore"):  # about pickle protocols and TorchScript
@@ -46,42 +78,43 @@ def _unpickle(path: Path) -> object:
             with path.open("rb") as file:
                 return torch.load(file, "cpu", weights_only=True, mmap=False)
     except Exception as error:  # a damaged pickle can raise anything
-        raise WeightsError(_explain_pickle(path, error)) from None
+        if "TorchScript" in str(error):
+            raise WeightsError(
+                f"{path} is a TorchScript program, which is code. Save its state_dict() instead."
+            ) from None
+    return _tensors_beside_objects(path)
 
 
-def _explain_pickle(path: Path, error: Exception) -> str:
-    if wanted := re.search(r"GLOBAL (\S+)", str(error)):
-        return (
-            f"{path} is a pickle that wants to run code ({wanted[1]}), so it was not loaded. "
-            "If you trust it, load it yourself and pass its tensors to save_weights."
+def _tensors_beside_objects(path: Path) -> object:
+    """For a file that `weights_only` refuses."""
+    with read_errors(path), path.open("rb") as file:
+        try:
+            content, origins = read_tensors(file)
+        except RecursionError:
+            raise WeightsError(_past_limits(str(path))) from None
+        except Exception as error:  # as above
+            reason = shorten(str(error).strip().partition("\n")[0]) or "it ends early"
+            raise WeightsError(
+                f"{path} is cut short, damaged or not from torch.save: {reason} "
+                f"({path.stat().st_size:,} bytes). {GET_AGAIN}"
+            ) from None
+    if content is None and origins:
+        raise WeightsError(
+            f"{path} is a pickle that wants to run code ({shorten(', '.join(origins))}), and has "
+            "no tensors that can be read without. If you trust it, load it yourself and pass its "
+            "tensors to save_weights."
         )
-    if "Unsupported operand" in str(error):
-        return (
-            f"{path} is a pickle that is damaged, or has instructions that could run code, so it "
-            "was not loaded. Save a state_dict with torch.save's default pickle protocol."
-        )
-    if "not in the zipfile format" in str(error):
-        return (
-            f"{path} is a pickle that this torch can't read without letting it run code, such as "
-            "a file from before torch 1.6. If you trust it, load it yourself and pass its tensors "
-            "to save_weights."
-        )
-    if "TorchScript" in str(error):
-        return f"{path} is a TorchScript program, which is code. Save its state_dict() instead."
-    reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-    return (
-        f"{path} is cut short, damaged or not from torch.save: {reason or 'it ends early'} "
-        f"({path.stat().st_size:,} bytes). {GET_AGAIN}"
-    )
+    return {} if content is None else content
 
 
-def tensors_in(content: object, where: str) -> dict[str, torch.Tensor]:
+def tensors_in(content: object, where: str) -> dict[str, Any]:
     """The tensors in nested dictionaries, under dotted names. Other values are left out."""
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, torch.Tensor | Unreadable] = {}
+    tensor: torch.Tensor | Unreadable
     for name, value in _flatten(content, where):
         if isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS:
             tensor = from_array(value)
-        elif isinstance(value, torch.Tensor):
+        elif isinstance(value, torch.Tensor | Unreadable):
             tensor = value
         else:
             continue
@@ -102,10 +135,14 @@ def _flatten(content: object, where: str) -> Iterator[tuple[str, object]]:
         yield from items
         level = [(name, value) for name, value in items if isinstance(value, dict)]
     if level:
-        raise WeightsError(
-            f"{where}: its dictionaries pass the limit of {limits.PICKLE_DEPTH} levels or "
-            f"{limits.PICKLE_ENTRIES:,} entries."
-        )
+        raise WeightsError(_past_limits(where))
+
+
+def _past_limits(where: str) -> str:
+    return (
+        f"{where}: its dictionaries pass the limit of {limits.PICKLE_DEPTH} levels or "
+        f"{limits.PICKLE_ENTRIES:,} entries."
+    )
 
 
 class NpzFile(WeightFile):
@@ -123,13 +160,13 @@ class NpzFile(WeightFile):
         return self._tensors[name]
 
     def read(self, name: str, request: Request) -> torch.Tensor:
-        with self._damage_errors(name), self._archive.open(f"{name}.npy") as file:
+        with _damage_errors(self.label, repr(name)), self._archive.open(f"{name}.npy") as file:
             tensor = from_array(np.lib.format.read_array(file, allow_pickle=False))
         return request.copy_of(tensor, name)
 
     def _list(self, member: zipfile.ZipInfo) -> None:
         name = member.filename.removesuffix(".npy")
-        with self._damage_errors(name), self._archive.open(member) as file:
+        with _damage_errors(self.label, repr(name)), self._archive.open(member) as file:
             if np.lib.format.read_magic(file) == (1, 0):
                 shape, _, dtype = np.lib.format.read_array_header_1_0(file)
             else:
@@ -147,12 +184,3 @@ class NpzFile(WeightFile):
             )
         if dtype.kind in _NUMERIC_KINDS:
             self._tensors[name] = TensorInfo(dtype.name, shape, nbytes)
-
-    @contextmanager
-    def _damage_errors(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # from zipfile, its decompressors and numpy's parser
-            raise WeightsError(
-                f"{self.label}: {name!r} is damaged ({error}). {GET_AGAIN}"
-            ) from error

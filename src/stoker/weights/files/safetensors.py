@@ -6,7 +6,6 @@ memory-mapped window, so the host never holds a second copy of the tensor or of 
 
 import math
 import mmap
-import os
 import threading
 from abc import abstractmethod
 from pathlib import Path
@@ -81,8 +80,8 @@ class SafetensorsBuffer(_Safetensors):
 class SafetensorsFile(_Safetensors):
     def __init__(self, path: Path) -> None:
         self._opened = OpenFile(path)
-        with read_errors(path):
-            super().__init__(str(path), read_header(self._opened.file, str(path)))
+        with self._opened.use() as file:
+            super().__init__(str(path), read_header(file, str(path)))
         self._mapping: mmap.mmap | None = None
         self._mapped_names: set[str] = set()
         self._lock = threading.Lock()
@@ -101,7 +100,7 @@ class SafetensorsFile(_Safetensors):
         if not as_stored or request.shard or offset % dtype.itemsize or not info.nbytes:
             return None
         with self._lock:
-            if name in self._mapped_names or os.name == "nt":  # Windows can't replace a mapped file
+            if name in self._mapped_names or not self._opened.is_kept_open:
                 return None
             self._mapped_names.add(name)
             self._mapping = self._mapping or self._map(0, 0)
@@ -116,4 +115,5 @@ class SafetensorsFile(_Safetensors):
 
     def _map(self, start: int, length: int) -> mmap.mmap:
         """Copy-on-write, so that training never reaches the file."""
-        return mmap.mmap(self._opened.file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
+        with self._opened.use() as file:
+            return mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)

@@ -1,5 +1,6 @@
 """Open a file of any format, and read the files of a checkpoint as one WeightFile."""
 
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -16,15 +17,15 @@ class Shards(WeightFile):
         opened = {path: open_file(path) for path in located.paths}
         file_of = located.route({path: file.names for path, file in opened.items()})
         super().__init__(located.label, file_of)
-        self._located = located
+        self._config = cache(located.read_config)
         self._file_of = {name: opened[path] for name, path in file_of.items()}
         parts = opened.values()
         self.metadata = {key: text for part in parts for key, text in part.metadata.items()}
         ties = {alias: name for part in parts for alias, name in part.ties.items()}
         self.ties = {alias: name for alias, name in ties.items() if alias not in file_of}
 
-    def declares_untied(self) -> bool:
-        return self._located.declares_untied()
+    def config(self, name: str = "config.json") -> dict[str, object]:
+        return self._config(name)
 
     def info(self, name: str) -> TensorInfo:
         return self._file_of[name].info(name)

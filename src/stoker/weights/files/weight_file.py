@@ -3,15 +3,20 @@
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from stoker.errors import WeightsError
 from stoker.weights.files.header import TensorInfo, read_errors
+from stoker.weights.files.scale_names import WIDE_DTYPES, ScaleNames
+
+CAN_REPLACE_OPEN_FILES = os.name != "nt"
 
 
 class Backend(Protocol):
@@ -56,6 +61,12 @@ class Request(NamedTuple):
         return torch.empty(tensor.shape, dtype=dtype, device=self.device).copy_(tensor.detach())
 
 
+class Unreadable(NamedTuple):
+    """In place of a pickled tensor that only its own class could rebuild."""
+
+    kind: str
+
+
 class WeightFile(ABC):
     """Named tensors. `read` returns a contiguous, aligned tensor that the caller may change."""
 
@@ -64,10 +75,22 @@ class WeightFile(ABC):
         self.metadata: Mapping[str, str] = {}
         self.ties: Mapping[str, str] = {}  # alias: one of `names`
         self.requested: set[str] = set()  # for VarBuilder.unused
+        self.applied_scales: set[str] = set()  # those that `get` has multiplied in
+        self.initialised: set[str] | None = set()  # by a fallback; None once that was warned of
 
-    def declares_untied(self) -> bool:
-        """Whether the model's config says that its head is not tied to its embedding."""
-        return False
+    @cached_property
+    def scale_names(self) -> ScaleNames:
+        return ScaleNames(self.names)
+
+    @cached_property
+    def quantised_names(self) -> dict[str, str]:
+        """Each weight that is stored only in a quantised form, and the name of that."""
+        pairs = self.scale_names.stand_ins.items()
+        return {weight: name for weight, name in pairs if self.info(name).dtype not in WIDE_DTYPES}
+
+    def config(self, name: str = "config.json") -> dict[str, object]:
+        """A JSON file that lies beside the weights, or nothing."""
+        return {}
 
     @abstractmethod
     def info(self, name: str) -> TensorInfo: ...
@@ -103,32 +126,56 @@ class BackendFile(WeightFile):
             value = self._backend[name]
         if isinstance(value, np.ndarray):
             value = from_array(value)
+        if isinstance(value, Unreadable):
+            raise WeightsError(
+                f"{self.label}: {name} is a {value.kind}, which can't be read without letting the "
+                "file run code. If you trust it, load it yourself and save plain tensors."
+            )
         if not isinstance(value, torch.Tensor):
             raise WeightsError(f"{self.label}: {name} is a {type(value).__name__}, not a tensor.")
-        if value.is_meta or value.is_quantized:
-            kind = "on the meta device, without values" if value.is_meta else "quantized"
-            raise WeightsError(f"{self.label}: {name} is {kind}. Expected an ordinary tensor.")
-        return value.to_dense()
+        if value.is_meta:
+            raise WeightsError(f"{self.label}: {name} is on the meta device, without values.")
+        return value.dequantize() if value.is_quantized else value.to_dense()
 
 
 class OpenFile:
-    """A file that is kept open, so that replacing its path doesn't affect the reader."""
+    """A file that is kept open, so that replacing its path doesn't affect the reader.
+
+    Windows can't replace a file that is open, so there it is opened for each use instead.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._absolute = path.absolute()
         with read_errors(path):
-            self.file = path.open("rb")
-        weakref.finalize(self, self.file.close)
-        self._stamp = self._current_stamp()
+            self._kept = path.open("rb") if CAN_REPLACE_OPEN_FILES else None
+            if self._kept:
+                weakref.finalize(self, self._kept.close)
+            self._stamp = self._current_stamp()
+
+    @contextmanager
+    def use(self) -> Iterator[BinaryIO]:
+        self.require_unchanged()
+        with read_errors(self.path):
+            if self._kept:
+                yield self._kept
+            else:
+                with self._absolute.open("rb") as file:
+                    yield file
 
     def require_unchanged(self) -> None:
         """Reading a mapping of a file that was rewritten in place can kill the process."""
-        if self._current_stamp() != self._stamp:
-            raise WeightsError(f"{self.path} was rewritten while it was open. Open it again.")
+        with read_errors(self.path):
+            if self._current_stamp() != self._stamp:
+                raise WeightsError(f"{self.path} was rewritten while it was open. Open it again.")
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.file.fileno())
-        return status.st_size, status.st_mtime_ns
+    def _current_stamp(self) -> tuple[int, int, int]:
+        status = os.fstat(self._kept.fileno()) if self._kept else self._absolute.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    @property
+    def is_kept_open(self) -> bool:
+        return self._kept is not None
 
 
 def from_array(array: np.ndarray) -> torch.Tensor:
