@@ -81,7 +81,7 @@ class SparseBatch:
     def result(self) -> Tensor:
         """float32 [size], from 0 if the side to move lost to 1 if it won. NaN if not known."""
         c, result = native.load().c, self._label(1).int() & 0xFFFF
-        return (result / c.RESULT_WIN).masked_fill(result == c.NO_RESULT, torch.nan)
+        return torch.where(result == c.NO_RESULT, torch.nan, result / c.RESULT_WIN)
 
     def output_bucket(self, buckets: int, table: Sequence[int] | None = None) -> Tensor:
         """int64 [size], for these `output_buckets` and `output_bucket_table` of a Network."""

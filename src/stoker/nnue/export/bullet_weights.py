@@ -44,8 +44,9 @@ def read_bullet_weights(
     for key, names in holds.items():
         ends = np.cumsum([math.prod(shapes[name]) for name in names])
         for name, values in zip(names, np.split(stored[key], ends[:-1]), strict=True):
-            order = "F" if name.startswith("layers.") else "C"
-            weights[name] = values.reshape(shapes[name], order=order).astype(np.float32, order="C")
+            shape, is_dense = shapes[name], name.startswith("layers.")
+            tensor = values.reshape(shape[::-1]).T if is_dense else values.reshape(shape)
+            weights[name] = tensor.astype(np.float32, order="C")
     return weights
 
 

@@ -42,7 +42,7 @@ def _read_factor(value: object) -> object:
         if not (number := Fraction(base) ** int(power or 1)):
             return 0
         factor = factor / number if operator == "/" else factor * number
-    return float(min(factor, 1 << 64))
+    return float(min(factor, Fraction(1 << 64)))
 
 
 class Entry(Section):

@@ -50,7 +50,7 @@ def quantise(
 
 
 def _round(name: str, weights: NDArray[np.floating], tensor: Entry) -> NDArray[Any]:
-    scaled = np.multiply(weights, tensor.factor, dtype=np.float64)
+    scaled: NDArray[np.float64] = np.multiply(weights, tensor.factor, dtype=np.float64)
     if tensor.is_integer:  # halves away from zero, as bullet does
         np.trunc(np.add(scaled, np.copysign(0.5, weights), out=scaled), out=scaled)
     kind = np.iinfo(tensor.dtype) if tensor.is_integer else np.finfo(tensor.dtype)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from stoker.errors import StokerError
 from stoker.messages import warn
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.model.features import BATCH_FEATURES
 from stoker.nnue.train.config import NnueConfig
 from stoker.nnue.train.load import find_weights, load_network, read_run_config
 from stoker.nnue.train.validation import read_validation
@@ -54,8 +53,7 @@ def fit_piece_squares(positions: SparseBatch, scores: Values) -> Values:
     """
     side, rows = 6 * 64, torch.arange(positions.size)[:, None]
     counts = torch.zeros(positions.size, side + 1)  # the last is for padding and opposing pieces
-    for sign, indices in ((1, positions.stm), (-1, positions.nstm)):
-        pieces = BATCH_FEATURES.pieces(indices)
+    for sign, pieces in ((1, positions.stm), (-1, positions.nstm)):
         own = torch.where((pieces >= 0) & (pieces < side), pieces, side).long()
         counts[rows, own] += sign
     counts[:, side] = 1  # and is then the intercept: the value of having the move
