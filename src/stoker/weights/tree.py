@@ -20,6 +20,7 @@ from stoker.weights.files.header import TensorInfo, format_of, read_errors, read
 from stoker.weights.files.locate import (
     HubFolder,
     Location,
+    WeightPaths,
     local_components,
     local_path,
     locate,
@@ -55,7 +56,10 @@ def describe(
 ) -> str:
     """One tree, or one for each component of a diffusers pipeline."""
     if remote := HubFolder.named(location, revision, subfolder):
-        paths = [] if remote.file else remote.list_files()
+        try:
+            paths = [] if remote.file else remote.list_files()
+        except WeightsError:  # some mirrors serve files but no listings; if not, this explains
+            return _draw(*_list_located(locate(location, revision, subfolder, variant)))
         components = subfolders_with_weights(paths) if PIPELINE_INDEX in paths else {}
         parts = _variant_of_each(components, variant).items()
         listings = [_list_remote(remote.subfolder(name), own) for name, own in parts]
@@ -63,10 +67,10 @@ def describe(
     elif isinstance(location, str | os.PathLike):
         path = local_path(location, subfolder)
         parts = _variant_of_each(local_components(path), variant).items()
-        listings = [_list_local(path / name, None, own) for name, own in parts]
-        listings = listings or [_list_local(path, None, variant)]
+        listings = [_list_located(locate(path / name, variant=own)) for name, own in parts]
+        listings = listings or [_list_located(locate(path, variant=variant))]
     else:
-        listings = [_list_local(location, subfolder, variant)]
+        listings = [_list_located(locate(location, None, subfolder, variant))]
     return "\n\n".join(_draw(*listing) for listing in listings)
 
 
@@ -78,8 +82,7 @@ def _variant_of_each(
     return {name: variant if has[name] or not any(has.values()) else None for name in components}
 
 
-def _list_local(location: Location, subfolder: str | None, variant: str | None) -> _Listing:
-    files = locate(location, None, subfolder, variant)
+def _list_located(files: WeightPaths) -> _Listing:
     listed = {path: _list_tensors(path) for path in files.paths}
     tensors = {name: listed[path][name] for name, path in files.route(listed).items()}
     return _Listing(files.label, tensors, len(files.paths))

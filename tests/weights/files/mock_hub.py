@@ -8,9 +8,15 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api, hf_hub_url, utils
 
 MODEL = "some/model"
+
+
+def set_offline(offline):
+    """Within `serving`, which restores it. Older clients read it when they make a session."""
+    constants.HF_HUB_OFFLINE = offline
+    getattr(utils, "reset_sessions", lambda: None)()
 
 
 class Hub:
@@ -19,6 +25,7 @@ class Hub:
     def __init__(self):
         self.commits, self.downloads = {}, []
         self.after_download = lambda: None
+        self.lists_files = True
 
     def push(self, files):
         self.commits[f"{len(self.commits):040x}"] = files
@@ -36,7 +43,7 @@ class Hub:
         if commit not in self.commits:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         files, headers = self.commits[commit], {"X-Repo-Commit": commit}
-        if action == "tree":
+        if action == "tree" and self.lists_files:
             entries = [{"type": "file", "path": each, "size": 1, "oid": "0"} for each in files]
             return 200, headers, json.dumps(entries).encode()
         if name not in files:
@@ -74,13 +81,17 @@ def serving(cache, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in constants, file_download:  # older clients keep a copy
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+        assert hf_hub_url(MODEL, "file").startswith(endpoint)
+        set_offline(False)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield hub
         finally:
+            set_offline(False)
             server.shutdown()

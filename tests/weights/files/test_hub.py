@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from huggingface_hub import constants
 from safetensors.torch import load_file, save
 
 from stoker.cli import main
@@ -37,9 +36,9 @@ def as_diffusers_loads(variant):
 
 
 @pytest.mark.parametrize("variant", [None, "fp16"])
-def test_only_the_part_is_downloaded_and_then_it_opens_offline(hub, monkeypatch, variant):
+def test_only_the_part_is_downloaded_and_then_it_opens_offline(hub, variant):
     for offline in False, True:
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        mock_hub.set_offline(offline)
         for source, subfolder in (MODEL, "unet"), (f"{MODEL}/unet", None):
             vb = VarBuilder.open(source, subfolder=subfolder, variant=variant)
             assert contents(vb) == as_diffusers_loads(variant)
@@ -52,9 +51,9 @@ def test_one_file_of_a_repository_opens_by_its_path(hub):
     assert contents(VarBuilder.open(f"{MODEL}/{UNET}.safetensors")) == as_diffusers_loads(None)
 
 
-def test_offline_another_variant_is_not_taken_in_silence(hub, monkeypatch):
+def test_offline_another_variant_is_not_taken_in_silence(hub):
     VarBuilder.open(f"{MODEL}/unet", variant="fp16")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    mock_hub.set_offline(True)
     with pytest.raises(WeightsError, match="the cache has only the variant fp16"):
         VarBuilder.open(f"{MODEL}/unet")
     for options in {"subfolder": "unet", "variant": "bf16"}, {"subfolder": "vae"}:
@@ -109,3 +108,9 @@ def test_a_pipeline_is_listed_by_component_without_its_weights(hub):
     assert second.startswith(f"{MODEL}/unet: {len(as_diffusers_loads('fp16'))} tensors")
     assert second.endswith("in 2 files")
     assert hub.downloads == [f"{UNET}.safetensors.index.fp16.json"]
+
+
+def test_a_model_is_listed_from_a_mirror_that_lists_no_files(hub):
+    hub.push({"model.safetensors": save({"w": torch.ones(3)})})
+    hub.lists_files = False
+    assert CliRunner().invoke(main, ["weights", MODEL]).stdout.startswith(f"{MODEL}: 1 tensor")
