@@ -84,11 +84,13 @@ typedef struct {
 
 // Step one vector of weights, and return its new moments.
 INLINE Moments advance(StokerAdamwCoefficients c, float *weights, Floats g, Floats m, Floats v) {
+    const Floats nan_or_zero = g - g; // NaN where the gradient is not finite
     g = (Floats)((Ints)g & (absolute(g) < GRADIENT_LIMIT));
     m = multiply_add(broadcast(c.beta1), m, c.m_gain * g);
     v = multiply_add(broadcast(c.beta2), v, c.v_gain * g * g);
     const Floats r = square_root(v);
-    store(weights, multiply_add(broadcast(-c.step_size), m / (r + c.eps), c.decay * load(weights)));
+    const Floats decayed = c.decay * (load(weights) - nan_or_zero);
+    store(weights, multiply_add(broadcast(-c.step_size), m / (r + c.eps), decayed));
     return (Moments){m, v, r};
 }
 

@@ -52,7 +52,8 @@ def test_c_agrees_with_the_reference(isa, dtype):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_c_reads_and_writes_every_16bit_number(isa, dtype, monkeypatch):
     numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    still = step_with(AdamW8bit([numbers.clone()], lr=0, state_bits=32), numbers)
+    finite = numbers.where(numbers.isfinite(), 0)
+    still = step_with(AdamW8bit([numbers.clone()], lr=0, state_bits=32), finite)
     torch.testing.assert_close(parameters_of(still)[0], numbers, rtol=0, atol=0, equal_nan=True)
     usable = numbers.float().where(numbers.float().abs() < 2.0**63, 0)
     assert torch.equal(moment(still, "exp_avg"), usable * 0.1)
@@ -126,13 +127,34 @@ def test_temporary_memory_does_not_grow_with_the_tensor(each_path, strided, monk
 
 
 @pytest.mark.parametrize("state_bits", [8, 32])
-def test_a_gradient_that_is_not_finite_counts_as_zero(each_path, state_bits):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_gradient_that_is_not_finite_spoils_its_own_weight_as_in_torch(
+    each_path, state_bits, dtype
+):
+    def stepped(kind, values, **options):
+        weights = torch.ones(5000, dtype=dtype, requires_grad=True)
+        optimizer = kind([weights], lr=0.1, **options)
+        weights.grad = torch.ones_like(weights)
+        weights.grad[[0, 300, 4999]] = torch.tensor(values, dtype=dtype)
+        optimizer.step()
+        weights.grad = torch.ones_like(weights)
+        optimizer.step()
+        return weights.detach()
+
+    bad = [torch.nan, torch.inf, -torch.inf]
+    spoiled = stepped(torch.optim.AdamW, bad).isnan()
+    assert spoiled.sum() == 3
+    expected = stepped(AdamW8bit, [0, 0, 0], state_bits=state_bits).masked_fill(spoiled, torch.nan)
+    found = stepped(AdamW8bit, bad, state_bits=state_bits)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("state_bits", [8, 32])
+def test_a_gradient_too_large_to_square_counts_as_zero(each_path, state_bits):
     results = []
-    for values in ([torch.nan, torch.inf, -torch.inf, 3e38], [0.0] * 4):
+    for value in (3e38, 0.0):
         optimizer = train(AdamW8bit(parameters([(5000,)]), state_bits=state_bits), 2)
-        gradient = torch.ones(5000).index_put(
-            [torch.tensor([0, 300, 301, 4999])], torch.tensor(values)
-        )
+        gradient = torch.ones(5000).index_fill(0, torch.tensor([301]), value)
         results.append(snapshot(train(step_with(optimizer, gradient), range(2, 4))))
     assert_identical(*results)
 

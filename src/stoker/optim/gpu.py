@@ -90,6 +90,9 @@ def _test_updates(device: torch.device) -> list[Update]:
 
 def _compare(name: str, found: Tensor, expected: Tensor) -> None:
     """Allow float noise, and the rare rounding that it changes by one code or ULP."""
+    if not torch.equal(found.isnan(), expected.isnan()):
+        raise ArithmeticError(f"{name} are NaN in other places than the reference's")
+    found, expected = found.nan_to_num(), expected.nan_to_num()
     error, size = (found.float() - expected.float()).abs(), expected.float().abs()
     noise = 1e-5 * (1 + size)
     one_ulp = torch.finfo(found.dtype).eps * size if found.is_floating_point() else 1

@@ -17,7 +17,8 @@ from stoker.optim.moments import Moments
 
 TYPE_NUMBERS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in adamw_api.h
 
-# A gradient this large has no safe square in float32. It counts as zero, as inf and NaN do.
+# A gradient this large has no safe square in float32. It counts as zero. So do inf and NaN in
+# the moments, where they would spoil a block's scale, but they make their weight NaN, as in torch.
 GRADIENT_LIMIT = 2.0**63
 
 # Noise is index*INDEX_STRIDE + step*stride, modulo 2^32, so it needs no RNG state. Each
@@ -84,13 +85,14 @@ def reference_step(updates: Sequence[Update]) -> None:
 def _step_chunk(chunk: Update) -> None:
     c = chunk.coefficients
     g = chunk.gradient.float()
+    nan_or_zero = g - g
     g = torch.where(g.abs() < GRADIENT_LIMIT, g, 0)
     m, v = moments.read(chunk.moments)
     m.mul_(c.beta1).add_(g, alpha=c.m_gain)
     v.mul_(c.beta2).addcmul_(g, g, value=c.v_gain)
 
     weights = chunk.weights.float()
-    weights.mul_(c.decay).addcdiv_(m, v.sqrt().add_(c.eps), value=-c.step_size)
+    weights.sub_(nan_or_zero).mul_(c.decay).addcdiv_(m, v.sqrt().add_(c.eps), value=-c.step_size)
     if dropped := DROPPED_BITS.get(chunk.weights.dtype):
         # Stochastic rounding: add noise to the bits that don't fit, then drop them.
         bits = _noise(chunk, WEIGHT_STRIDE, dropped).add_(weights.view(torch.int32))

@@ -54,13 +54,14 @@ def adamw_step(
 
     g = tl.load(_pointer(record + GRADIENT, GRADIENT_TYPE, ALIGNMENT) + index, inside, 0.0)
     g = g.to(tl.float32)
+    nan_or_zero = g - g
     g = tl.where(tl.abs(g) < GRADIENT_LIMIT, g, 0.0)
     m = tl.load(c + BETA1) * m + tl.load(c + M_GAIN) * g
     v = tl.load(c + BETA2) * v + tl.load(c + V_GAIN) * g * g
     r = tl.sqrt(v)
 
     weights_at = _pointer(record + WEIGHTS, WEIGHT_TYPE, ALIGNMENT) + index
-    weights = tl.load(c + DECAY) * tl.load(weights_at, inside, 0.0).to(tl.float32)
+    weights = tl.load(c + DECAY) * (tl.load(weights_at, inside, 0.0).to(tl.float32) - nan_or_zero)
     weights -= tl.load(c + STEP_SIZE) * (m / (r + tl.load(c + EPS)))
     step = tl.load(c + STEP).to(tl.uint32, bitcast=True)
     noise = (tl.load(record + START) + index).to(tl.uint32) * INDEX_STRIDE
