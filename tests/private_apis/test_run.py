@@ -7,7 +7,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import ChainedScheduler, LinearLR, SequentialLR, StepLR
+from torch.utils.checkpoint import checkpoint
 
 from tests.run.processes import needs_fork, run_ranks
 
@@ -89,3 +90,52 @@ def test_with_an_agent_store_rank_zero_is_only_a_client(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(port))
     found, _, _ = next(dist.rendezvous("env://", 0, 1))
     assert found.check(["key"])
+
+
+def test_schedulers_is_where_a_composite_scheduler_keeps_its_parts():
+    optimizer = sgd()
+    parts = [StepLR(optimizer, 1), StepLR(optimizer, 2)]
+    for whole in (SequentialLR(optimizer, parts, [1]), ChainedScheduler(parts)):
+        assert list(whole._schedulers) == parts
+        assert whole.state_dict()["_schedulers"] == [part.state_dict() for part in parts]
+
+
+def test_initial_step_repeats_what_a_schedulers_constructor_did():
+    optimizer = sgd()
+    scheduler = LinearLR(optimizer, start_factor=0.25)
+    state = scheduler.state_dict()
+    optimizer.param_groups[0]["lr"], scheduler.last_epoch = 0.5, -1
+    scheduler._initial_step()
+    assert (optimizer.param_groups[0]["lr"], scheduler.state_dict()) == (0.125, state)
+
+
+def test_variable_is_the_leaf_of_a_node_in_the_graph():
+    leaf = torch.ones(1, requires_grad=True)
+    assert leaf.sum().grad_fn.next_functions[0][0].variable is leaf
+
+
+def test_update_count_of_a_metric_is_kept_in_a_private_attribute():
+    metric = pytest.importorskip("torchmetrics").SumMetric()
+    metric._update_count = 3
+    assert metric.update_count == 3
+
+
+def look_inside_wrappers():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    dist.init_process_group("gloo")
+    layer = torch.nn.Linear(2, 2)
+    model = torch.nn.parallel.DistributedDataParallel(layer, find_unused_parameters=True)
+    assert not model.parameters_to_ignore
+    sharded = ZeroRedundancyOptimizer(layer.parameters(), torch.optim.Adam)
+    model(torch.ones(2)).sum().backward()
+    sharded.step()
+    assert [id(p) for p in sharded.optim.state] == [id([layer.weight, layer.bias][dist.get_rank()])]
+    with pytest.raises(RuntimeError, match="mark a variable ready only once"):
+        layer.forward = lambda x: checkpoint(layer.weight.mul, x + layer.bias, use_reentrant=True)
+        model(torch.ones(2)).sum().backward()
+
+
+@needs_fork
+def test_ddps_ignored_names_and_error_and_the_inner_optimizer_of_a_sharded_one():
+    run_ranks(look_inside_wrappers, world_size=2).check()

@@ -10,7 +10,15 @@ import torch
 import stoker
 from stoker.errors import ConfigError
 from tests.run import toy
-from tests.run.scripts import Crash, crash_in, train, train_until_crash
+from tests.run.scripts import (
+    Crash,
+    crash_in,
+    opened,
+    take_steps,
+    train,
+    train_until_crash,
+    two_layers,
+)
 
 
 def log_norm(script):
@@ -92,3 +100,12 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
                 shown = [point for point in shown if point[0] < event.step]
             shown += [(event.step, v.simple_value) for v in event.summary.value if v.tag == "loss"]
     assert shown == [(row["step"], pytest.approx(row["loss"])) for row in toy.rows(tmp_path)]
+
+
+def test_a_row_begun_before_the_backward_pass_has_the_steps_own_samples(tmp_path):
+    with opened(tmp_path) as run:
+        model = run.wrap(two_layers())
+        run.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters())))
+        take_steps(run, model, optimizer, steps=3, before=lambda number: run.log(early=number))
+        assert run.metrics["samples"] == 6
+    assert [row["samples"] for row in toy.rows(tmp_path)] == [2, 4, 6]

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ExponentialLR
 
 import stoker
 from stoker.errors import StokerError, StokerWarning
@@ -18,38 +17,6 @@ X = torch.ones(3)
 def run(tmp_path):
     with stoker.Run(tmp_path, device="cpu") as run:
         yield run
-
-
-def train_tracking(run, choose):
-    model = nn.Linear(3, 1)
-    optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = ExponentialLR(optimizer, 0.9)
-    run.track(**choose({"model": model, "optimizer": optimizer, "scheduler": scheduler}))
-    for step in run.steps(run.shard([X]), steps=2):
-        for x in step:
-            run.backward(model(x).sum())
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-@pytest.mark.parametrize(
-    "forgotten", [["model"], ["optimizer"], ["scheduler"], ["model", "optimizer"]]
-)
-def test_what_was_not_tracked_is_named(run, forgotten):
-    with pytest.warns(StokerWarning, match=f"not given the {' or the '.join(forgotten)}\\."):
-        train_tracking(run, lambda parts: {n: parts[n] for n in parts if n not in forgotten})
-
-
-def test_an_object_of_ones_own_may_hold_everything(run):
-    class Trainer(dict):
-        def state_dict(self):
-            return {name: part.state_dict() for name, part in self.items()}
-
-        def load_state_dict(self, state):
-            raise AssertionError("there is no checkpoint yet")
-
-    train_tracking(run, lambda parts: {"trainer": Trainer(parts)})
-    assert toy.checkpoints(run.dir) == ["step-00000002"]
 
 
 def test_gradients_that_are_never_cleared_are_warned_of(run):

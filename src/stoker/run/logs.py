@@ -40,6 +40,15 @@ class TextLog:
         if self._is_rank_zero:
             warn(message)
 
+    def last_record(self, prefix: str) -> str | None:
+        """The last message in log.txt that starts with `prefix`, from any start of the run."""
+        found = None
+        with suppress(OSError), self._path.open(encoding="utf-8", errors="replace") as file:
+            for line in file:
+                if (message := line.split(" ", 2)[-1]).startswith(prefix):
+                    found = message.rstrip()
+        return found
+
     def record(self, message: str, *, force: bool = False) -> None:
         """Write to log.txt alone. A message that can't be written is no reason to stop a run."""
         if force or self._is_rank_zero:
@@ -67,12 +76,14 @@ class MetricsLog:
     def __init__(self) -> None:
         self.latest: Row = {}  # the last value of each metric
         self.note = ""  # for the progress bar
+        self.dropped: dict[Metric, Row] = {}  # by step: the losses that this start will repeat
         self._row: Row = {}
         self._loggers: list[Logger] = []
 
     def open(self, folder: RunFolder, step: int, tensorboard: bool) -> None:
         """Carry on after `step`."""
         self._loggers.append(jsonl := JsonlLogger(folder.metrics, step))
+        self.dropped = jsonl.dropped
         for row in jsonl.rows():
             self.latest |= row
             self._row = row
@@ -86,7 +97,7 @@ class MetricsLog:
         if not self._loggers:
             return
         new = {name: _to_metric(name, value) for name, value in metrics.items()}
-        old = self._row if self._row.get("step") == progress[0] else {}
+        old = self.row(progress[0])
         start: Row = dict(zip(PROGRESS_KEYS, progress, strict=True))
         self._row = start | old | new if overwrite else start | new | old
         self.latest |= self._row
@@ -94,6 +105,18 @@ class MetricsLog:
         self.note = "  ".join(f"{n} {v:.4g}" for n, v in losses[:3] if isinstance(v, float))
         for logger in self._loggers:
             logger.log(self._row)
+
+    def end_step(self, step: int, samples: int) -> None:
+        """Correct a row that was begun before the step's samples were counted."""
+        if self._row.get("step") == step and self._row.get("samples") != samples:
+            self._row = self._row | {"samples": samples}
+            self.latest |= self._row
+            for logger in self._loggers:
+                logger.log(self._row)
+
+    def row(self, step: int) -> Row:
+        """What has been logged for the current step."""
+        return self._row if self._row.get("step") == step else {}
 
     def flush(self) -> None:
         for logger in self._loggers:
@@ -109,6 +132,7 @@ class JsonlLogger:
 
     def __init__(self, path: Path, step: int) -> None:
         self._path = path
+        self.dropped: dict[Metric, Row] = {}  # by step: the loss and learning rate of later rows
         self._last_step: Metric = None
         self._last_line_start = self._end = 0
         with atomic_path(path) as partial, partial.open("wb") as kept:
@@ -116,6 +140,8 @@ class JsonlLogger:
                 if isinstance(row["step"], int) and row["step"] <= step:
                     self._last_step, self._last_line_start = row["step"], self._end
                     self._end += kept.write(_line(row))
+                elif isinstance(row["step"], int) and "loss" in row:
+                    self.dropped[row["step"]] = {"loss": row["loss"], "lr": row.get("lr")}
         self._file = path.open("r+b", buffering=0)
 
     def rows(self) -> Iterator[Row]:

@@ -32,7 +32,7 @@ from stoker.data.rng import derive_seed, seed_random
 from stoker.errors import CheckpointError, DataError, StokerError
 from stoker.native import gpu
 from stoker.run.batch_source import BatchSource, Microbatch
-from stoker.run.checkpoint.checkpointer import Checkpointer, Diverged
+from stoker.run.checkpoint.checkpointer import Checkpointer, Diverged, State
 from stoker.run.checkpoint.tracked import TrackedObjects
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.strategy import Strategy
@@ -40,7 +40,9 @@ from stoker.run.gradients import MeanGradient
 from stoker.run.logs import MetricsLog, TextLog
 from stoker.run.loop_checks import LoopChecks
 from stoker.run.observer import Observer
+from stoker.run.repeated_steps import RepeatedSteps
 from stoker.run.signals import STOP_SIGNALS, StopRequest
+from stoker.run.untracked import UntrackedCheck
 from stoker.terminal import Progress
 
 T = TypeVar("T")
@@ -88,11 +90,16 @@ class LoopState(Generic[T]):
     steps: int = 0
     epochs: int = 0
     mid_epoch: bool = False  # whether the current epoch has given a step
+    has_stepped: bool = False  # in this process
     _before_step: _DataState | None = None  # while a step has been read but not finished
     _at_close: _DataState | None = None  # kept because a later loop may advance the same loader
 
     def __post_init__(self) -> None:
         self.batches_per_step = self.asked_batches_per_step or self.source.default_batches_per_step
+
+    @property
+    def length(self) -> list[float]:
+        return [float(self.max_epochs), float(self.max_steps)]
 
     def total_steps(self) -> int | None:
         batches = self.source.batches_per_epoch()
@@ -135,6 +142,7 @@ class LoopState(Generic[T]):
         return {
             "steps": self.steps + with_current_step,
             "epochs": self.epochs,
+            "length": self.length,
             "mid_epoch": data.mid_epoch,
             "batches_per_step": self.batches_per_step,
             "position": data.loader,
@@ -154,6 +162,7 @@ class _StepState(Generic[T]):
     number: int
     unread: Iterator[Microbatch[T]]
     microbatches: list[Microbatch[T]] = field(default_factory=list)  # read so far
+    is_first: bool = False  # of its loop, in this process
     passes: int = 0  # how often the user has begun `for batch in step`
     gradient: MeanGradient | None = None  # of the current pass
     index: int | None = None  # of the microbatch that `backward` applies to
@@ -190,6 +199,8 @@ class TrainingLoop:
         self._finite_until = self.first_step  # every loss up to this step was checked
         self._learning_rate: float | torch.Tensor | None = None  # of the last step
         self._checks = LoopChecks(self.strategy, self.tracked, self.text_log)
+        self._untracked = UntrackedCheck(self.tracked, self.text_log)
+        self._repeated = RepeatedSteps(self.metrics, self.text_log, self.first_step, self.device)
         self._stop = StopRequest(announce=self.group.rank == 0)
 
     @property
@@ -202,9 +213,9 @@ class TrainingLoop:
         self._begin_loop(loop)
         try:
             if not self.checkpointer.replay.skips_loop:
-                with self._stop, self._progress_bar(loop, unit) as bar:
+                with self._stop, self._untracked, self._progress_bar(loop, unit) as bar:
                     for microbatches in loop.remaining_steps():
-                        step = self._begin_step(microbatches)
+                        step = self._begin_step(loop, microbatches)
                         step.wants_save = self.observer.begin_step(self, loop)
                         try:
                             yield Step(step.number, loop.epochs, partial(self._batches, loop, step))
@@ -226,7 +237,7 @@ class TrainingLoop:
         if self._loops:
             self._loops[-1].close()  # it may have been left by a break
         self._loops.append(loop)
-        if (saved := self.checkpointer.begin_loop()) is None:
+        if (saved := self.checkpointer.begin_loop(loop.length)) is None:
             return
         try:
             loop.load_state_dict(saved)
@@ -239,10 +250,15 @@ class TrainingLoop:
                 "change it, use another folder."
             )
 
-    def _begin_step(self, microbatches: Iterator[Microbatch[T]]) -> _StepState[T]:
+    def _begin_step(
+        self, loop: LoopState[T], microbatches: Iterator[Microbatch[T]]
+    ) -> _StepState[T]:
         if self.counters.step == self.first_step > 0:
             self.text_log.say(f"Resuming from step {self.first_step:,}.")
         self._step = step = _StepState(self.counters.step + 1, microbatches)
+        if not loop.has_stepped:
+            loop.has_stepped = step.is_first = True
+            self._repeated.begin_loop(self.settings, self.group, self.tracked, loop.length)
         self._reseed(step.number)
         return step
 
@@ -299,7 +315,10 @@ class TrainingLoop:
             self.observer.loss(loss, samples)
         elif microbatch.is_last:
             self.strategy.prepare_empty_backward()
-        with torch.autocast(self.device.type, enabled=False) if bf16 else nullcontext():
+        if step.is_first:
+            self._untracked.add_parameters_of(loss)
+        no_autocast = torch.autocast(self.device.type, enabled=False) if bf16 else nullcontext()
+        with no_autocast, self.strategy.backward(sync=microbatch.is_last):
             step.gradient.add(scaled_loss, samples, step.index, microbatch.is_last)
         self._count_samples(step, step.gradient)
         if step.samples:
@@ -320,6 +339,7 @@ class TrainingLoop:
         if step.is_consumed:
             loop.count_step()
             self.counters.step += 1
+            self.metrics.end_step(step.number, round(self.counters.samples))
             self.checkpointer.end_resume()
 
     def _log_save_or_stop(
@@ -332,14 +352,18 @@ class TrainingLoop:
                 self.text_log.record(str(choice))
         if self.observer.end_step():
             self._stop.signal = signal.SIGTERM
+        self._untracked.after_step(is_first=step.is_first)
         minutes = self.settings.checkpoint_minutes or math.inf
         is_overdue = time.monotonic() - self.checkpointer.saved_at >= 60 * minutes
         wants_save, stop_signal = self._vote(SyncPoint.STEP_END, step.wants_save or is_overdue)
         self.strategy.sync_buffers()
         if step.number % self.settings.log_every == 0:
             self._log_mean_loss(SyncPoint.STEP_END)
+        self._repeated.compare(step.number)
         if wants_save or stop_signal or (checkpoint_every and step.number % checkpoint_every == 0):
             self._save()
+        elif step.is_first:
+            self.checkpointer.try_save(*self._state())
         self._exit_on(stop_signal)
 
     def _end_loop(self) -> None:
@@ -368,12 +392,16 @@ class TrainingLoop:
     def _save(self, *, with_current_step: bool = False) -> Path:
         self.metrics.flush()
         self._reduce_loss(SyncPoint.SAVE)
+        return self.checkpointer.save(*self._state(with_current_step))
+
+    def _state(self, with_current_step: bool = False) -> tuple[State, list[State], object]:
+        """The counters, the state of each loop, and the current loader."""
         step = self.counters.step + with_current_step
         counters = asdict(replace(self.counters, step=step, seconds=self._seconds()))
-        loops = [loop.state_dict() for loop in self._loops[:-1]]
+        loops: list[State] = [loop.state_dict() for loop in self._loops[:-1]]
         loops += [loop.state_dict(with_current_step=with_current_step) for loop in self._loops[-1:]]
         loader = self._loops[-1].source.loader if self._loops else None
-        return self.checkpointer.save(counters, loops, loader)
+        return counters, loops, loader
 
     def _vote(self, point: SyncPoint, wants_save: bool) -> tuple[bool, int | None]:
         """Whether any rank wants to save, and any rank's stop signal. Their clocks differ."""

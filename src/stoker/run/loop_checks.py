@@ -4,14 +4,11 @@ The costly checks run once, in a process's first steps.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.data import ShardedLoader
 from stoker.run.checkpoint.tracked import TrackedObjects
@@ -68,11 +65,6 @@ class LoopChecks:
                 "A step went by without run.backward. Call it instead of loss.backward(), which "
                 "adds up a step's batches rather than averaging them, and gives fillers weight."
             )
-        if missing := list(self._untracked()):
-            self._warn(
-                f"run.track was not given {' or '.join(missing)}. What it isn't given is in no "
-                "checkpoint, and starts anew when the run resumes."
-            )
 
     def _compare_modes(self) -> None:
         for model in self._strategy.models:
@@ -83,20 +75,6 @@ class LoopChecks:
                     f"{type(model).__name__} began this loop in {first} mode and is now in {now} "
                     "mode, which no checkpoint holds. Call model.train() at the top of each step."
                 )
-
-    def _untracked(self) -> Iterator[str]:
-        objects = [each.obj for each in self._tracked.values()]
-        known = nn.Module | Optimizer | LRScheduler
-        if any(hasattr(obj, "state_dict") and not isinstance(obj, known) for obj in objects):
-            return  # an object of the user's own may hold any of them
-        if not self._tracked.modules and not any(map(torch.is_tensor, objects)):
-            yield "the model"
-        if not self._tracked.optimizers:
-            yield "the optimizer"
-        # torch's schedulers set this attribute on their optimizer's `step`.
-        scheduled = (hasattr(o.step, "_wrapped_by_lr_sched") for o in self._tracked.optimizers)
-        if any(scheduled) and not any(isinstance(obj, LRScheduler) for obj in objects):
-            yield "the scheduler"
 
 
 def _has_gradient(parameter: torch.Tensor) -> bool:

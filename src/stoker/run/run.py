@@ -113,7 +113,9 @@ class Run:
         self._strategy = strategy = choose_strategy(group, device)
         tracked = TrackedObjects(strategy, device)
         store = RankZeroStore(folder, settings.keep, group, log.warn)
-        self._checkpointer = checkpointer = Checkpointer(store, tracked, group, log, self.seed)
+        self._checkpointer = checkpointer = Checkpointer(
+            store, tracked, group, strategy, log, self.seed
+        )
         self._loop = TrainingLoop(
             settings, self.seed, device, group, strategy, tracked, checkpointer, log, self._metrics
         )

@@ -12,24 +12,15 @@ from torch.utils.data import DataLoader
 import stoker
 from stoker.errors import CheckpointError, StokerWarning
 from tests.run import toy
-from tests.run.scripts import Crash, Script, assert_same_bits, crash_in, train, train_until_crash
-
-
-def opened(folder, **settings):
-    return stoker.Run(folder, device="cpu", **{"checkpoint_every": 1} | settings)
-
-
-def assert_resumes_exactly(script, folder, crashes):
-    """`script(run, after)` returns a model. Crash it in each of these steps, and then finish it."""
-    with opened(folder / "whole") as run:
-        expected = script(run, lambda _: None)
-    for number in crashes:
-        with pytest.raises(Crash), opened(folder / "broken") as run:
-            script(run, crash_in(number))
-    for _ in ("to finish", "when finished"):
-        with opened(folder / "broken") as run:
-            assert_same_bits(script(run, lambda _: None), expected)
-    assert toy.rows(folder / "broken") == toy.rows(folder / "whole")
+from tests.run.scripts import (
+    Crash,
+    Script,
+    assert_resumes_exactly,
+    assert_same_bits,
+    opened,
+    train,
+    train_until_crash,
+)
 
 
 def test_a_crash_in_any_step_changes_nothing(tmp_path):

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import stoker
 from stoker.errors import CheckpointError, SetupError, StokerError, StokerWarning
 from tests.run import toy
 from tests.run.processes import needs_fork, run_ranks
-from tests.run.scripts import Script, assert_same_bits, train, train_until_crash
+from tests.run.scripts import Script, assert_same_bits, opened, train, train_until_crash
 
+FIRST = "step-00000002"
 FILES = ["manifest.json", "state.json", "tensors.safetensors"]
 
 
@@ -77,14 +79,14 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_left_as_it_is(tmp_path):
 
 def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
     train(tmp_path, steps=4)
-    (tmp_path / "checkpoints/step-00000004/manifest.json").write_text('{"version": 2}')
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    (tmp_path / "checkpoints/step-00000004/manifest.json").write_text('{"version": 3}')
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         train(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:A step went by without")
 def test_a_version_1_checkpoint_resumes(tmp_path):
-    shutil.copytree(Path(__file__).with_name("fixtures"), tmp_path / "checkpoints")
+    shutil.copytree(Path(__file__).with_name("fixtures") / FIRST, tmp_path / "checkpoints" / FIRST)
     with stoker.Run(tmp_path, device="cpu") as run:
         model, extra = torch.nn.Linear(2, 1), {}
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
@@ -150,3 +152,50 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_state(tmp_path, whole,
     with pytest.raises(StokerError, match=f"{message}.*last good checkpoint is .*step-00000003"):
         train(tmp_path, spoil, keep=1)
     assert_same_bits(train(tmp_path).model, whole)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("holder", [nn.ParameterDict, dict])
+def test_no_trained_weight_that_is_not_finite_is_saved(tmp_path, holder, value):
+    weight, mask = nn.Parameter(torch.zeros(2)), torch.tensor([0, value])
+    with pytest.raises(StokerError, match=r"held.*w.* is not finite"), opened(tmp_path) as run:
+        run.track(held=holder({"w": weight}), mask=mask)
+        run.save()
+        weight.data[0] = value
+        run.save()
+    assert toy.checkpoints(tmp_path) == ["step-00000000"]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, stoker.AdamW8bit])
+def test_a_finite_loss_with_nan_gradients_stops_the_run(tmp_path, kind):
+    with (
+        pytest.raises(StokerError, match="step 4 is not finite"),
+        opened(tmp_path, checkpoint_every=None) as run,
+    ):
+        model = nn.Linear(128, 64)
+        run.track(model=model, optimizer=(optimizer := kind(model.parameters())))
+        for step in run.steps(run.shard([torch.ones(128)]), steps=9):
+            for x in step:  # the root of zero has no finite slope
+                run.backward((model(x).abs() * (step.number < 3)).sqrt().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+class Wrapper(torch.Tensor):
+    """Holds no numbers of its own, like the state of torchao's optimizers."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return args[0]
+
+
+@pytest.mark.parametrize("value", [Wrapper._make_wrapper_subclass(Wrapper, [2]), object()])
+def test_state_that_cannot_be_saved_is_refused_in_the_first_step(tmp_path, value):
+    def add_state(script):
+        script.optimizer.state[script.model.head.bias]["extra"] = value
+        steps.append(script.run.step + 1)
+
+    steps = []
+    with pytest.raises(CheckpointError, match="optimizer/state/1/extra: can't save"):
+        train(tmp_path, add_state, checkpoint_every=1000)
+    assert steps == [1]

@@ -7,6 +7,8 @@ A resume runs the user's script from its first line:
 3. `run.steps(loader)` loads the state of the loop, of its loader, and of the side loaders (the
    others from `run.shard`). If the script has changed a tracked object since (2), say by loading
    pretrained weights, that object is set back. An optimizer is not, before a script's first loop.
+   What the script may still have been setting up comes back only now: `requires_grad`, parameter
+   groups that the run changed, and the learning rates of a changed schedule.
 4. After the first step, the checkpoint is dropped from memory.
 
 In a script with several loops, the objects are set back at the `run.steps` or the `run.save` that
@@ -23,14 +25,20 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.data import ShardedLoader
 from stoker.errors import CheckpointError, StokerError
+from stoker.run.checkpoint.ranks import RankComparison, own_entry
 from stoker.run.checkpoint.replay import Replay, ScriptPoint, SideLoaders
+from stoker.run.checkpoint.schedules import restore_schedules
 from stoker.run.checkpoint.serialize import Packer, same_state, unpack
 from stoker.run.checkpoint.store import Checkpoint, CheckpointStore, Snapshot
-from stoker.run.checkpoint.tracked import TrackedObject, TrackedObjects
+from stoker.run.checkpoint.tracked import TrackedObject, TrackedObjects, find_diverged_weight
+from stoker.run.checkpoint.trainable import RequiresGrad
 from stoker.run.distributed.group import Group, SyncPoint
+from stoker.run.distributed.strategy import Strategy
 from stoker.run.logs import TextLog
 
 State = Mapping[str, Any]
+
+_LOADERS = "side loaders"  # beside the names of tracked objects, which are keywords
 
 
 class Diverged(StokerError):
@@ -39,10 +47,19 @@ class Diverged(StokerError):
 
 class Checkpointer:
     def __init__(
-        self, store: CheckpointStore, tracked: TrackedObjects, group: Group, log: TextLog, seed: int
+        self,
+        store: CheckpointStore,
+        tracked: TrackedObjects,
+        group: Group,
+        strategy: Strategy,
+        log: TextLog,
+        seed: int,
     ) -> None:
         self._store, self._tracked, self._group, self._log = store, tracked, group, log
-        self._seed, self._side_loaders = seed, SideLoaders()
+        self._strategy, self._seed = strategy, seed
+        self._side_loaders, self._requires_grad = SideLoaders(), RequiresGrad()
+        self._said: set[str] = set()
+        self._restored: set[str] = set()  # the names whose state has found its object
         self._resumed = store.load_newest()  # None in a new run, and after the first step
         state = self._resumed.state if self._resumed else {}
         self.newest = self._resumed.path if self._resumed else None
@@ -59,54 +76,88 @@ class Checkpointer:
 
     def save(self, counters: State, loops: Sequence[State], current_loader: object) -> Path:
         """Every rank calls this, with the state of each loop that has begun."""
-        loops_by_rank = self._group.all_gather(SyncPoint.SAVE, loops)
-
-        def snapshot() -> Snapshot:
-            if weight := self._tracked.find_diverged_weight():
-                raise Diverged(f"After step {counters['step']:,}, {weight} is not finite.")
-            packer = Packer()  # turns states into JSON, and collects their tensors
-            by_loop = zip(*loops_by_rank, strict=True)
-            side_loaders = self._side_loaders.state_dict(without=current_loader)
-            state = {
-                "seed": self._seed,
-                "progress": counters,
-                "saves_after_loop": self.replay.point.saves,
-                "loops": [packer.pack(_one_if_equal(by_rank), "data") for by_rank in by_loop],
-                "loaders": packer.pack(side_loaders, "loaders"),
-                "tracked": {name: each.pack(packer) for name, each in self._tracked.items()},
-            }
-            return Snapshot(state, packer.tensors)
-
+        snapshot = self._snapshot(counters, loops, current_loader)
         self.newest = self._store.save(counters["step"], snapshot)
         self.saved_step, self.saved_at = counters["step"], time.monotonic()
         self._log.record(f"Saved {self.newest.name}.")
         return self.newest
 
+    def try_save(self, counters: State, loops: Sequence[State], current_loader: object) -> None:
+        """All of a save but the writing, so that what would keep one from being taken fails now."""
+        if not any(each.is_meta for each in self._tracked.parameters()):  # else it is a dry run
+            self._snapshot(counters, loops, current_loader)
+
+    def _snapshot(
+        self, counters: State, loops: Sequence[State], current_loader: object
+    ) -> Snapshot:
+        by_loop = zip(*self._group.all_gather(SyncPoint.SAVE, loops), strict=True)
+        named = self._tracked.named_tensors()
+        parameters = self._tracked.with_optimized(named)
+        if weight := find_diverged_weight(parameters):
+            raise Diverged(f"After step {counters['step']:,}, {weight} is not finite.")
+        packer = Packer()  # turns states into JSON, and collects their tensors
+        packed_loops = [packer.pack(_one_if_equal(by_rank), "data") for by_rank in by_loop]
+        side_loaders = packer.pack(self._side_loaders.state_dict(without=current_loader), "loaders")
+        entries = {name: each.pack(packer, named) for name, each in self._tracked.items()}
+        entries[_LOADERS], tensors = {"state": side_loaders}, packer.tensors
+        if self._group.world_size > 1:
+            ranks = RankComparison(self._group, self._strategy, tensors)
+            ranks.require_equal_replicas(counters["step"])
+            tensors = ranks.join(
+                entries, [n for n, each in self._tracked.items() if each.is_sharded]
+            )
+        loaders = entries.pop(_LOADERS)
+        for name in (name for name in entries if not entries[name].get("any_world_size", True)):
+            self._say_once(
+                f"{name} differs between the ranks, so each rank's is saved, and the run will "
+                f"resume only on {self._group.world_size} processes."
+            )
+        state = {
+            "seed": self._seed,
+            "progress": counters,
+            "saves_after_loop": self.replay.point.saves,
+            "loops": packed_loops,
+            "loaders": loaders["state"],
+            "loaders_of_other_ranks": [each["state"] for each in loaders.get("other_ranks", ())],
+            "requires_grad": self._requires_grad.changes(parameters),
+            "tracked": entries,
+        }
+        return Snapshot(state, tensors)
+
     def track(self, name: str, obj: object) -> None:
         tracked = self._tracked.add(name, obj, loops_before=self.replay.point.loops)
-        for change in self._restore(tracked):
-            self._log.say(f"Changed {change}")
-        if isinstance(obj, LRScheduler):  # its constructor may have reset the learning rate
+        is_restored = self._restore(tracked, is_final=not self.replay.is_before_checkpoint)
+        if isinstance(obj, LRScheduler):
             for other in self._tracked.values():
-                if other.obj is getattr(obj, "optimizer", None):
-                    self._restore(other)
+                if isinstance(other.obj, Optimizer) and other.obj is getattr(
+                    obj, "optimizer", None
+                ):
+                    other.add_scheduler(obj)
+                    if is_restored:  # the scheduler's constructor may have reset the learning rate
+                        self._restore(other, is_final=not self.replay.is_before_checkpoint)
 
     def track_side_loader(self, loader: ShardedLoader[Any]) -> None:
         self._side_loaders.add(loader, self.replay.point.loops)
 
-    def begin_loop(self) -> State | None:
+    def begin_loop(self, length: object) -> State | None:
         """Return this rank's saved state of the loop that is beginning, if it has one."""
         index = self.replay.point.loops
         self.replay.count_loop()
+        self._requires_grad.begin_loop(self._parameters().values())
+        for tracked in self._tracked.values():
+            if tracked.container:
+                tracked.container.begin_loop()
         if (checkpoint := self._resumed) is None:
             return None
         loops = checkpoint.state["loops"]
         if index == len(loops) - 1:
             self._check_names(checkpoint, index)
+        own = self._own_state(loops[index], checkpoint) if index < len(loops) else None
         if self.replay.is_at_checkpoint:
+            has_new_length = own is not None and own.get("length") != length
             # A learning rate that a script sets by hand before its first loop takes precedence.
-            self._undo_changes(checkpoint, optimizers=index > 0)
-        return self._own_state(loops[index], checkpoint) if index < len(loops) else None
+            self._undo_changes(checkpoint, optimizers=index > 0, has_new_length=has_new_length)
+        return own
 
     def replay_save(self) -> bool:
         """Follow a call of `Run.save` outside a loop. Return True if an earlier start made it."""
@@ -117,24 +168,60 @@ class Checkpointer:
 
     def end_resume(self) -> None:
         """A step has gone past the checkpoint, so nothing more is restored from it."""
+        saved = self._resumed.state["tracked"] if self._resumed else {}
+        if lost := [name for name in saved if name not in self._restored]:
+            self._log.warn(
+                f"{self.newest} holds {', '.join(lost)}, tracked in a step that this start did not "
+                "repeat, and so not restored. Make and track it before run.steps."
+            )
         self._resumed = None
         self.replay.end()
 
-    def _restore(self, tracked: TrackedObject) -> list[str]:
-        """The one place where a tracked object is loaded. Returns its changed hyperparameters."""
-        saved = self._resumed and self._resumed.state["tracked"].get(tracked.name)
-        # A name may pass to a new object between two loops. The state is then the later object's.
-        if self._resumed and saved and saved["loops_before"] <= tracked.loops_before:
-            return tracked.load(self._resumed)
-        return []
+    def _restore(self, tracked: TrackedObject, *, is_final: bool) -> bool:
+        """The one place where a tracked object is loaded. Returns whether it was.
 
-    def _undo_changes(self, checkpoint: Checkpoint, *, optimizers: bool) -> None:
+        Until `is_final`, the script may yet add parameter groups of its own.
+        """
+        name = tracked.name
+        if not self._resumed or not (saved := self._resumed.state["tracked"].get(name)):
+            return False
+        # A name may pass to a new object in a later loop. The state is only for one of them.
+        is_successor = saved["loops_before"] < tracked.loops_before and name in self._restored
+        if is_successor or saved["loops_before"] > tracked.loops_before:
+            return False
+        entry = own_entry(saved, self._group, f"{self._resumed.path}: {name}")
+        if "groups" in entry and not is_final:
+            return False
+        tracked.load(self._resumed, entry, self._tracked.named_tensors)
+        self._restored.add(name)
+        for change in tracked.changes:
+            self._say_once(f"Changed {change}")
+        return True
+
+    def _undo_changes(
+        self, checkpoint: Checkpoint, *, optimizers: bool, has_new_length: bool = False
+    ) -> None:
         """Undo what the script has done so far, since the checkpoint includes those effects."""
-        for tracked in self._tracked.values():
-            if optimizers or not isinstance(tracked.obj, Optimizer):
-                self._restore(tracked)
-        saved = checkpoint.state.get("loaders", {})
+        # Optimizers come last, as their groups may have parameters that a tracked dict regains.
+        for each in sorted(self._tracked.values(), key=lambda t: isinstance(t.obj, Optimizer)):
+            if optimizers or not (isinstance(each.obj, Optimizer) and each.entry):
+                self._restore(each, is_final=True)
+        for warning in restore_schedules(self._tracked, checkpoint, has_new_length=has_new_length):
+            self._log.warn(warning)
+        state = checkpoint.state
+        if "requires_grad" in state:
+            self._requires_grad.restore(self._parameters(), state["requires_grad"])
+        by_rank = [state.get("loaders", {}), *state.get("loaders_of_other_ranks", ())]
+        saved = by_rank[self._group.rank if len(by_rank) == self._group.world_size else 0]
         self._side_loaders.load_state_dict(unpack(saved, checkpoint.tensors, self._tracked.device))
+
+    def _parameters(self) -> dict[str, Any]:
+        return self._tracked.with_optimized(self._tracked.named_tensors())
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._log.say(message)
 
     def _check_names(self, checkpoint: Checkpoint, loop_index: int) -> None:
         saved = checkpoint.state["tracked"]

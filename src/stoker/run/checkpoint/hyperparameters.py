@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 _NOT_HYPERPARAMETERS = ("params", "param_names", "_last_lr")
+# OneCycleLR keeps its settings in the optimizer's groups.
+_ONE_CYCLE_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 
 
 def hyperparameters_of(obj: object) -> Any:
@@ -27,10 +29,30 @@ def hyperparameters_of(obj: object) -> Any:
     return None
 
 
+def add_scheduler_settings(hyperparameters: Any, scheduler: LRScheduler) -> Any:
+    """An optimizer's hyperparameters, with those that a scheduler made later has put there."""
+    if not _has_one_cycle(scheduler):
+        return hyperparameters
+    pairs = zip(scheduler.optimizer.param_groups, hyperparameters["param_groups"], strict=False)
+    groups = [{k: _copy(now[k]) for k in _ONE_CYCLE_KEYS if k in now} | own for now, own in pairs]
+    return {"param_groups": groups}
+
+
+def without_rates(hyperparameters: Any) -> Any:
+    """Without `_last_lr`, which depends on whether the optimizer had been restored."""
+    if isinstance(hyperparameters, dict):
+        return {k: without_rates(v) for k, v in hyperparameters.items() if k != "_last_lr"}
+    if isinstance(hyperparameters, list):
+        return [without_rates(item) for item in hyperparameters]
+    return hyperparameters
+
+
 def apply_changes(state: Any, old: Any, new: Any, path: str, changes: list[str]) -> Any:
     """`state` with each value that differs between `old` and `new`. `changes` gains a line each."""
-    if all(isinstance(part, dict) for part in (state, old, new)) and old.keys() <= state.keys():
+    # A dict with other keys than names, such as MultiStepLR's milestones, is one value.
+    if all(map(_has_names, (state, old, new))) and old.keys() <= state.keys():
         changed = copy.copy(state)
+        old = {key: state[key] for key in _ONE_CYCLE_KEYS if key in state and key in new} | old
         for key in old.keys() & new.keys() - set(_NOT_HYPERPARAMETERS):
             changed[key] = apply_changes(state[key], old[key], new[key], f"{path}.{key}", changes)
         if "lr" in old and "lr" in new:
@@ -41,9 +63,11 @@ def apply_changes(state: Any, old: Any, new: Any, path: str, changes: list[str])
                 changed["initial_lr"] = _copy(new["lr"])
         return changed
     are_lists = all(isinstance(part, list) for part in (state, old, new))
-    if are_lists and len(state) == len(old) == len(new):
-        parts = enumerate(zip(state, old, new, strict=True))
-        return [apply_changes(*three, f"{path}[{index}]", changes) for index, three in parts]
+    is_by_group = path.endswith((".param_groups", ".base_lrs"))  # a run may have added groups
+    if are_lists and len(old) == len(new) and (is_by_group or len(state) == len(old)):
+        parts = enumerate(zip(state, old, new, strict=False))
+        items = [apply_changes(*three, f"{path}[{index}]", changes) for index, three in parts]
+        return items + state[len(items) :]
     if _as_lists(old) == _as_lists(new):
         return state
     changes.append(f"{path}: {_as_lists(old)} -> {_as_lists(new)}")
@@ -52,14 +76,22 @@ def apply_changes(state: Any, old: Any, new: Any, path: str, changes: list[str])
 
 def _learning_rate(group: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> Any:
     """A schedule may have moved the learning rate since the start, so it changes in proportion."""
-    old_base, new_base = (
-        float(start.get("max_lr", start.get("initial_lr", start["lr"]))) for start in (old, new)
-    )
+    key = next(key for key in ("max_lr", "initial_lr", "lr") if key in old and key in new)
+    old_base, new_base = float(old[key]), float(new[key])
     if old_base == new_base:
         return group["lr"]
     if not old_base or group["lr"] == old["lr"]:
         return _copy(new["lr"])
     return group["lr"] * (new_base / old_base)
+
+
+def _has_names(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(key, str) for key in value)
+
+
+def _has_one_cycle(scheduler: LRScheduler) -> bool:
+    parts = getattr(scheduler, "_schedulers", ())  # of a SequentialLR or a ChainedScheduler
+    return isinstance(scheduler, OneCycleLR) or any(map(_has_one_cycle, parts))
 
 
 def _copy(value: object) -> object:

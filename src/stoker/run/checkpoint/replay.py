@@ -39,6 +39,10 @@ class Replay:
         """Whether the call of `Run.save` counted last took the checkpoint, or came before it."""
         return self.point <= self._target
 
+    @property
+    def is_before_checkpoint(self) -> bool:
+        return self.point < self._target
+
     def count_loop(self) -> None:
         before, self.point = self.point, ScriptPoint(self.point.loops + 1)
         # The call of `Run.save` that took the checkpoint may not be made again: "save if best".

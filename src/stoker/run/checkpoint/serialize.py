@@ -54,6 +54,8 @@ class Packer:
             return self._pack_mapping(value, path)
         if isinstance(value, list | deque | tuple | set | frozenset):
             items = [self.pack(item, f"{path}/{index}") for index, item in enumerate(value)]
+            if isinstance(value, set | frozenset):  # each process has an order of its own
+                items.sort(key=repr)
             if isinstance(value, deque):
                 return {"$": "deque", "items": items, "maxlen": value.maxlen}
             kinds = [name for name, kind in _COLLECTIONS.items() if isinstance(value, kind)]
@@ -74,12 +76,13 @@ class Packer:
         if tensor.is_complex():
             parts = torch.view_as_real(tensor.resolve_conj())
             return {"$": "complex tensor", "items": self.pack([parts], path)}
-        plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if not plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        if not is_plain(tensor):
             raise CheckpointError(
-                f"{path}: can't save a tensor that isn't plain numbers in memory."
+                f"{path}: can't save a {type(tensor).__name__} that isn't plain numbers in memory. "
+                "If it is frozen, track only the trained parameters, in a dict. For an optimizer "
+                "with 8-bit state, use stoker.AdamW8bit."
             )
-        identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        identity = identity_of(tensor)
         if identity not in self._names:  # tied weights are stored once
             name = path.encode(errors="replace").decode()
             self._names[identity] = name + f"#{len(self.tensors)}" * (name in self.tensors)
@@ -95,6 +98,28 @@ class Packer:
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {"$": "numpy", "items": [self.pack(raw, path), value.dtype.str, shape]}
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    is_dense = tensor.layout == torch.strided
+    return has_memory and is_dense and not (tensor.is_quantized or tensor.is_meta)
+
+
+def identity_of(tensor: torch.Tensor) -> object:
+    """Equal for two plain tensors that are the same view of the same memory."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def rename_tensors(tree: Any, rename: Callable[[str], str]) -> Any:
+    """A copy of a packed value that refers to its tensors by other names."""
+    if isinstance(tree, list):
+        return [rename_tensors(item, rename) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if tree.get("$") == "tensor":
+        return tree | {"name": rename(tree["name"])}
+    return {key: rename_tensors(item, rename) for key, item in tree.items()}
 
 
 def _pack_scalar(value: object, path: str) -> object:

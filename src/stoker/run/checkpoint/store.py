@@ -5,6 +5,8 @@ A checkpoint is a folder that appears whole or not at all:
 step-00001000/manifest.json          the format's version, and the SHA-256 of the other two
               state.json             see `serialize`
               tensors.safetensors
+
+Format 2 only adds keys to the state of format 1: see `ranks`, `containers` and `trainable`.
 """
 
 import hashlib
@@ -28,14 +30,14 @@ from stoker.run.folder import RunFolder, move_aside
 from stoker.weights.module_state import separate
 from stoker.writing import atomic_path, remove_partials
 
-VERSION = 1
+VERSION = 2
 
 _MANIFEST, _STATE, _TENSORS = "manifest.json", "state.json", "tensors.safetensors"
 
 
 class Snapshot(NamedTuple):
-    state: dict[str, Any]  # JSON data, which refers to the tensors by name
-    tensors: dict[str, torch.Tensor]  # live ones, which the next step changes
+    state: dict[str, Any]  # JSON data, which refers to the tensors of all ranks by name
+    tensors: dict[str, torch.Tensor]  # this rank's to store: live ones, which the next step changes
 
 
 class Checkpoint(NamedTuple):
@@ -44,31 +46,33 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
     def tracked_state(self, name: str, device: torch.device) -> Any:
-        """The state that was tracked under `name`, or an empty one."""
+        """The state that rank 0 tracked under `name`, or an empty one."""
         return unpack(self.state["tracked"].get(name, {}).get("state", {}), self.tensors, device)
 
 
 class CheckpointStore(Protocol):
     """Every rank calls each method, and gets the same result or an error."""
 
-    def save(self, step: int, snapshot: Callable[[], Snapshot]) -> Path:
-        """Return when the checkpoint is durable. Only ranks that write take the snapshot."""
+    def save(self, step: int, snapshot: Snapshot) -> Path:
+        """Store rank 0's state and every rank's tensors. Return when they are durable."""
 
     def load_newest(self) -> Checkpoint | None: ...
 
 
 class RankZeroStore:
-    """Format 1. Rank 0 writes and reads everything, so only its machine needs the folder."""
+    """Rank 0 writes and reads everything, so only its machine needs the folder."""
 
     def __init__(
         self, folder: RunFolder, keep: int, group: Group, warn: Callable[[str], None]
     ) -> None:
         self._folder, self._keep, self._group, self._warn = folder, keep, group, warn
 
-    def save(self, step: int, snapshot: Callable[[], Snapshot]) -> Path:
+    def save(self, step: int, snapshot: Snapshot) -> Path:
+        whole = snapshot._replace(tensors=self._group.gather_tensors(snapshot.tensors))
+
         def write() -> Path:
             self._folder.before_checkpoint(step)
-            write_checkpoint(path := self._folder.next_checkpoint_path(step), snapshot())
+            write_checkpoint(path := self._folder.next_checkpoint_path(step), whole)
             self._prune()
             return path
 
@@ -156,7 +160,7 @@ def _read_manifest(path: Path) -> dict[str, str]:
     with path.open("rb") as file:
         manifest = json.loads(file.read(limits.LINE_BYTES))
     match manifest:
-        case {"version": 1, "sha256": dict(sums)}:
+        case {"version": 1 | 2, "sha256": dict(sums)}:
             return sums
         case {"version": version}:
             check_version(path.parent, version, VERSION, CheckpointError)

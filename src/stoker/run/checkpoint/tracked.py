@@ -1,23 +1,34 @@
 """The objects that a run tracks, and how the state of each kind is read and loaded."""
 
+import copy
 import math
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.errors import CheckpointError, ConfigError, StokerError
 from stoker.optim import AdamW8bit
 from stoker.optim.convert import to_torch
-from stoker.run.checkpoint.hyperparameters import apply_changes, hyperparameters_of
-from stoker.run.checkpoint.serialize import Packer, same_state, unpack
+from stoker.run.checkpoint.containers import Container, fill_tensor
+from stoker.run.checkpoint.hyperparameters import (
+    add_scheduler_settings,
+    apply_changes,
+    hyperparameters_of,
+)
+from stoker.run.checkpoint.modules import load_module, module_state
+from stoker.run.checkpoint.serialize import Packer, is_plain, same_state, unpack
 from stoker.run.checkpoint.store import Checkpoint
+from stoker.run.checkpoint.trainable import Named, ParamGroups
 from stoker.run.distributed.strategy import Strategy
+from stoker.weights.module_state import plain_name
 
 _CPU = torch.device("cpu")
 
@@ -29,44 +40,72 @@ class TrackedObject:
         self, name: str, obj: object, loops_before: int, strategy: Strategy, device: torch.device
     ) -> None:
         self.name, self.obj, self.loops_before = name, obj, loops_before
-        self._get_state, self._set_state = _accessors(name, obj, strategy)
-        self._hyperparameters = hyperparameters_of(obj)
-        self._device, self._is_loaded = device, False
-        self._parameter_types: list[tuple[torch.device, torch.dtype]] = []  # at the last load
+        self.is_sharded = strategy.is_sharded(obj)
+        self.container: Container | None = None
+        self.state, self._set_state = self._accessors(obj, strategy)
+        self.hyperparameters = self._as_constructed = hyperparameters_of(obj)
+        self._groups = ParamGroups(obj) if isinstance(obj, Optimizer) else None
+        # A module or a shard copies what it loads, and a second copy on the GPU might not fit.
+        self._copies = isinstance(obj, nn.Module) or self.is_sharded
+        self._device = device
+        # Of the last load:
+        self.entry: Mapping[str, Any] = {}
+        self.changes: list[str] = []  # hyperparameters that the script now sets otherwise
+        self.loaded_rates: list[Any] = []
+        self._parameter_types: list[tuple[torch.device, torch.dtype]] = []
         # Fail now rather than at the first save. A module's lazy layers have no tensors yet.
         if not isinstance(obj, nn.Module):
-            Packer().pack(self._get_state(), name)
+            Packer().pack(self.state(), name)
 
-    def state(self) -> Any:
-        return self._get_state()
+    @property
+    def has_saved_class(self) -> bool:
+        return bool(self.entry.get("class", kind := type(self.obj).__name__) == kind)
 
-    def pack(self, packer: Packer) -> dict[str, Any]:
-        return {
+    def add_scheduler(self, scheduler: LRScheduler) -> None:
+        self.hyperparameters = add_scheduler_settings(self._as_constructed, scheduler)
+
+    def named_tensors(self) -> Named:
+        """Those that could be trained. An optimizer's belong to something else."""
+        if isinstance(self.obj, nn.Module):
+            return _named_parameters(self.name, self.obj)
+        if self.container:
+            return {self.name + path: each for path, each in self.container.tensors().items()}
+        return {self.name: self.obj} if isinstance(self.obj, torch.Tensor) else {}
+
+    def pack(self, packer: Packer, parameters: Named) -> dict[str, Any]:
+        entry = {
             "class": type(self.obj).__name__,
-            "state": packer.pack(self._get_state(), self.name),
-            "settings": packer.pack(self._hyperparameters, f"{self.name} settings"),
+            "state": packer.pack(self.state(), self.name),
+            "settings": packer.pack(self.hyperparameters, f"{self.name} settings"),
             "loops_before": self.loops_before,
         }
+        if self.container:
+            entry["history"] = self.container.history()
+        if self._groups and (names := self._groups.changed_names(parameters)):
+            entry["groups"] = names
+        return entry
 
-    def load(self, checkpoint: Checkpoint) -> list[str]:
+    def load(
+        self, checkpoint: Checkpoint, entry: Mapping[str, Any], parameters: Callable[[], Named]
+    ) -> None:
         """Load the saved state, unless that was done and the object has not changed since.
 
-        A hyperparameter that the script now sets otherwise keeps its new value, and is returned.
+        A hyperparameter that the script now sets otherwise keeps its new value.
         """
-        saved, changes = checkpoint.state["tracked"][self.name], []
-        # A module copies what it loads, and a second copy on the GPU might not fit.
-        is_module = isinstance(self.obj, nn.Module)
-        state = checkpoint.tracked_state(self.name, _CPU if is_module else self._device)
-        # Loading an optimizer also casts its state to the device and dtype of its parameters.
-        types = [(each.device, each.dtype) for each in _parameters_of(self.obj)]
+        was_loaded, self.entry, changes = bool(self.entry), entry, []
+        state = unpack(entry["state"], checkpoint.tensors, _CPU if self._copies else self._device)
         try:
-            if self._hyperparameters is not None:
-                if saved.get("class", kind := type(self.obj).__name__) != kind:
-                    changes.append(f"{self.name}: {saved['class']} -> {kind}")
-                old = unpack(saved["settings"], checkpoint.tensors, self._device)
-                state = apply_changes(state, old, self._hyperparameters, self.name, changes)
-            may_skip = self._is_loaded and types == self._parameter_types
-            if not (may_skip and same_state(state, self._get_state(), any_device=is_module)):
+            if self._groups and "groups" in entry:
+                self._groups.restore(entry["groups"], parameters(), state)
+            if self.hyperparameters is not None:
+                if not self.has_saved_class:
+                    changes.append(f"{self.name}: {entry['class']} -> {type(self.obj).__name__}")
+                old = unpack(entry["settings"], checkpoint.tensors, self._device)
+                state = apply_changes(state, old, self.hyperparameters, self.name, changes)
+            # Loading an optimizer also casts its state to the device and dtype of its parameters.
+            types = [(each.device, each.dtype) for each in parameters_of(self.obj)]
+            may_skip = was_loaded and types == self._parameter_types
+            if not (may_skip and same_state(state, self.state(), any_device=self._copies)):
                 self._set_state(state)
         except (StokerError, RuntimeError, ValueError, LookupError, TypeError) as error:
             raise CheckpointError(
@@ -74,8 +113,37 @@ class TrackedObject:
                 f"{str(error).strip()}\n"
                 "Change it back, or start again (--restart, or another folder)."
             ) from error
-        self._is_loaded, self._parameter_types = True, types
-        return sorted(changes)
+        self.changes, self._parameter_types = sorted(changes), types
+        if isinstance(self.obj, Optimizer):
+            self.loaded_rates = [copy.deepcopy(group.get("lr")) for group in self.obj.param_groups]
+
+    def _accessors(
+        self, obj: Any, strategy: Strategy
+    ) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+        """The functions that get and set the state of `obj`."""
+        match obj:
+            case nn.Module():
+                return partial(module_state, obj, strategy), partial(load_module, obj, strategy)
+            case Optimizer():
+                return partial(strategy.get_state, obj), partial(_load_optimizer, obj, strategy)
+            case object(state_dict=get_state, load_state_dict=set_state):
+                return get_state, set_state
+            case torch.Tensor():
+                return obj.detach, partial(fill_tensor, obj)
+            case torch.Generator() | np.random.RandomState():
+                return obj.get_state, obj.set_state
+            case np.random.Generator(bit_generator=bits):
+                return lambda: bits.state, partial(setattr, bits, "state")
+            case random.Random():
+                return obj.getstate, obj.setstate
+            case dict() | list():
+                self.container = container = Container(obj)
+                return obj.copy, lambda saved: container.fill(saved, self.entry.get("history", {}))
+        raise ConfigError(
+            f"run.track: {self.name} is a {type(obj).__name__}. Expected something with state_dict "
+            "and load_state_dict, a tensor, a random generator, or a dict or list, which can hold "
+            "plain values."
+        )
 
 
 class TrackedObjects(dict[str, TrackedObject]):
@@ -94,7 +162,7 @@ class TrackedObjects(dict[str, TrackedObject]):
         return self[name]
 
     def optimized_parameters(self) -> list[torch.Tensor]:
-        return [each for optimizer in self.optimizers for each in _parameters_of(optimizer)]
+        return [each for optimizer in self.optimizers for each in parameters_of(optimizer)]
 
     def parameters(self) -> Iterable[torch.Tensor]:
         """Of the wrapped models, the tracked modules and the tracked optimizers, each once."""
@@ -102,49 +170,42 @@ class TrackedObjects(dict[str, TrackedObject]):
         of_modules = [parameter for module in modules for parameter in module.parameters()]
         return dict.fromkeys([*of_modules, *self.optimized_parameters()])
 
-    def find_diverged_weight(self) -> str | None:
-        """The name of a trained weight that holds NaN or infinity, if there is one."""
-        for name, tracked in self.items():
-            if not isinstance(tracked.obj, nn.Module):
-                continue
-            for path, weight in tracked.obj.named_parameters(name):
-                trained = weight.requires_grad and weight.is_floating_point() and weight.numel()
-                # Minus infinity is allowed, as some models mask a choice with it.
-                if trained and not weight.detach().max() < math.inf:
-                    return path
-        return None
+    def named_tensors(self) -> dict[str, torch.Tensor]:
+        """Of the tracked objects and the wrapped models, by names that hold on any world size."""
+        named = {name: t for each in self.values() for name, t in each.named_tensors().items()}
+        for index, model in enumerate(self._strategy.models, 1):
+            named |= _named_parameters(f"wrapped model {index}", model)
+        return named
+
+    def with_optimized(self, named: Named) -> dict[str, torch.Tensor]:
+        """`named`, and the parameters that only an optimizer gives access to."""
+        known = set(named.values())
+        return dict(named) | {
+            f"parameter {index} of {name}": parameter
+            for name, each in self.items()
+            for index, parameter in enumerate(parameters_of(each.obj))
+            if parameter not in known
+        }
 
 
-def _parameters_of(optimizer: object) -> list[torch.Tensor]:
+def find_diverged_weight(parameters: Named) -> str | None:
+    """The name of a trained weight that holds NaN or infinity, if there is one."""
+    names = {weight: name for name, weight in reversed(list(parameters.items()))}
+    for weight, name in reversed(names.items()):
+        is_trained = weight.requires_grad and weight.is_leaf and weight.is_floating_point()
+        has_values = not is_lazy(weight) and is_plain(weight) and weight.numel()
+        if is_trained and has_values and not all(map(math.isfinite, weight.detach().aminmax())):
+            return name
+    return None
+
+
+def parameters_of(optimizer: object) -> list[torch.Tensor]:
     groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else []
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def _accessors(
-    name: str, obj: Any, strategy: Strategy
-) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-    """The functions that get and set the state of `obj`."""
-    match obj:
-        case nn.Module():
-            return partial(strategy.get_state, obj), partial(strategy.set_state, obj)
-        case Optimizer():
-            return partial(strategy.get_state, obj), partial(_load_optimizer, obj, strategy)
-        case object(state_dict=get_state, load_state_dict=set_state):
-            return get_state, set_state
-        case torch.Tensor():
-            return obj.detach, partial(_load_tensor, obj)
-        case torch.Generator() | np.random.RandomState():
-            return obj.get_state, obj.set_state
-        case np.random.Generator(bit_generator=bits):
-            return lambda: bits.state, partial(setattr, bits, "state")
-        case random.Random():
-            return obj.getstate, obj.setstate
-        case dict():
-            return obj.copy, obj.update
-    raise ConfigError(
-        f"run.track: {name} is a {type(obj).__name__}. Expected something with state_dict and "
-        "load_state_dict, a tensor, a random generator, or a dict, which can hold plain values."
-    )
+def _named_parameters(prefix: str, module: nn.Module) -> dict[str, torch.Tensor]:
+    return {f"{prefix}.{plain_name(module, name)}": p for name, p in module.named_parameters()}
 
 
 def _load_optimizer(optimizer: Optimizer, strategy: Strategy, saved: dict[str, Any]) -> None:
@@ -158,9 +219,3 @@ def _load_optimizer(optimizer: Optimizer, strategy: Strategy, saved: dict[str, A
             f"it was an optimizer with {sorted(other - own)}, not {sorted(own - other)}"
         )
     strategy.set_state(optimizer, saved)
-
-
-def _load_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
-    if saved.shape != tensor.shape:
-        raise ValueError(f"its shape was {list(saved.shape)}, and is {list(tensor.shape)}")
-    tensor.detach().copy_(saved)

@@ -29,6 +29,7 @@ class SyncPoint(Enum):
 
     START = "at the start of the run"
     BACKWARD = "in run.backward"
+    UNFROZEN = "averaging the gradients of unfrozen parameters"
     STEP_END = "at the end of a step"
     LOOP_END = "at the end of run.steps"
     SAVE = "in run.save"
@@ -134,6 +135,22 @@ class Group:
             if tensors[name].numel():  # as bytes, since gloo lacks many types
                 dist.broadcast(tensors[name].view(-1).view(torch.uint8), 0, group=self._gloo)
         return tensors
+
+    def gather_tensors(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """On rank 0, the tensors of all ranks, whose names must differ."""
+        own = {name: (t.shape, t.dtype) for name, t in tensors.items() if self.rank}
+        gathered = dict(tensors)
+        for sender, layout in enumerate(self.all_gather(SyncPoint.SAVE, own)):
+            for name, (shape, dtype) in layout.items() if self.rank in (0, sender) else ():
+                buffer = torch.empty(shape, dtype=dtype, device="cpu")
+                if self.rank == 0:
+                    gathered[name] = buffer
+                else:
+                    buffer.copy_(tensors[name])
+                if buffer.numel():
+                    transfer = dist.send if self.rank else dist.recv
+                    transfer(buffer.view(-1).view(torch.uint8), sender - self.rank, self._gloo)
+        return gathered
 
     def explain(self, error: Exception) -> Exception:
         """The error to raise: this rank's own, which it publishes, or why it lost the others."""

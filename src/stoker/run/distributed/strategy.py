@@ -1,8 +1,9 @@
 """`Strategy`: how a run's models are spread over its ranks."""
 
 import inspect
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from stoker.errors import StokerError
+from stoker.run.distributed.average import average_gradients, no_rows
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.weights.module_state import plain_name, plain_state
 
@@ -38,6 +41,18 @@ class Strategy:
     def prepare_empty_backward(self) -> None:
         """Prepare a backward pass that syncs, although this rank has no sample for it."""
 
+    def backward(self, *, sync: bool) -> AbstractContextManager[None]:
+        """The context of one backward pass. With `sync`, it leaves all gradients averaged."""
+        return nullcontext()
+
+    def replicated_parameters(self) -> dict[str, nn.Parameter]:
+        """Those that must be equal on all ranks, by a name for messages."""
+        return {}
+
+    def replicated_buffers(self) -> list[torch.Tensor]:
+        """Those for which rank 0's values serve every rank."""
+        return []
+
     def sync_buffers(self) -> None:
         """Give every rank the buffers that a checkpoint would hold."""
 
@@ -45,18 +60,34 @@ class Strategy:
         """How many gradients should be equal on all ranks, and are not. Every rank calls it."""
         return 0
 
-    def get_state(self, obj: nn.Module | Optimizer) -> dict[str, Any]:
-        """A `state_dict` whose names are the same under every strategy."""
-        return plain_state(obj) if isinstance(obj, nn.Module) else obj.state_dict()
+    def is_sharded(self, obj: object) -> bool:
+        """Whether `obj` is an optimizer of which each rank holds only some parameters' state."""
+        optimizers = sys.modules.get("torch.distributed.optim")  # slow to import; absent if unused
+        return optimizers is not None and isinstance(obj, optimizers.ZeroRedundancyOptimizer)
 
-    def set_state(self, obj: nn.Module | Optimizer, state: dict[str, Any]) -> None:
+    def get_state(self, obj: nn.Module | Optimizer) -> dict[str, Any]:
+        """This rank's `state_dict`, whose names are the same under every strategy."""
         if isinstance(obj, nn.Module):
-            own = obj.state_dict()  # reused for its metadata, which has the layers' versions
-            keys = {plain_name(obj, key): key for key in own}
-            own.clear()
-            own.update({keys.get(name, name): value for name, value in state.items()})
-            state = own
-        obj.load_state_dict(state)
+            return plain_state(obj)
+        return _local_state(obj) if self.is_sharded(obj) else obj.state_dict()
+
+    def set_state(self, obj: nn.Module | Optimizer, state: dict[str, Any]) -> list[str]:
+        """Load a whole state. Returns the names that a module saves, but does not load."""
+        if isinstance(obj, Optimizer):
+            obj.load_state_dict(state)
+            return []
+        own = obj.state_dict()  # reused for its metadata, which has the layers' versions
+        keys = {plain_name(obj, key): key for key in own}
+        own.clear()
+        own.update({keys.get(name, name): value for name, value in state.items()})
+        try:
+            obj.load_state_dict(own)
+        except RuntimeError:
+            if state.keys() != keys.keys():
+                raise
+            ignored = obj.load_state_dict(own, strict=False).unexpected_keys
+            return [plain_name(obj, key) for key in ignored]
+        return []
 
 
 class DDP(Strategy):
@@ -65,6 +96,8 @@ class DDP(Strategy):
     def __init__(self, group: Group, device: torch.device) -> None:
         super().__init__(group, device)
         self._wrappers: list[DistributedDataParallel] = []
+        self._frozen: list[nn.Module] = []  # models that DDP refuses, having nothing to train
+        self._in_buckets: set[torch.Tensor] = set()  # the parameters that a wrapper averages
         self._buffers: list[tuple[nn.Module, str]] = []  # by name, as a module may replace one
 
     def wrap(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
@@ -78,12 +111,16 @@ class DDP(Strategy):
         self._buffers += [(model, name) for name, _ in model.named_buffers() if name in stored]
         self.sync_buffers()
         if not any(parameter.requires_grad for parameter in model.parameters()):
+            self._frozen.append(model)
             return model
-        self._wrappers.append(DistributedDataParallel(model, **_ddp_defaults() | options))
-        return self._wrappers[-1]
+        self.adopt(wrapper := DistributedDataParallel(model, **_ddp_defaults() | options))
+        return wrapper
 
     def adopt(self, model: nn.Module) -> None:
-        self._wrappers += [each for each in _wrappers_in(model) if each not in self._wrappers]
+        for wrapper in _wrappers_in(model):
+            if wrapper not in self._wrappers:
+                self._wrappers.append(wrapper)
+                self._in_buckets.update(p for p in wrapper.parameters() if p.requires_grad)
 
     @contextmanager
     def accumulate(self, *, sync: bool) -> Iterator[None]:
@@ -92,16 +129,57 @@ class DDP(Strategy):
                 stack.enter_context(wrapper.no_sync())
             yield
 
+    @contextmanager
+    def backward(self, *, sync: bool) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if "mark a variable ready only once" not in str(error):
+                raise
+            raise StokerError(
+                "DistributedDataParallel got a parameter's gradient twice in one backward pass. "
+                "With gradient checkpointing, pass use_reentrant=False (in transformers, as "
+                "gradient_checkpointing_kwargs). Otherwise, use the model's parameters only inside "
+                "its forward."
+            ) from error
+        if sync and self._group.world_size > 1:
+            self._average_others()
+
+    def _average_others(self) -> None:
+        """DDP averages only what was trainable when it was made."""
+        trainable = (p for p in self.replicated_parameters().values() if p.requires_grad)
+        if others := dict.fromkeys(p for p in trainable if p not in self._in_buckets):
+            average_gradients(self._group, list(others))
+
+    def replicated_parameters(self) -> dict[str, nn.Parameter]:
+        found: dict[str, nn.Parameter] = {}
+        for index, (model, ignored) in enumerate(self._replicas().items()):
+            prefix = f"model {index + 1}'s " if index else ""
+            named = model.named_parameters()
+            found |= {prefix + name: each for name, each in named if name not in ignored}
+        return found
+
+    def replicated_buffers(self) -> list[torch.Tensor]:
+        return [
+            buffer
+            for model, ignored in self._replicas().items()
+            for name, buffer in model.named_buffers()
+            if name not in ignored
+        ]
+
+    def _replicas(self) -> dict[nn.Module, Collection[str]]:
+        """Each replicated model, and the names that DDP was told to leave alone."""
+        return dict.fromkeys(self._frozen, ()) | {
+            wrapper.module: wrapper.parameters_to_ignore for wrapper in self._wrappers
+        }
+
     def prepare_empty_backward(self) -> None:
         """DDP takes a missing dense gradient for zeros, but fails on a missing sparse one."""
         for layer in (layer for wrapper in self._wrappers for layer in wrapper.modules()):
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
                 weight = layer.weight
                 if weight.requires_grad and weight.grad is None:
-                    rows = weight.new_empty((1, 0), dtype=torch.long)
-                    weight.grad = torch.sparse_coo_tensor(
-                        rows, weight.detach()[:0], weight.shape, check_invariants=False
-                    )
+                    weight.grad = no_rows(weight)
 
     def sync_buffers(self) -> None:
         """Broadcast the buffers of rank 0, in one message for each dtype."""
@@ -127,6 +205,15 @@ def choose_strategy(group: Group, device: torch.device) -> Strategy:
     # A process group may have one rank, and still hold a DDP model that the user made.
     in_group = dist.is_available() and dist.is_initialized()
     return DDP(group, device) if in_group else Strategy(group, device)
+
+
+def _local_state(sharded: Any) -> dict[str, Any]:
+    """A ZeroRedundancyOptimizer's own `state_dict` would first send all state to one rank."""
+    groups = Optimizer.state_dict(sharded)["param_groups"]
+    parameters = [parameter for group in sharded.param_groups for parameter in group["params"]]
+    held = sharded.optim.state
+    state = {index: held[each] for index, each in enumerate(parameters) if each in held}
+    return {"state": state, "param_groups": groups}
 
 
 def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
