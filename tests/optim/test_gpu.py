@@ -76,13 +76,14 @@ def test_many_small_tensors_take_one_launch(device, monkeypatch):
     from stoker.optim.triton_kernel import adamw_step
 
     launches, run = [], adamw_step.run
-    monkeypatch.setitem(vars(adamw_step), "run", lambda *a, **k: launches.append(run(*a, **k)))
+    monkeypatch.setitem(vars(adamw_step), "run", lambda *a, **k: launches.append((run(*a, **k), k)))
     shapes = [(16 * size,) for size in range(1, 12)]
     groups = [
         {"params": [each], "lr": 1e-3 * len(each)} for each in parameters(shapes, device=device)
     ]
     found = snapshot(train(AdamW8bit(groups), 1, gpu.step))
-    assert len(launches) == 1
+    ((_, options),) = launches
+    assert options["enable_fp_fusion"] is True  # Triton's default differs between its releases
     groups = [{"params": [each], "lr": 1e-3 * len(each)} for each in parameters(shapes)]
     assert_agree(found, snapshot(train(AdamW8bit(groups), 1, reference_step)))
 

@@ -35,7 +35,7 @@ def _resolve_model(name: object) -> object:
     return published_name(name) or name
 
 
-_Files = Annotated[tuple[InputPath, ...], BeforeValidator(_as_list), Field(min_length=1)]
+_Files = Annotated[tuple[InputPath, ...], Field(min_length=1), BeforeValidator(_as_list)]
 _Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
