@@ -6,6 +6,7 @@ check if it does so on both; Accelerate counts its best of three settings for ea
 
 import argparse
 from functools import partial
+from itertools import repeat
 
 import torch
 from torch.utils.data import DataLoader
@@ -45,11 +46,16 @@ def overhead_rows():
         def __iter__(self):
             yield from super().__iter__()
 
+    class Images(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return repeat(torch.rand(64, 3, 224, 224), BATCHES)
+
     loaders = {
         "shuffled, batches of 32": DataLoader(range(32 * BATCHES), batch_size=32, shuffle=True),
         "shuffled, batches of 256": DataLoader(range(256 * BATCHES), batch_size=256, shuffle=True),
         "subclass, batches of 32": Subclass(range(32 * BATCHES), batch_size=32, shuffle=True),
         "stream, batches of 32": DataLoader(Numbers(), batch_size=32),
+        "stream, batches of 39 MB": DataLoader(Images(), batch_size=None),
     }
     yield "µs a batch", "DataLoader", "sharded", "added", "goal"
     for name, loader in loaders.items():

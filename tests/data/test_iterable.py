@@ -159,16 +159,17 @@ def test_a_stream_that_does_not_shuffle_loses_no_samples_to_a_trial_seek():
     assert "bookmarks" in sharded.state_dict()["mark"]
 
 
-def test_a_stream_with_a_state_is_not_replayed():
+def test_a_seek_reads_only_a_few_batches_again():
     collated = []
 
     def make():
-        return DataLoader(StartsAtLoadedState(), collate_fn=collated.extend)
+        return DataLoader(parts.SeekingStream(40), collate_fn=lambda x: collated.extend(ids([x])))
 
     sharded = stoker.shard(make())
-    list(itertools.islice(sharded, 3))
+    epoch(sharded, 31)
+    collated.clear()
     list(resumed(make(), sharded))
-    assert collated == [1, 2, 3, 4, 5]
+    assert collated == list(range(28, 40))
 
 
 @forks
@@ -258,10 +259,10 @@ def test_a_dataset_that_seems_to_shard_itself_is_warned_of(kind):
 
 
 def test_live_or_shortened_data_is_not_replayed():
-    live = stoker.shard(FromFunction(lambda: [time.perf_counter_ns(), 0]))
+    live = stoker.shard(FromFunction(lambda: [time.monotonic_ns(), 0]))
     epoch(live, 1)
     with pytest.raises(CheckpointError, match="FromFunction opens epoch 0 with another batch"):
-        epoch(resumed(FromFunction(lambda: [time.perf_counter_ns(), 0]), live))
+        epoch(resumed(FromFunction(lambda: [time.monotonic_ns(), 0]), live))
     sharded = stoker.shard(iter(range(9)))
     epoch(sharded, 5)
     with pytest.raises(CheckpointError, match="ended after 3 batches"):

@@ -134,9 +134,10 @@ def test_a_count_of_batches_that_decides_their_content_is_warned_of():
         list(stoker.shard(DataLoader(range(4), collate_fn=MultiScale())))
 
 
-def test_a_first_batch_is_loaded_once_if_its_code_is_not_suspect():
+def test_a_buffer_is_warned_of_and_its_trial_changes_no_batch():
     loader = DataLoader(range(1, 5), collate_fn=AddsPrevious())
-    assert list(stoker.shard(loader)) == [1, 3, 6, 10]
+    with pytest.warns(StokerWarning, match="keeps state from one batch to the next"):
+        assert list(stoker.shard(loader)) == [1, 3, 6, 10]
 
 
 @forks

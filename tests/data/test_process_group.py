@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, random_split
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 
 import stoker
 from benchmarks.sharding import parts
@@ -50,6 +50,16 @@ def disagreements(rank, world_size):
         yield str(raised.value)
 
 
+def sliced_by_rank(rank, world_size):
+    """The warnings for a dataset that holds a part of its own, and for one that only seems to."""
+    named = parts.Rows(4)
+    named.log_name = f"rank {rank}"
+    for dataset in (TensorDataset(torch.arange(12)[rank::world_size]), named):
+        with warnings.catch_warnings(record=True, action="always") as said:
+            list(stoker.shard(DataLoader(dataset)))
+        yield [str(warning.message) for warning in said]
+
+
 def presharded(make, rank):
     sharded = stoker.shard(make(rank), presharded=True)
     sharded.batches_per_step = 6
@@ -67,6 +77,7 @@ def presharded(make, rank):
 def work(rank, world_size, states):
     warnings.simplefilter("ignore")
     found = {"disagreements": list(disagreements(rank, world_size))}
+    found["sliced"] = list(sliced_by_rank(rank, world_size))
     for name in NAMES:
         recorded = record(Stoker(KINDS[name], UNEVEN, rank, world_size), world_size)
         state = states.get(name, recorded.state)
@@ -92,6 +103,8 @@ def test_ranks_in_a_process_group(worlds, subtests):
         with subtests.test(f"presharded, {name}"):
             check_presharded([rank[name] for rank in worlds[3]], PRESHARDED[name])
     for rank in worlds[3]:
+        [warning], none = rank["sliced"]
+        assert "other samples for the same indices" in warning and not none
         causes = ["seed is 0 on rank 0 and 1 on rank 1", "subset's", "order's", "presharded=True"]
         for cause, message in zip(causes, rank["disagreements"], strict=True):
             assert cause in message

@@ -177,7 +177,9 @@ def test_another_order_or_split_is_refused():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
+        ({"seeding": {"order": 2}}, "its seeding is"),
+        ({"override": "SOME"}, "its override is"),
         ({"version": None}, "Expected the state_dict"),
         ({"cursor": -1}, "cursor is -1"),
         ({"epoch": "1"}, "epoch is '1'"),

@@ -1,3 +1,4 @@
+import logging
 import queue
 import random
 import threading
@@ -8,8 +9,8 @@ from torch.utils.data import DataLoader
 import stoker
 from benchmarks.sharding import parts
 from stoker.data.overrides import Override, classify_override
-from stoker.errors import StokerWarning
-from tests.data.loaders import assert_resumes_anywhere, epoch, on_ranks
+from stoker.errors import CheckpointError, StokerWarning
+from tests.data.loaders import assert_resumes_anywhere, epoch, on_ranks, resumed
 
 pytestmark = [
     pytest.mark.filterwarnings("error::stoker.StokerWarning"),
@@ -181,3 +182,56 @@ def test_a_slow_or_inexact_subclass_is_warned_of():
     loader.mix = Remembers()
     with pytest.warns(StokerWarning, match="HidesState.__iter__ changes an attribute"):
         on_ranks(lambda: loader, 2)
+
+
+class Doubles(DataLoader):
+    def __iter__(self):
+        for batch in super().__iter__():
+            yield batch * 2 + random.random()
+
+
+class DoublesAndLogs(DataLoader):
+    def __iter__(self):
+        logging.debug("a new epoch")
+        for batch in super().__iter__():
+            logging.getLogger("data").debug("a batch")
+            yield batch * 2 + random.random()
+
+
+class MultiEpochsAndLogs(DataLoader):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        object.__setattr__(self, "batch_sampler", parts.Repeat(self.batch_sampler))
+        self.iterator = super().__iter__()
+
+    __len__ = parts.MultiEpochs.__len__
+
+    def __iter__(self):
+        for _ in range(len(self)):
+            logging.debug("a batch")
+            yield next(self.iterator)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(Doubles, DoublesAndLogs), (DoublesAndLogs, Doubles), (parts.MultiEpochs, MultiEpochsAndLogs)],
+)
+def test_a_line_of_logging_may_be_added_or_removed_before_a_resume(before, after, version):
+    sharded = stoker.shard(before(range(8), 2, shuffle=True))
+    epoch(sharded, 2)
+    state = sharded.state_dict() | {"version": version}
+    if version == 1:
+        del state["seeding"], state["override"]
+    edited = stoker.shard(after(range(8), 2, shuffle=True))
+    edited.load_state_dict(state)
+    assert [epoch(edited), epoch(edited)] == [epoch(sharded), epoch(sharded)]
+
+
+def test_another_edit_is_warned_of_or_refused():
+    sharded, endless = stoker.shard(Doubles(range(4))), stoker.shard(parts.MultiEpochs(range(4)))
+    epoch(sharded, 1), epoch(endless, 1)
+    with pytest.warns(StokerWarning, match="Numbered.__iter__ has changed since this run began"):
+        resumed(Numbered(range(4)), sharded)
+    with pytest.raises(CheckpointError, match="has changed since the state was saved"):
+        resumed(Numbered(range(4)), endless)

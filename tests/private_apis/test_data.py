@@ -6,6 +6,9 @@ import pytest
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+import stoker
+from stoker.errors import StokerWarning
+
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks workers")
 
 
@@ -61,3 +64,13 @@ def test_datasets_buffer_shuffled_examples_iterable():
     import datasets
 
     assert hasattr(datasets.iterable_dataset, "BufferShuffledExamplesIterable")
+
+
+def test_datasets_distributed():
+    import datasets.distributed
+
+    stream = datasets.IterableDataset.from_generator(lambda: iter([{"x": 1}]))
+    split = datasets.distributed.split_dataset_by_node(stream, rank=1, world_size=2)
+    assert vars(vars(split)["_distributed"]).items() >= {"rank": 1, "world_size": 2}.items()
+    with pytest.warns(StokerWarning, match="rank and a world size.*presharded=True"):
+        list(stoker.shard(split))

@@ -5,11 +5,13 @@ An epoch is the sequence of batches that one process would see for a seed. To fo
     sharded_loader   `shard`, and the state that is saved and loaded
     assignment       which rank takes which batch, and the `EpochReader` interface
     map_style        the reader for a map-style dataset; `sampler` gives it the indices
-    iterable         the reader for an IterableDataset or a plain iterable
+    iterable         the reader for an IterableDataset or a plain iterable; `stream_pass` runs the
+                     stream, and `replay` checks a resume
     subclass         wraps either for a DataLoader subclass, which `overrides` classifies
     presharded       wraps any of them for a loader that gives only this rank's batches
+    seeding          which loaders of a run draw alike
 
-The readers share `workers`, `rng` and `introspection`.
+The readers share `workers`, `rng`, `checksums`, `changes` and `introspection`.
 """
 
 from stoker.data.sharded_loader import ShardedLoader, shard

@@ -1,6 +1,6 @@
 """Which rank takes which batch of an epoch, and how the ranks check that their epochs agree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
+from stoker.data.rng import RngLabels
 from stoker.errors import DataError
 
 
@@ -17,6 +18,8 @@ class ReadOptions:
 
     seed: int
     presharded_rank: int | None  # this rank, if the loader gives only this rank's batches
+    as_version_1: bool  # keep the order of a run whose state was of version 1
+    labels: Mapping[str, RngLabels]  # for each of `seeding.PARTS`
 
 
 @dataclass(frozen=True)

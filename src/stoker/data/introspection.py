@@ -1,37 +1,41 @@
-"""Reflection into the user's datasets, samplers and loaders: search, copy and checksum them.
+"""Reflection into the user's datasets, samplers and loaders: search and copy them.
 
-All of it is here, except that `overrides` reads the source of a DataLoader subclass. It is
-heuristic, and does not tell its callers when it reaches one of these limits:
+`changes` and `checksums` build on it, and `overrides` reads the source of a DataLoader subclass. It
+is heuristic, and does not tell its callers when it reaches one of these limits:
 
-- Only `__dict__` is read. An RNG, a counter or a sampler in `__slots__` or in a C extension's
-  object is not found, and a copy shares it with the original.
-- `reachable` looks inside lists, tuples and dicts but no other container, and stops at the bounds
-  below on depth, objects and items. It skips the code of Python, NumPy and torch.
-- `WorkingCopy` copies 64 MiB of containers at most, and shares the rest: an index array beyond
-  that is shuffled in place. It also shares iterators, and helper objects that are not iterable.
+- Only `__dict__` and `__slots__` are read. An RNG, a counter or a sampler in a C extension's object
+  is not found, and a copy shares it with the original.
+- `reachable` doesn't look inside sets, and stops at the bounds below on depth, objects and items.
+  It skips the code of Python, NumPy and torch.
+- `WorkingCopy` copies 64 MiB of containers at most, and index arrays if asked. It shares the rest,
+  and also iterators, and helper objects that are not iterable.
 - `UserCode` matches names in bytecode, so an alias hides a call.
-- `checksum` samples long lists and large arrays, so it can miss a difference.
 """
 
 import copy
 import dis
+import random
+import socket
 import sys
 import types
-import zlib
-from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from functools import cache, partial
 from io import IOBase
 from itertools import islice
+from logging import Logger
+from multiprocessing import queues
+from numbers import Integral
+from queue import Queue, SimpleQueue
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+RNG_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "stoker", "torch"}
 
 
@@ -50,6 +54,47 @@ def attributes(obj: object) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
+def slots(obj: object) -> dict[str, Any]:
+    """The values in the `__slots__` that the user's classes declare."""
+    found = {}
+    for name, slot in _slot_descriptors(obj).items():
+        with suppress(AttributeError):  # an empty slot
+            found[name] = slot.__get__(obj)
+    return found
+
+
+def fields(obj: object) -> dict[str, Any]:
+    """A new dict of the object's attributes and slots."""
+    return attributes(obj) | slots(obj)
+
+
+def set_field(obj: object, name: str, value: object) -> None:
+    """No `__setattr__` runs, so this works on a frozen dataclass and on a DataLoader."""
+    if slot := _slot_descriptors(obj).get(name):
+        slot.__set__(obj, value)
+    else:
+        attributes(obj)[name] = value
+
+
+def delete_field(obj: object, name: str) -> None:
+    if name in slots(obj):
+        _slot_descriptors(obj)[name].__delete__(obj)
+    else:
+        attributes(obj).pop(name, None)
+
+
+def _slot_descriptors(obj: object) -> dict[str, types.MemberDescriptorType]:
+    cls: type = type(obj)
+    return _declared_slots(cls) if hasattr(cls, "__slots__") else {}
+
+
+@cache
+def _declared_slots(cls: type) -> dict[str, types.MemberDescriptorType]:
+    own = (vars(each) for each in cls.__mro__ if "__slots__" in vars(each) and not is_library(each))
+    members = (member for namespace in own for member in namespace.items())
+    return {name: slot for name, slot in members if type(slot) is types.MemberDescriptorType}
+
+
 def length_of(obj: object) -> int | None:
     """None if the object has no `__len__`, or one that raises, as a DataLoader's may."""
     try:
@@ -64,27 +109,52 @@ _MAX_OBJECTS = 50_000
 _MAX_DEPTH = 12
 _FUNCTION_DEPTH = 3  # a function counts as this many levels: code fans out faster than data
 _MAX_ITEMS = 64  # a longer list holds samples, not transforms
+_LIVE = (Queue, SimpleQueue, queues.Queue, queues.SimpleQueue, socket.socket)
 _WRAPPERS = types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, property, partial
 
 
-def reachable(*roots: object, skip: Iterable[object] = ()) -> Iterator[tuple[str, Any]]:
+def reachable(
+    *roots: object, skip: Iterable[object] = (), as_version_1: bool = False
+) -> Iterator[tuple[str, Any]]:
     """Each object that the roots hold or their code names, with a path such as "0.transform.rng".
 
     No user code runs. The paths are the same in every process, and `RngSet` derives seeds from
-    them: a change to their spelling, or to the order of the search, changes users' batches.
+    them: a change to their spelling, or to the order of the search, changes users' batches. So
+    what order version 1 did not find is searched last, and not at all `as_version_1`.
     """
     seen = {id(obj): obj for obj in (*roots, *skip)}
     queue = deque((str(index), root, 0) for index, root in enumerate(roots))
-    while queue:
+    later: deque[tuple[str, Any, int]] = deque()
+
+    def add(children: Iterable[tuple[object, object]], path: str, depth: int) -> None:
+        for name, child in children:
+            if type(child) not in SCALARS and id(child) not in seen:
+                seen[id(child)] = child
+                queue.append((f"{path}.{name}", child, depth))
+
+    while queue or (later and len(seen) <= _MAX_OBJECTS):
+        if not queue:
+            path, obj, depth = later.popleft()
+            add(_other_children(obj), path, depth)
+            continue
         path, obj, depth = queue.popleft()
         yield path, obj
         depth += _FUNCTION_DEPTH if type(obj) is types.FunctionType else 1
-        if depth > _MAX_DEPTH or len(seen) > _MAX_OBJECTS:
-            continue
-        for name, child in _children(obj):
-            if type(child) not in _SCALARS and id(child) not in seen:
-                seen[id(child)] = child
-                queue.append((f"{path}.{name}", child, depth))
+        if depth <= _MAX_DEPTH and len(seen) <= _MAX_OBJECTS:
+            add(_children(obj), path, depth)
+            if not as_version_1:
+                later.append((path, obj, depth))
+
+
+def _other_children(obj: Any) -> Iterator[tuple[object, object]]:
+    """Slots, the items of other sequences, and the transforms and RNGs far down a long one."""
+    yield from slots(obj).items()
+    for container in (list, tuple, deque, dict):
+        if issubclass(type(obj), container):
+            items = dict.values(obj) if container is dict else container.__iter__(obj)
+            for index, item in enumerate(islice(items, _MAX_NESTED)):
+                if index < _MAX_ITEMS or callable(item) or issubclass(type(item), RNG_TYPES):
+                    yield index, item
 
 
 def _children(obj: Any) -> Iterable[tuple[object, object]]:
@@ -122,8 +192,8 @@ def _function_children(function: types.FunctionType) -> Iterator[tuple[str, obje
 
 def _names_in(code: types.CodeType) -> list[str]:
     """The globals and attributes that a function, or one nested in it, mentions."""
-    nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for inner in nested for name in _names_in(inner))]
+    inner_codes = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for inner in inner_codes for name in _names_in(inner))]
 
 
 class UserCode:
@@ -135,6 +205,11 @@ class UserCode:
 
     def mentions(self, *names: str) -> bool:
         return any(name in names for code in self._codes for name in _names_in(code))
+
+    def may_seed(self, *other_names: str) -> bool:
+        """Whether the code may take a seed from the operating system or the clock."""
+        names = ("default_rng", "RandomState", "Random", "seed", "urandom", "uuid4")
+        return self.mentions(*names, *other_names)
 
     def advances_iterator(self, dataset: object) -> bool:
         """Whether the code calls `next` and the dataset holds an iterator, other than a file."""
@@ -149,6 +224,32 @@ class UserCode:
             if uses["LOAD_ATTR"] > uses["STORE_ATTR"] > 0:
                 return True
         return False
+
+
+def holds_live_source(*roots: object) -> bool:
+    """Whether the roots hold a queue or a socket, which gives each item only once."""
+    return any(issubclass(type(obj), _LIVE) for obj in _held(roots))
+
+
+def can_read_twice(*roots: object) -> bool:
+    """Whether a trial read would use up nothing that the roots hold, as far as can be seen."""
+    return not any(issubclass(type(obj), _LIVE) or _is_readable(obj) for obj in _held(roots))
+
+
+def _held(roots: Iterable[object]) -> Iterator[Any]:
+    """What the roots hold or their own code names, but not their loggers' files and queues."""
+    found = list(reachable(*roots))
+    loggers = tuple(f"{path}." for path, obj in found if issubclass(type(obj), Logger))
+    return (
+        obj for path, obj in found if path.count(".class.") < 2 and not path.startswith(loggers)
+    )
+
+
+def _is_readable(obj: Any) -> bool:
+    """Whether it is a generator, a file or such. A user's own iterator is copied instead."""
+    if issubclass(type(obj), IOBase):
+        return not obj.closed and obj.readable()
+    return is_library(type(obj)) and issubclass(type(obj), Iterator)
 
 
 def int_attributes(*roots: object) -> dict[tuple[int, str, str], int]:
@@ -170,11 +271,16 @@ _RANK_NAMES = ("rank", "_rank", "global_rank", "process_index")
 
 def propagate_epoch(root: object, epoch: int, skip: Iterable[object] = ()) -> bool:
     """Call `set_epoch` on nested datasets or samplers, outermost last. False if none has it."""
-    nested = _nested(root, {id(skipped) for skipped in skip})
-    targets = [obj for obj in nested if callable(getattr(type(obj), "set_epoch", None))]
+    parts = _nested(root, {id(skipped) for skipped in skip})
+    targets = [obj for obj in parts if callable(getattr(type(obj), "set_epoch", None))]
     for target in targets:
         target.set_epoch(epoch)
     return bool(targets)
+
+
+def nested(root: object) -> Iterator[Any]:
+    """The datasets, samplers and containers that a dataset or sampler wraps, and then itself."""
+    return _nested(root, set())
 
 
 def _nested(obj: Any, seen: set[int]) -> Iterator[Any]:
@@ -187,7 +293,7 @@ def _nested(obj: Any, seen: set[int]) -> Iterator[Any]:
     members = obj if is_container else attributes(obj)
     for member in members.values() if isinstance(members, dict) else members:
         cls = type(member)
-        if cls not in _SCALARS and (hasattr(cls, "__iter__") or hasattr(cls, "__getitem__")):
+        if cls not in SCALARS and (hasattr(cls, "__iter__") or hasattr(cls, "__getitem__")):
             yield from _nested(member, seen)
     yield obj
 
@@ -219,7 +325,7 @@ _MAX_COPIED_BYTES = 64 << 20  # containers beyond this are taken to hold the dat
 _CONTAINER_BYTES = 256  # counted for each container, which bounds the time too
 _MAX_COUNTERS = 32  # a larger dict holds data, not counters
 
-Counters = dict[str, float]  # numeric attributes by their path, such as {".sampler.epoch": 2}
+Counters = dict[str, Any]  # numeric attributes by their path, such as {".sampler.epoch": 2}
 
 
 class WorkingCopy:
@@ -230,9 +336,21 @@ class WorkingCopy:
     """
 
     def __init__(
-        self, original: object, *, share: object = None, reuse: Iterable[Any] = ()
+        self,
+        original: object,
+        *,
+        share: object = None,
+        reuse: Iterable[Any] = (),
+        copies_indices: bool = False,
+        helpers: Collection[type] = (),
     ) -> None:
-        """The object `share` is not copied. `reuse` is the `pairs` of an earlier copy."""
+        """The object `share` is not copied. `reuse` is the `pairs` of an earlier copy.
+
+        With `copies_indices`, lists and arrays of integers are copied however large they are.
+        Objects of the classes in `helpers` are copied though they are not iterable.
+        """
+        self.too_large: list[Any] = []  # containers that are shared because of their size
+        self._copies_indices, self._helpers = copies_indices, helpers
         self.pairs: list[tuple[Any, Any]] = []  # (original, copy) of each object, innermost first
         self._copies: dict[int, Any] = {id(share): share} | {id(old): new for old, new in reuse}
         self._numbers: dict[str, tuple[dict[str, Any], str, float]] = {}  # owner, name, first value
@@ -249,24 +367,32 @@ class WorkingCopy:
             owner, name, _ = self._numbers[path]
             owner[name] = counters[path]
 
+    def made(self) -> set[int]:
+        """The ids of the objects and containers that are copies."""
+        return {id(copied) for original, copied in self._copies.items() if id(copied) != original}
+
     def holds_iterator(self) -> bool:
         """A generator or a file can't be copied, so reading the copy uses up the original's."""
         values = (value for _, copied in self.pairs for value in attributes(copied).values())
         return any(isinstance(value, Iterator) for value in values)
 
     def _copy(self, obj: Any, path: str) -> Any:
-        if type(obj) in _SCALARS:
+        if type(obj) in SCALARS:
             return obj
         if id(obj) in self._copies:
             return self._copies[id(obj)]
         if type(obj) is types.MethodType and id(obj.__self__) in self._copies:
             return types.MethodType(obj.__func__, self._copies[id(obj.__self__)])
-        if _is_iterable_object(obj, is_root=not path):
+        if _is_iterable_object(obj, is_root=not path) or type(obj) in self._helpers:
             return self._copy_object(obj, path)
         size = _container_bytes(obj)
-        if size is None or size + _CONTAINER_BYTES > self._bytes_left or not path:
+        if size is None or not path:
             return obj
-        self._bytes_left -= size + _CONTAINER_BYTES
+        if size + _CONTAINER_BYTES <= self._bytes_left:
+            self._bytes_left -= size + _CONTAINER_BYTES
+        elif not (self._copies_indices and _holds_indices(obj)):
+            self.too_large.append(obj)
+            return obj
         return self._copy_container(obj, path)
 
     def _copy_object(self, obj: object, path: str) -> object:
@@ -276,6 +402,8 @@ class WorkingCopy:
             return obj
         own = attributes(copied)
         own.update({name: self._copy(value, f"{path}.{name}") for name, value in own.items()})
+        for name, value in slots(copied).items():
+            set_field(copied, name, self._copy(value, f"{path}.{name}"))
         if isinstance(copied, DataLoader):
             own["_iterator"] = None  # the original's persistent workers
             own["in_order"] = True  # or the order would depend on the workers' timing
@@ -289,7 +417,7 @@ class WorkingCopy:
             return tuple(self._copy(item, f"{path}.{index}") for index, item in enumerate(obj))
         copied = obj.clone() if isinstance(obj, torch.Tensor) else copy.copy(obj)
         self._copies[id(obj)] = copied
-        if isinstance(copied, list) and not _SCALARS.issuperset(map(type, copied)):
+        if isinstance(copied, list) and not SCALARS.issuperset(map(type, copied)):
             copied[:] = [self._copy(item, f"{path}.{index}") for index, item in enumerate(copied)]
         elif isinstance(copied, dict):
             for index, (key, value) in enumerate(obj.items()):
@@ -324,6 +452,14 @@ def _container_bytes(obj: Any) -> int | None:
     return None
 
 
+def _holds_indices(container: Any) -> bool:
+    if type(container) is np.ndarray:
+        return container.dtype.kind in "iu" and container.itemsize >= 4
+    if type(container) is torch.Tensor:
+        return container.dtype in (torch.int32, torch.int64)
+    return type(container) is list and bool(container) and isinstance(container[0], Integral)
+
+
 def _shallow_copy(obj: object) -> object:
     """Unlike copy.copy, this calls neither `__getstate__` nor `__getattr__`."""
     cls: type = type(obj)
@@ -349,71 +485,3 @@ def _without_finalizer(cls: type) -> type:
 
     members = {"__del__": lambda _: None, "__reduce_ex__": reduce, "__module__": cls.__module__}
     return type(cls.__name__, (cls,), members)
-
-
-# Checksums
-
-_MAX_CHECKSUM_DEPTH = 6
-_MAX_CHECKSUM_ITEMS = 256  # taken evenly from a dict, or a list of anything but scalars
-_MAX_CHECKSUM_ELEMENTS = 1 << 22  # taken evenly from an array
-
-
-def checksum(obj: object, start: int = 0, *, skip: Collection[object] = ()) -> int:
-    """A CRC of indices, a batch or a sampler, continued from `start`. It is stored in states.
-
-    Every process computes the same one. Datasets, models and the like count by class name alone.
-    """
-    for chunk in _encode(obj, set(map(id, skip)) if skip else (), _MAX_CHECKSUM_DEPTH):
-        start = zlib.crc32(chunk, start)
-    return start
-
-
-def _encode(obj: Any, skip: Collection[int], depth: int) -> Iterator[bytes]:
-    if type(obj) in _SCALARS or isinstance(obj, range | slice):
-        yield ascii(obj).encode()
-    elif depth == 0 or id(obj) in skip:
-        yield b"?"
-    elif isinstance(obj, list | tuple | deque):
-        yield b"[%d" % len(obj)
-        yield from _encode_items(obj, skip, depth - 1)
-    elif isinstance(obj, torch.Tensor):
-        yield _encode_tensor(obj)
-    elif isinstance(obj, np.ndarray | np.generic):
-        taken = np.asarray(obj).flat[:: obj.size // _MAX_CHECKSUM_ELEMENTS + 1]
-        yield b"?" if taken.dtype.hasobject else taken.tobytes()
-    elif isinstance(obj, set | frozenset):  # their order differs between processes
-        yield b"{%d" % sum(checksum(item) for item in obj)
-    elif isinstance(obj, Mapping) and not isinstance(obj, Dataset):
-        for key in sorted(obj, key=checksum)[:: len(obj) // _MAX_CHECKSUM_ITEMS + 1]:
-            yield from _encode(key, skip, depth - 1)
-            yield from _encode(obj[key], skip, depth - 1)
-    elif _is_opaque(obj):
-        yield type(obj).__name__.encode()
-    else:
-        yield from _encode(attributes(obj), skip, depth)
-
-
-def _encode_items(items: Any, skip: Collection[int], depth: int) -> Iterator[bytes]:
-    try:
-        yield array("q", items).tobytes()
-    except (TypeError, OverflowError, RuntimeError):
-        items = list(items)
-        if _SCALARS.issuperset(map(type, items)):
-            yield ascii(items).encode()
-        else:
-            for item in items[:: len(items) // _MAX_CHECKSUM_ITEMS + 1]:
-                yield from _encode(item, skip, depth)
-
-
-def _encode_tensor(tensor: torch.Tensor) -> bytes:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
-        return b"?"
-    taken = tensor.detach().reshape(-1)[:: tensor.numel() // _MAX_CHECKSUM_ELEMENTS + 1]
-    packed = torch.empty(taken.shape, dtype=taken.dtype, device="cpu").copy_(taken)
-    return packed.view(torch.uint8).numpy().tobytes() if packed.numel() else b""
-
-
-def _is_opaque(obj: object) -> bool:
-    if isinstance(obj, Sampler | types.SimpleNamespace):
-        return False
-    return isinstance(obj, Dataset | torch.nn.Module) or is_library(type(obj))

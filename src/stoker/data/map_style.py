@@ -9,12 +9,16 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from stoker.data.assignment import AssignedBatch, LoaderState, ReadOptions, StepSplit
+from stoker.data.changes import Snapshot, undoing, warn_if_changed
+from stoker.data.checksums import checksum, quick_checksum
 from stoker.data.introspection import (
     UserCode,
     WorkingCopy,
-    checksum,
+    attributes,
+    can_read_twice,
     int_attributes,
     length_of,
+    nested,
     propagate_epoch,
 )
 from stoker.data.rng import RngSet, derive_seed, preserve_rng_state
@@ -25,8 +29,6 @@ from stoker.messages import warn
 
 FetchTask = tuple[int, int, Any]  # one batch's epoch, seed and sample indices
 
-# Code that mentions one of these may take a seed from the operating system or the clock.
-_SEEDING_NAMES = ("default_rng", "RandomState", "Random", "seed", "urandom", "uuid4")
 _EFFECT = "so batches will differ with the number of ranks or workers, and after a resume"
 
 
@@ -39,10 +41,10 @@ class MapStyleReader:
         self.carryover: dict[str, Any] = {"longest": 0}  # batches in the longest epoch so far
         self._loader, self._options = loader, options
         self._sampler = RepeatableSampler(loader, options, ends_at_length=ends_at_length)
-        self._fetcher = BatchFetcher(loader, options.seed)
+        self._fetcher = BatchFetcher(loader, options)
         self._persistent: tuple[DataLoader[Any], _TaskSampler] | None = None
         self._is_repeatable: bool | None = None
-        self._in_epoch = False
+        self._in_epoch = self._has_compared_samples = False
         self._last_pass_length = 0
 
     def length(self, epoch: int) -> int | None:
@@ -53,7 +55,8 @@ class MapStyleReader:
     def begin_epoch(self, epoch: int, split: StepSplit) -> WorkingCopy:
         """Returns a copy of the loader that holds the epoch's samplers, for a subclass to run."""
         if self._is_repeatable is None:
-            warn_if_sharded(self._loader.dataset, split)
+            if self._options.presharded_rank is None:
+                warn_if_sharded(self._loader.dataset, split)
             self._fetcher.set_epoch(epoch)
             self._is_repeatable = self._sampler.is_repeatable()
         if not self._is_repeatable:
@@ -71,7 +74,8 @@ class MapStyleReader:
         self._check_ranks_agree(start, split, head)
         checksummed = self._with_checksums(chain(head, index_batches))
         self._skip_to(start, checksummed)
-        return self._load(split.assign(checksummed, start.cursor), start)
+        loaded = self._load(split.assign(checksummed, start.cursor), start)
+        return warn_if_changed(loaded, self._loader.dataset, self._loader.collate_fn)
 
     def end_epoch(self) -> None:
         if self._in_epoch:
@@ -97,6 +101,7 @@ class MapStyleReader:
     def _check_ranks_agree(self, start: LoaderState, split: StepSplit, head: list[Any]) -> None:
         facts = {
             "seed": self._options.seed,
+            "place among the run's loaders": self._options.labels["data"].salt or "first",
             "epoch and cursor": (start.epoch, start.cursor),
             "number of samples": length_of(self._loader.dataset),
             "subset's checksum": self._subset_checksum(),
@@ -104,6 +109,24 @@ class MapStyleReader:
         }
         advice = "Build it alike on every rank, or pass presharded=True if each has its own part."
         split.require_agreement(f"The loader with {self._sampler.name}", facts, advice)
+        if head and split.in_process_group() and not self._has_compared_samples:
+            self._has_compared_samples = True
+            self._compare_samples(start, split, head[0])
+
+    def _compare_samples(self, start: LoaderState, split: StepSplit, indices: Any) -> None:
+        """Warn if each rank holds its own part. A batch is loaded only if attributes differ."""
+        dataset = self._loader.dataset
+        holders = [attributes(part) for part in nested(dataset) if attributes(part)]
+        found = quick_checksum(holders or dataset)
+        by_rank = split.all_gather((found, can_read_twice(dataset)))
+        if len(set(by_rank)) == 1 or not all(can_read for _, can_read in by_rank):
+            return
+        if len(set(split.all_gather(self._fetcher.trial_checksum(indices)))) > 1:
+            warn(
+                f"{type(dataset).__name__} gives each rank other samples for the same indices. If "
+                "it holds only this rank's part, pass presharded=True: sharding it again would "
+                "drop samples."
+            )
 
     def _subset_checksum(self) -> int:
         """Tells apart the results of random_split under two seeds, whose lengths are equal."""
@@ -182,9 +205,9 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
     An item is the batch and a warning, usually empty, for the main process to issue.
     """
 
-    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], options: ReadOptions) -> None:
         self.dataset: Any = loader.dataset
-        self._seed, self._epoch = seed, -1
+        self._seed, self._labels, self._epoch = options.seed, options.labels["data"], -1
         self._in_worker = self._is_checked = False
         self.refresh(loader)
 
@@ -201,7 +224,7 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
         """Call the dataset's `set_epoch`, for skipped epochs too: it may shuffle in place."""
         if epoch == self._epoch:
             return
-        rngs = RngSet(self.dataset)
+        rngs = RngSet(self.dataset, labels=self._labels)
         with preserve_rng_state(), rngs.preserve():
             for each in range(min(self._epoch + 1, epoch), epoch + 1):
                 rngs.seed(derive_seed(self._seed, each, "dataset"))
@@ -214,16 +237,27 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
         self.set_epoch(epoch)
         if self._rngs is not None:
             return self._fetch(self._rngs, seed, indices), ""
-        rngs_before = RngSet(self.dataset, self._collate)
+        rngs_before = self._find_rngs()
         ints_before = {} if self._is_checked else int_attributes(self.dataset, self._collate)
+        before = Snapshot() if self._is_checked else Snapshot(self.dataset, self._collate)
         batch = self._fetch(rngs_before, seed, indices)
-        rngs = self._rngs = RngSet(self.dataset, self._collate)
+        rngs = self._rngs = self._find_rngs()
         if len(rngs) > len(rngs_before):  # an RNG was made on first use, and so was not seeded
             batch = self._fetch(rngs, seed, indices)
         if self._is_checked:
             return batch, ""
         self._is_checked = True
-        return batch, self._diagnose(rngs, task, batch, ints_before)
+        return batch, self._diagnose(rngs, task, batch, ints_before) or self._find_buffer(
+            task, batch, before
+        )
+
+    def trial_checksum(self, indices: Any) -> int:
+        """Of a batch that is loaded in this process, and leaves no trace in the dataset."""
+        with undoing(self.dataset, self._collate):
+            return checksum(self._fetch(self._find_rngs(), self._seed, indices))
+
+    def _find_rngs(self) -> RngSet:
+        return RngSet(self.dataset, self._collate, labels=self._labels)
 
     def _fetch(self, rngs: RngSet, seed: int, indices: Any) -> Any:
         with nullcontext() if self._in_worker else rngs.preserve():  # no training loop in a worker
@@ -246,7 +280,7 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
             return f"{name} takes samples from an iterator, {_EFFECT}. Make it an IterableDataset."
         changed = [key for key, value in before.items() if after.get(key) != value]
         counters = [key for key in changed if code.updates_and_reads(key[-1])]
-        if not counters and not code.mentions(*_SEEDING_NAMES):
+        if not counters and not code.may_seed():
             return ""
         first, second = checksum(batch), checksum(self._fetch(rngs, *task[1:]))
         for key in counters:
@@ -262,4 +296,20 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
             f"{name}, or its collate_fn, gave two different batches for one seed, as it would if "
             f"it made an RNG without a seed, {_EFFECT}. Draw from the global RNGs, or from "
             "one kept in an attribute."
+        )
+
+    def _find_buffer(self, task: FetchTask, batch: Any, before: Snapshot) -> str:
+        """A warning if loading the first batch changed something that the next load depends on."""
+        changed = [cell for cell in before.cells.values() if cell.changed()]
+        owners = self.dataset, self._collate
+        can_undo = all(cell.is_whole for cell in changed)
+        if not (changed and can_undo and can_read_twice(*owners)):
+            return ""
+        first = checksum(batch)
+        with undoing(*owners):
+            if checksum(self._fetch(self._find_rngs(), *task[1:])) == first:
+                return ""
+        return (
+            f"{type(self.dataset).__name__}, or its collate_fn, keeps state from one batch to the "
+            f"next, {_EFFECT}. Move that work into an IterableDataset."
         )

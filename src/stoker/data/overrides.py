@@ -2,7 +2,7 @@
 
 When in doubt the answer is `Override.OTHER`: such a loader runs in full on every rank, which is
 slower but always correct. The answer decides the seeds of a subclass's batches and the form of its
-saved state, so changing it for any class breaks that class's checkpoints.
+saved state. So the state records it, and a resumed run keeps it though the source has been edited.
 """
 
 import ast
@@ -16,11 +16,15 @@ from types import FunctionType
 
 from torch.utils.data import DataLoader
 
+from stoker.errors import CheckpointError
+from stoker.messages import warn
+
 _PARENT_ITER = re.compile(
     r"(iter\()?(super\([\w, ]*\)\.__iter__\(\)|[\w.]*DataLoader\.__iter__\(self\))\)?"
 )
 _ENDLESS = re.compile(r"for \w+ in range\(len\(self\)\):\s+yield next\(self\.\w+\)")
 _INTERNALS = ("_get_iterator", "_index_sampler", "_auto_collation")
+_LOGGING_CALLS = ("print", "log", "debug", "info", "warn", "warning", "error")
 _JUMPS = (ast.Yield, ast.YieldFrom, ast.Return, ast.Break, ast.Continue, ast.Global, ast.Nonlocal)
 
 
@@ -31,17 +35,50 @@ class Override(Enum):
     OTHER = auto()
 
 
-def classify_override(cls: type) -> Override:
+def classify_override(cls: type, *, without_logging: bool = False) -> Override:
     if overrides_internals(cls):
         return Override.OTHER
     namespaces = map(vars, _classes_below_dataloader(cls))
     bodies = [_body(own["__iter__"]) for own in namespaces if "__iter__" in own]
     if not bodies:
         return Override.NONE
+    if without_logging:
+        bodies = [_DropLogging().visit(ast.Module(body, [])).body for body in bodies]
     if len(bodies) == 1 and _ENDLESS.fullmatch("\n".join(map(ast.unparse, bodies[0]))):
         return Override.ENDLESS
     is_one_to_one = all(_is_one_to_one(body, cls) for body in bodies)
     return Override.ONE_TO_ONE if is_one_to_one else Override.OTHER
+
+
+def resumed_override(cls: type, saved: Override, *, mid_epoch: bool) -> Override:
+    """How to read a class whose `__iter__` may have been edited since it was classified."""
+    now = classify_override(cls)
+    if saved in (now, Override.OTHER):
+        return saved
+    quiet = classify_override(cls, without_logging=True)
+    one_to_one = (Override.NONE, Override.ONE_TO_ONE)
+    if quiet is saved or (quiet in one_to_one and saved in one_to_one):
+        return quiet
+    if saved is Override.ONE_TO_ONE and now is Override.OTHER:
+        warn(
+            f"{cls.__name__}.__iter__ has changed since this run began, and is still given only "
+            "this rank's batches. If it now keeps state from batch to batch, start a new run."
+        )
+        return saved
+    if mid_epoch:
+        raise CheckpointError(
+            f"{cls.__name__}.__iter__ has changed since the state was saved, so the rest of that "
+            "epoch can't be found. Change it back until the epoch ends, or start a new run."
+        )
+    return now
+
+
+class _DropLogging(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        match node.value:
+            case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if name in _LOGGING_CALLS:
+                return node if _has_jump(node) else None
+        return node
 
 
 def overrides_internals(cls: type) -> bool:

@@ -8,18 +8,21 @@ import os
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.random import mtrand
 
-from stoker.data.introspection import reachable
+from stoker.data.checksums import checksum
+from stoker.data.introspection import RNG_TYPES, reachable
 from stoker.errors import ConfigError
 from stoker.messages import warn
 
-_RNG_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+# The global functions are bound methods of these, so a transform that names one holds its RNG.
+_PYTHON_RNG, _NUMPY_RNG = (cast(Any, draw).__self__ for draw in (random.random, np.random.rand))
 
 
 def seed_everything(
@@ -105,31 +108,72 @@ def _torch_rngs() -> list[torch.Generator]:
     return [torch.default_generator]
 
 
+@dataclass
+class RngLabels:
+    """Which RNGs of one part of a loader, such as its samplers, draw alike: those with one label.
+
+    An RNG's label is `salt` and its path. RNGs that were in one state when they were first seen
+    are twins, and all take the label of the first.
+    """
+
+    as_version_1: bool = False  # no twins, and a shallower search
+    salt: str = ""  # tells the loaders of one run apart
+    borrowed: dict[str, str] = field(default_factory=dict)  # by path, from twins in other loaders
+    _first_states: dict[Any, tuple[str, int]] = field(default_factory=dict)
+
+    def find(self, *owners: object, skip: Iterable[object] = ()) -> dict[str, Any]:
+        """The RNGs that the owners hold or their code names, by path."""
+        found = reachable(*owners, skip=skip, as_version_1=self.as_version_1)
+        return {path: obj for path, obj in found if issubclass(type(obj), RNG_TYPES)}
+
+    def first_state(self, rng: Any) -> object:
+        """Equal for twins. A global RNG has none, though the user may have seeded it alike."""
+        is_global = rng in (_PYTHON_RNG, _NUMPY_RNG, torch.default_generator)
+        if self.as_version_1 or is_global or isinstance(rng, random.SystemRandom):
+            return rng
+        if rng not in self._first_states:
+            state = _get_state(rng)
+            kind = next(cls.__module__ for cls in RNG_TYPES if isinstance(rng, cls))
+            self._first_states[rng] = kind, checksum(state)
+        return self._first_states[rng]
+
+    def label(self, rngs: dict[str, Any]) -> list[str]:
+        first_paths: dict[object, str] = {}
+        paths = [first_paths.setdefault(self.first_state(rng), path) for path, rng in rngs.items()]
+        return [self.borrowed.get(path, self.salt + path) for path in paths]
+
+    def global_seed(self, seed: int) -> int:
+        salt = self.borrowed.get("", self.salt)
+        return derive_seed(seed, salt) if salt else seed
+
+
 class RngSet:
     """The global RNGs, and the RNGs that the `owners` (a dataset, say) hold or their code names.
 
     `len`, `get_state` and `set_state` cover only the owners' RNGs.
     """
 
-    def __init__(self, *owners: object, skip: Iterable[object] = ()) -> None:
-        self._owned: dict[str, Any] = {}
+    def __init__(
+        self, *owners: object, skip: Iterable[object] = (), labels: RngLabels | None = None
+    ) -> None:
+        self._labels = labels or RngLabels()
         self._scratch = np.random.MT19937(0)
-        for path, obj in reachable(*owners, skip=skip):
-            if issubclass(type(obj), random.SystemRandom):
-                warn(
-                    f"{type(owners[0]).__name__} uses a SystemRandom, which can't be seeded, so "
-                    "its draws won't repeat after a resume. Use random.Random."
-                )
-            elif issubclass(type(obj), _RNG_TYPES):
-                self._owned[path] = obj
+        self._owned = self._labels.find(*owners, skip=skip)
+        for path in [p for p, rng in self._owned.items() if isinstance(rng, random.SystemRandom)]:
+            del self._owned[path]
+            warn(
+                f"{type(owners[0]).__name__} uses a SystemRandom, which can't be seeded, so "
+                "its draws won't repeat after a resume. Use random.Random."
+            )
+        self._names = self._labels.label(self._owned)
 
     def __len__(self) -> int:
         return len(self._owned)
 
     def seed(self, seed: int) -> None:
-        for path, rng in self._owned.items():
-            _seed(rng, derive_seed(seed, path))
-        seed_random(seed)
+        for name, rng in zip(self._names, self._owned.values(), strict=True):
+            _seed(rng, derive_seed(seed, name))
+        seed_random(self._labels.global_seed(seed))
 
     def get_state(self) -> list[Any]:
         return [_get_state(rng) for rng in self._owned.values()]

@@ -1,6 +1,7 @@
 """Run the user's sampler repeatably, as one process would, undoing any sharding of its own."""
 
 import copy
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -9,12 +10,15 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 from stoker.data.assignment import ReadOptions, StepSplit
+from stoker.data.changes import Snapshot, is_stage
+from stoker.data.checksums import checksum, state_checksum
 from stoker.data.introspection import (
     WorkingCopy,
-    checksum,
+    attributes,
     declared_world_size,
     is_library,
     length_of,
+    nested,
     propagate_epoch,
     set_single_rank,
 )
@@ -42,6 +46,7 @@ class RepeatableSampler:
         self._epoch, self._is_started, self._is_exhausted = -1, False, False
         self._originals_checksum: int | None = None
         self._length: int | None = None
+        self._helpers: set[type] | None = set() if options.as_version_1 else None
 
     @property
     def name(self) -> str:
@@ -51,6 +56,8 @@ class RepeatableSampler:
 
     def prepare(self, epoch: int) -> None:
         """Bring the copied samplers to the start of an epoch."""
+        if self._helpers is None:
+            self._find_helpers()
         originals_checksum = self._checksum(self._originals())
         is_unchanged = originals_checksum == self._originals_checksum
         if is_unchanged and epoch == self._epoch and not self._is_started:
@@ -67,7 +74,7 @@ class RepeatableSampler:
     def length(self) -> int | None:
         if not self._length:
             with self._sampler_rng_state(advance=False):  # __len__ may run the sampler, to count
-                spare = WorkingCopy(self.copy_loader().root, share=self._loader.dataset)
+                spare = self._working_copy(self.copy_loader().root)
                 self._length = length_of(spare.root)
         return self._length
 
@@ -112,7 +119,7 @@ class RepeatableSampler:
     def _copy_and_replay(self, epoch: int) -> None:
         """Copy the user's samplers, and run the copies through the epochs before `epoch`."""
         dataset = self._loader.dataset
-        self._copy = WorkingCopy(_SamplerPair(self._originals()), share=dataset)
+        self._copy = self._working_copy(_SamplerPair(self._originals()))
         if self._options.presharded_rank is None:
             _unshard((copied for _, copied in self._copy.pairs), dataset)
         if self._is_from_torch():
@@ -128,11 +135,38 @@ class RepeatableSampler:
                 after = self._checksum(self._copy.root.samplers)
                 is_stateful = before != after or self._holds_iterator()
 
+    def _working_copy(self, original: object) -> WorkingCopy:
+        return WorkingCopy(
+            original,
+            share=self._loader.dataset,
+            copies_indices=not self._options.as_version_1,
+            helpers=self._helpers or (),
+        )
+
+    def _find_helpers(self) -> None:
+        """Find the helper objects that an epoch changes. They are copied from then on."""
+        self._helpers = set()
+        working = self._working_copy(_SamplerPair(self._originals()))
+        skip = [self._loader.dataset]
+        snapshot = Snapshot(working.root, copies=working.made(), enters=is_stage, skip=skip)
+        shared = [cell for cell in snapshot.cells.values() if cell.is_shared]
+        if not any(cell.is_object for cell in shared):
+            return
+        self._copy = working
+        self._set_epoch(0)
+        if not self._holds_iterator():
+            limit = (self.length() or _MAX_COUNTED // 16) + 1
+            deque(islice(self.index_batches(), limit), maxlen=0)
+        changed = [f"{cell.path}." for cell in shared if cell.changed()]
+        holders = (cell for cell in shared if any(p.startswith(f"{cell.path}.") for p in changed))
+        self._helpers = {type(cell.obj) for cell in holders if cell.is_object}
+        snapshot.undo()
+
     def _set_epoch(self, epoch: int) -> None:
         self._epoch, self._is_started, self._is_exhausted = epoch, False, False
         self._length = None
         samplers, skip = self._copy.root.samplers, [self._loader.dataset]
-        self._rngs = RngSet(*samplers, skip=skip)
+        self._rngs = RngSet(*samplers, skip=skip, labels=self._options.labels["samplers"])
         with preserve_rng_state(), self._rngs.preserve():
             self._rngs.seed(derive_seed(self._options.seed, epoch, "plan"))
             propagate_epoch(samplers, epoch, skip)
@@ -152,7 +186,7 @@ class RepeatableSampler:
         return [self._loader.sampler, self._loader.batch_sampler]
 
     def _checksum(self, samplers: list[Any]) -> int:
-        return checksum(samplers, skip=[self._loader.dataset])
+        return state_checksum(samplers, skip=[self._loader.dataset])
 
     def _is_from_torch(self) -> bool:
         """torch's own samplers are stateless, and draw only from RNGs that `RngSet` seeds."""
@@ -180,7 +214,10 @@ def _snapshot(indices: Any) -> Any:
 
 def warn_if_sharded(dataset: object, split: StepSplit) -> None:
     """Unlike a sampler's, a dataset's own sharding can't be undone, nor known for sure."""
-    if split.world_size > 1 and declared_world_size(dataset) > 1:
+    parts = [part for part in nested(dataset) if not isinstance(part, Sampler)]
+    # Hugging Face's split_dataset_by_node keeps its rank in this attribute.
+    is_split = any(declared_world_size(attributes(part).get("_distributed")) > 1 for part in parts)
+    if is_split or (split.world_size > 1 and max(map(declared_world_size, parts), default=1) > 1):
         warn(
             f"{type(dataset).__name__} has a rank and a world size of its own. If it gives only "
             "this rank's part, pass presharded=True: sharding it again would drop samples."
@@ -213,7 +250,7 @@ def _count_items(sampler: Any, dataset: object) -> int | None:
     """Count by running a spare copy: `__len__` may use the world size where `__iter__` doesn't."""
     if type(sampler) is DistributedSampler:
         return len(sampler)
-    spare = WorkingCopy(sampler, share=dataset).root
+    spare = WorkingCopy(sampler, share=dataset, copies_indices=True).root
     rngs = RngSet(spare, skip=[dataset])
     with rngs.preserve():
         rngs.seed(0)

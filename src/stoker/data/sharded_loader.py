@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,17 +16,20 @@ from stoker.data.assignment import AssignedBatch, EpochReader, LoaderState, Read
 from stoker.data.introspection import length_of
 from stoker.data.iterable import IterableReader
 from stoker.data.map_style import MapStyleReader
-from stoker.data.overrides import Override, classify_override
+from stoker.data.overrides import Override, classify_override, resumed_override
 from stoker.data.presharded import PreshardedReader
+from stoker.data.rng import RngLabels
+from stoker.data.seeding import ORDER_VERSION, PARTS, RunSeeding, Seeding, owned_rngs
 from stoker.data.subclass import SubclassReader
 from stoker.errors import CheckpointError, ConfigError, StokerWarning
 from stoker.messages import check_version, shorten
 
 T = TypeVar("T")
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 # "mark" is a LoaderState's `resume_info`, "carried" a reader's `carryover`.
 _FIELDS = {"seed": int, "epoch": int, "cursor": int, "mark": object, "carried": dict, "data": dict}
+_FIELDS_SINCE_2 = {"seeding": dict, "override": str}
 
 
 class ShardedLoader(Generic[T]):
@@ -65,6 +69,10 @@ class ShardedLoader(Generic[T]):
         self._stack = LoaderStack()
         self._presharded = presharded
         self._data = _describe_data(loader, world_size if presharded else None)
+        is_dataloader = isinstance(loader, DataLoader)
+        self._override = classify_override(type(loader)) if is_dataloader else Override.NONE
+        self._seeding, self._labels = Seeding(), {part: RngLabels() for part in PARTS}
+        self._owned_rngs = owned_rngs(loader, self._labels)
         self._reader = self._make_reader()
         self._resume_info: Any = None
         self._reading: tuple[StepSplit, Iterator[AssignedBatch]] | None = None  # outlives a `break`
@@ -124,6 +132,7 @@ class ShardedLoader(Generic[T]):
         """
         state = {"seed": self.seed, "epoch": self.epoch, "cursor": self.cursor}
         details = {"mark": self._resume_info, "carried": self._reader.carryover, "data": self._data}
+        details |= {"seeding": vars(self._seeding), "override": self._override.name}
         return {"version": STATE_VERSION, **state, **copy.deepcopy(details)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -132,6 +141,12 @@ class ShardedLoader(Generic[T]):
         A state of other data raises CheckpointError, here or at the first batch.
         """
         _check_state(state, self._data, self._name)
+        if isinstance(self._loader, DataLoader):
+            cls, mid_epoch = type(self._loader), state["cursor"] > 0
+            self._override = resumed_override(cls, _saved_override(state, cls), mid_epoch=mid_epoch)
+        self._seeding = Seeding(**copy.deepcopy(state.get("seeding", {"order": 1})))
+        if self._seeding.order == 1:
+            self._stack.seeding.keep_version_1()
         self.seed, self.epoch, self.cursor = state["seed"], state["epoch"], state["cursor"]
         self._resume_info, self._reading = copy.deepcopy(state["mark"]), None
         self.is_filler = False
@@ -142,9 +157,23 @@ class ShardedLoader(Generic[T]):
         batches_per_step = _whole_number("batches_per_step", self.batches_per_step, minimum=1)
         return StepSplit(self.rank, self.world_size, batches_per_step)
 
+    def _reseed(self, seeding: Seeding) -> None:
+        """Only between epochs."""
+        if seeding != self._seeding:
+            carryover, self._seeding, self._reading = self._reader.carryover, seeding, None
+            self._reader = self._make_reader()
+            self._reader.carryover = carryover
+
     def _make_reader(self) -> EpochReader:
-        options = ReadOptions(self.seed, self.rank if self._presharded else None)
-        reader = _reader_for(self._loader, options)
+        seeding, is_old = self._seeding, self._seeding.order == 1
+        labels = {
+            part: replace(
+                own, as_version_1=is_old, salt=seeding.salt, borrowed=seeding.borrowed.get(part, {})
+            )
+            for part, own in self._labels.items()
+        }
+        options = ReadOptions(self.seed, self.rank if self._presharded else None, is_old, labels)
+        reader = _reader_for(self._loader, options, self._override)
         if self._presharded:
             return PreshardedReader(self._name, reader, self._split(), fill=self.fill)
         return reader
@@ -171,11 +200,13 @@ class ShardedLoader(Generic[T]):
 class LoaderStack:
     """The loaders that are in mid-epoch, with the one that gave the latest batch on top.
 
-    A run's loaders share one, because a validation loop may run inside the training loop.
+    A run's loaders share one, because a validation loop may run inside the training loop. Through
+    it they also share their `seeding`.
     """
 
     def __init__(self) -> None:
         self._loaders: WeakKeyDictionary[ShardedLoader[Any], None] = WeakKeyDictionary()
+        self.seeding = RunSeeding()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return LoaderStack, ()  # a copy of a loader belongs to no run
@@ -205,9 +236,8 @@ def shard(
 ) -> ShardedLoader[T]:
     """This rank's share of a DataLoader, or of any iterable of batches. Iterate it once an epoch.
 
-    Samplers and iterable datasets run as copies, but an index array over 64 MiB is not copied, so
-    one that they shuffle in place is shuffled in yours too. RNGs are seeded for you, but one in a
-    slots dataclass is missed. Either breaks an exact resume: see "Known gaps" in docs/sharding.md.
+    Samplers and iterable datasets run as copies, and RNGs are seeded for you. Two loaders with one
+    `seed` draw alike: give each its own, or use `Run.shard`. See docs/sharding.md.
 
     Args:
         loader: built as for one process. Its constructor is not called again.
@@ -237,10 +267,9 @@ def shard(
     return ShardedLoader(loader, rank, world_size, _whole_number("seed", seed), fill, presharded)
 
 
-def _reader_for(loader: Iterable[Any], options: ReadOptions) -> EpochReader:
+def _reader_for(loader: Iterable[Any], options: ReadOptions, override: Override) -> EpochReader:
     if not isinstance(loader, DataLoader):
         return IterableReader(loader, options)
-    override = classify_override(type(loader))
     inner: MapStyleReader | IterableReader
     if isinstance(loader.dataset, IterableDataset):
         inner = IterableReader(loader, options)
@@ -251,6 +280,22 @@ def _reader_for(loader: Iterable[Any], options: ReadOptions) -> EpochReader:
     if override is Override.NONE and not hasattr(loader, "set_epoch"):
         return inner
     return SubclassReader(type(loader).__name__, inner, options, override)
+
+
+def _saved_override(state: Mapping[str, Any], cls: type) -> Override:
+    """Version 1 did not record it, but each reader left a state of its own form."""
+    if "override" in state:
+        return Override[state["override"]]
+    mark, carryover = state["mark"], state["carried"]
+    if state["data"]["presharded"]:
+        mark, carryover = mark and next(iter(mark.values()))[1], carryover["0"]
+    quiet = classify_override(cls, without_logging=True)
+    if "loader" not in carryover:
+        return quiet if quiet is Override.ENDLESS else Override.NONE
+    if mark is None:
+        return classify_override(cls)
+    is_inner_readers = not isinstance(mark, dict) or "workers" in mark
+    return Override.ONE_TO_ONE if is_inner_readers else Override.OTHER
 
 
 def _from_environment(name: str, default: int | None) -> Any:
@@ -288,10 +333,18 @@ def _check_state(state: object, data: dict[str, Any], name: str) -> None:
             f"Expected the state_dict() of a sharded {name}, but found {shorten(repr(state))}."
         )
     check_version(f"The saved state of {name}", state["version"], STATE_VERSION, CheckpointError)
-    for key, kind in _FIELDS.items():
+    for key, kind in (_FIELDS | _FIELDS_SINCE_2 if state["version"] > 1 else _FIELDS).items():
         has_type = key in state and isinstance(state[key], kind)
         if not has_type or (key in ("epoch", "cursor") and state[key] < 0):
             raise _damaged(state, key, name)
+    if state["version"] > 1:
+        seeding = state["seeding"]
+        types = {name: type(value) for name, value in vars(Seeding()).items()}
+        has_types = {name: type(value) for name, value in seeding.items()} == types
+        if not (has_types and 1 <= seeding["order"] <= ORDER_VERSION):
+            raise _damaged(state, "seeding", name)
+        if state["override"] not in Override.__members__:
+            raise _damaged(state, "override", name)
     _check_same_data(state["data"], data, state["cursor"], name)
     carryover = state["carried"].get("0") if data["presharded"] else state["carried"]
     key, kind = ("longest", int) if data["kind"] == "indexed" else ("counters", list)

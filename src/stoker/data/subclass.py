@@ -13,11 +13,15 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stoker.data.assignment import SINGLE_RANK, AssignedBatch, LoaderState, ReadOptions, StepSplit
-from stoker.data.introspection import Counters, WorkingCopy, attributes, checksum
-from stoker.data.iterable import IterableReader, StreamBatches, assign_stream
+from stoker.data.changes import Snapshot
+from stoker.data.checksums import state_checksum
+from stoker.data.introspection import Counters, WorkingCopy, attributes
+from stoker.data.iterable import IterableReader
 from stoker.data.map_style import MapStyleReader
 from stoker.data.overrides import Override, overrides_internals
+from stoker.data.replay import StreamBatches, assign_stream, replay, with_checksums
 from stoker.data.rng import RngSet, derive_seed
+from stoker.data.stream_pass import CHANGES
 from stoker.errors import DataError
 from stoker.messages import warn
 
@@ -37,6 +41,7 @@ class SubclassReader:
         self._is_one_to_one = how in (Override.NONE, Override.ONE_TO_ONE)
         self._counters: Counters = {}
         self._working: WorkingCopy | None = None
+        self._snapshot: Snapshot | None = None
 
     @property
     def carryover(self) -> dict[str, Any]:
@@ -54,7 +59,11 @@ class SubclassReader:
         self._working = self._inner.begin_epoch(start.epoch, split)
         self._working.set_counters(self._counters)
         loader, rank = self._working.root, self._options.presharded_rank or 0
-        rngs = RngSet(loader)
+        if not (self._is_one_to_one or self._options.as_version_1):  # all ranks change it alike
+            copies = self._working.made()
+            self._snapshot = Snapshot(loader, copies=copies, skip=_parts(loader))
+            self._snapshot.load(self._counters.get(CHANGES, ""))
+        rngs = RngSet(loader, labels=self._options.labels["subclass"])
         seed = derive_seed(self._options.seed, start.epoch, rank, "subclass")
         if hasattr(loader, "set_epoch"):
             with rngs.preserve():
@@ -68,13 +77,16 @@ class SubclassReader:
                 "its share. That is exact, but slower. To load only a share, move that work into "
                 "collate_fn, or reduce __iter__ to one yield for each of super().__iter__()."
             )
-        batches = self._read_all(loader, rngs, seed, start.epoch)
-        return assign_stream(self._name, batches, start, split, is_at_cursor=False)
+        batches = with_checksums(self._read_all(loader, rngs, seed, start.epoch))
+        return assign_stream(self._name, replay(self._name, batches, start), start, split)
 
     def end_epoch(self) -> None:
         self._inner.end_epoch()
         if self._working is not None:
             self._counters, self._working = self._working.counters(), None
+            redirected = [*self._counters, "._get_iterator", ".persistent_workers"]
+            if self._snapshot and (text := self._snapshot.dump(redirected)[0]):
+                self._counters[CHANGES] = text
 
     def _read_share(
         self, loader: DataLoader[Any], rngs: RngSet, seed: int, start: LoaderState, split: StepSplit
@@ -94,8 +106,8 @@ class SubclassReader:
         for batch in _run_subclass(loader, parent_iter, rngs, [seed]):
             if len(taken) != 1:
                 raise DataError(
-                    f"{self._name}.__iter__ took {len(taken)} batches to give one, though its "
-                    "source shows one for one. Restart if its file has changed since import."
+                    f"{self._name}.__iter__ took {len(taken)} batches to give one, though it "
+                    "gave one for one when this run began. Change it back, or start a new run."
                 )
             if attributes_before and attributes_before.pop() != _attributes_checksum(loader):
                 self._warn(
@@ -179,4 +191,9 @@ class _SizedIterator(Iterator[Any]):
 
 
 def _attributes_checksum(loader: DataLoader[Any]) -> int:
-    return checksum(attributes(loader), skip=[loader.dataset, loader.sampler, loader.batch_sampler])
+    return state_checksum(attributes(loader), skip=_parts(loader))
+
+
+def _parts(loader: DataLoader[Any]) -> list[object]:
+    """What the inner reader takes care of."""
+    return [loader.dataset, loader.sampler, loader.batch_sampler]

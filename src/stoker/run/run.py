@@ -163,6 +163,12 @@ class Run:
         own: dict[str, Any] = {"rank": self.rank, "world_size": self.world_size, "seed": self.seed}
         sharded = shard(loader, **own | options)
         self._loaders.include(sharded)
+        if "seed" in options:
+            self._loaders.seeding.add_seeded(sharded)
+        else:
+            step = self.step + 1 if self._loop.is_in_step else None
+            group = "own ranks" if options.keys() & {"rank", "world_size"} else ""
+            self._loaders.seeding.add(sharded, step=step, group=group)
         # A checkpoint knows a loader by the order of creation, which must hold on every rank.
         if not (self._loop.is_in_step or options.keys() & {"rank", "world_size"}):
             self._checkpointer.track_side_loader(sharded)
@@ -194,6 +200,7 @@ class Run:
         self._require_open()
         _check_counts(epochs=epochs, steps=steps, batches_per_step=batches_per_step)
         batches = batch_source(source, batches_per_step, self.world_size)
+        self._loaders.seeding.lead(source)
         if checkpoint_every is None:
             checkpoint_every = self._settings.checkpoint_every
         checkpoint_every = _checked(checkpoint_every=checkpoint_every).checkpoint_every
