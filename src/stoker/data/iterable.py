@@ -108,6 +108,9 @@ class IterableReader:
         """Find out whether a resume can replay and seek, before any work depends on it."""
         self._can_reopen = can_read_twice(self._stream)
         self._can_seek = has_state = _has_state_dict(self._stream)
+        if has_state and "checksum" in (saved := start.resume_info or {}) and "bookmarks" in saved:
+            self._repeats = "unrepeatable" not in saved  # the saved run made the trials
+            return
         if not has_state and holds_live_source(self._stream):
             self._repeats = True  # the same data may be sent again, which a replay will tell
             warn(
