@@ -121,7 +121,13 @@ class ShufflesItsArray:
         return iter(self.indices[:8].tolist())
 
 
-@pytest.mark.parametrize("wrap", [lambda s: DataLoader(range(1000), 4, sampler=s), lambda s: s])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda sampler: DataLoader(range(1000), 4, sampler=sampler),
+        pytest.param(lambda stream: stream, marks=pytest.mark.slow),
+    ],
+)
 def test_an_index_array_over_64_mib_is_shuffled_in_a_copy(wrap):
     original = ShufflesItsArray(8_400_000)
     sharded = stoker.shard(wrap(original))
