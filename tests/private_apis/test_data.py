@@ -69,7 +69,7 @@ def test_datasets_buffer_shuffled_examples_iterable():
 def test_datasets_distributed():
     import datasets.distributed
 
-    stream = datasets.IterableDataset.from_generator(lambda: iter([{"x": 1}]))
+    stream = datasets.IterableDataset.from_generator(lambda: iter([{"x": 1}, {"x": 2}]))
     split = datasets.distributed.split_dataset_by_node(stream, rank=1, world_size=2)
     assert vars(vars(split)["_distributed"]).items() >= {"rank": 1, "world_size": 2}.items()
     with pytest.warns(StokerWarning, match="rank and a world size.*presharded=True"):
