@@ -100,3 +100,26 @@ def test_other_panels_join_the_curves():
     panels = loss_panels([History.read(Path("a"))])
     save_panels([*panels, lambda axes: axes.set_title("A third")], Path("more.svg"))
     assert all(title in Path("more.svg").read_text() for title in ("Training loss", "A third"))
+
+
+def test_a_fine_tune_shows_its_saved_model_and_the_metric_that_chose_it():
+    from matplotlib.figure import Figure
+
+    rows = [
+        {"step": 0, "val_loss": 0.1, "val_mcc": 0.3},
+        {"step": 5, "loss": 0.9, "val_loss": 0.7, "val_mcc": 0.6, "test_mcc": 0.4},
+        {"step": 10, "loss": 0.8, "val_loss": 0.5, "val_mcc": 0.6},
+        {"step": 15, "loss": 0.2, "val_loss": 0.4, "val_mcc": 0.5, "test_mcc": 0.55},
+    ]
+    make_run("ended", rows, "recipe: esm")
+    make_run("extended", rows[:3], "recipe: esm")
+    make_run("logged", [rows[0], rows[1] | {"saved_step": 0}], "recipe: esm")
+    assert [row[5:] for row in report("ended", "extended", "logged")[1]] == [
+        ["saved step", "loss", "val_loss", "val_mcc", "test_mcc"],
+        ["10", "0.8", "0.5", "0.6", "0.55"],
+        ["10", "0.8", "0.5", "0.6", "-"],
+        ["0", "-", "0.1", "0.3", "0.4"],
+    ]
+    loss_panels([History.read(Path("ended"))])[-1](axes := Figure().add_subplot())
+    assert axes.get_title() == "Validation MCC"
+    assert axes.lines[-1].get_xydata().tolist() == [[10, 0.6]]

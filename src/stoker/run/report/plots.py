@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -23,12 +23,21 @@ Panel = Callable[["Axes"], None]
 _FORMATS = ("png", "svg", "pdf")
 _PANELS_IN_A_ROW = 2
 _MAX_POINTS = 300
-_TITLES = {"loss": "Training loss", "val_loss": "Validation loss"}
+_LOSSES = ("loss", "val_loss")
+_TITLES = {
+    "loss": "Training loss",
+    "val_loss": "Validation loss",
+    "val_mcc": "Validation MCC",
+    "val_spearman": "Validation Spearman",
+    "val_auprc": "Validation AUPRC",
+}
 
 
 def loss_panels(runs: Sequence[History]) -> list[Panel]:
-    logged = [name for name in _TITLES if any(name in run.metrics for run in runs)]
-    return [partial(_draw_metric, runs, name) for name in logged]
+    """The losses, and each metric that chose a run's saved model."""
+    logged = [name for name in _LOSSES if any(name in run.metrics for run in runs)]
+    choosing = dict.fromkeys(filter(None, (run.choosing_metric for run in runs)))
+    return [partial(_draw_metric, runs, name) for name in [*logged, *choosing]]
 
 
 def save_panels(panels: Sequence[Panel], output: Path) -> None:
@@ -61,12 +70,17 @@ def _draw_metric(runs: Sequence[History], name: str, axes: "Axes") -> None:
         x, y = _downsampled(run.metrics[name], along)
         dashes = ("-", "--", ":")[index // 10 % 3]  # there are ten colours
         lines += axes.plot(x, y, dashes, color=f"C{index}", marker="." if len(x) < 30 else "")
+        series = run.metrics[name]
+        if name == run.choosing_metric and run.saved_step in series.at["step"]:
+            saved = series.at["step"].index(run.saved_step or 0)
+            axes.plot(series.at[along][saved], series.values[saved], "o", color=f"C{index}")
     low, high = axes.dataLim.intervaly
-    if low > 0 and high > 10 * low:
+    if name in _LOSSES and low > 0 and high > 10 * low:
         axes.set_yscale("log")
     axes.set(title=_TITLES[name], xlabel=along)
     axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
-    legend = axes.legend(lines, ["" for _ in lines], frameon=False, loc="upper right")
+    corner: Literal["upper right", "best"] = "upper right" if name in _LOSSES else "best"
+    legend = axes.legend(lines, ["" for _ in lines], frameon=False, loc=corner)
     for text, run in zip(legend.get_texts(), shown.values(), strict=True):
         text.set(text=printable(str(run.folder)), parse_math=False)  # a name may hold $ or _
 

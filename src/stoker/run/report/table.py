@@ -19,6 +19,8 @@ from stoker.run.recipe import flatten
 from stoker.terminal import format_count, format_table
 
 _NOTHING = "-"
+# The recipes that keep their best model, and the metrics of which one chooses it by being highest.
+_CHOOSING_METRICS = {"esm": ("val_mcc", "val_spearman", "val_auprc")}
 
 
 @dataclass
@@ -29,6 +31,9 @@ class Series:
     at: dict[str, "array[float]"] = field(
         default_factory=lambda: {p: array("d") for p in PROGRESS_KEYS}
     )
+
+    def by_step(self) -> dict[float, float]:
+        return dict(zip(self.at["step"], self.values, strict=True))
 
 
 @dataclass
@@ -60,6 +65,33 @@ class History:
             warn(problem)
         return history
 
+    @property
+    def choosing_metric(self) -> str | None:
+        """The metric that chose the saved model. With none, that is the last step's."""
+        names = _CHOOSING_METRICS.get(str(self.settings.get("recipe")), ())
+        return next((name for name in names if name in self.metrics), None)
+
+    @property
+    def saved_step(self) -> float | None:
+        """The step of a chosen model. The first release didn't log it, but chose as below."""
+        if self.choosing_metric is None:
+            return None
+        if "saved_step" in self.metrics:
+            return self.metrics["saved_step"].values[-1]
+        scores = self.metrics[self.choosing_metric].by_step()
+        losses = self.metrics.get("val_loss", Series()).by_step()
+        return max(scores, key=lambda step: (scores[step], -losses.get(step, math.inf)))
+
+    def of_saved_model(self, name: str) -> float | None:
+        by_step, saved = self.metrics.get(name, Series()).by_step(), self.saved_step
+        if saved is None:
+            steps = list(by_step)
+        elif name.startswith("test_"):  # logged at the end, of the best model until then
+            steps = [step for step in by_step if step >= saved]
+        else:
+            steps = [step for step in by_step if step <= saved]
+        return by_step[steps[-1]] if steps else None
+
     def _add(self, line: str) -> bool:
         try:
             row = json.loads(line, parse_int=float)
@@ -87,9 +119,12 @@ def compare(runs: Sequence[History]) -> str:
         "time": partial(_progress, key="seconds", show=_clock),
         "samples/s": _throughput,
     }
+    if any(run.choosing_metric for run in runs):
+        logged.pop("saved_step", None)
+        columns["saved step"] = _saved_step
     for name in sorted(logged, key=_loss_first):
-        columns[name] = partial(_last, name=name)
-        if name == "val_loss":
+        columns[name] = partial(_metric, name=name)
+        if name == "val_loss" and not all(run.choosing_metric for run in runs):
             columns["best val_loss"] = _best
     rows = [[str(run.folder), *(cell(run) for cell in columns.values())] for run in runs]
     table = format_table([["run", *columns], *rows], right=range(1, len(columns) + 1))
@@ -114,12 +149,17 @@ def _throughput(run: History) -> str:
     return format_count(samples / seconds) if samples and seconds else _NOTHING
 
 
-def _last(run: History, name: str) -> str:
-    return f"{run.metrics[name].values[-1]:.5g}" if name in run.metrics else _NOTHING
+def _saved_step(run: History) -> str:
+    return _NOTHING if run.saved_step is None else f"{run.saved_step:,.0f}"
+
+
+def _metric(run: History, name: str) -> str:
+    value = run.of_saved_model(name)
+    return _NOTHING if value is None else f"{value:.5g}"
 
 
 def _best(run: History) -> str:
-    if "val_loss" not in run.metrics:
+    if "val_loss" not in run.metrics or run.choosing_metric:
         return _NOTHING
     series = run.metrics["val_loss"]
     value, step = min(zip(series.values, series.at["step"], strict=True))
