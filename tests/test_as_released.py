@@ -11,6 +11,8 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from tests import release
 
@@ -25,8 +27,8 @@ COMMANDS = {
     "pairwise-8bit": [*TRAIN, "nnue-pairwise", "train.steps=100", "optim.name=adamw8bit"],
     "loop": [EXAMPLES / "loop_stoker.py"],
     "recipe": [*TRAIN, EXAMPLES / "loop_recipe.yaml"],
-    "esm": [*TRAIN, "esm-finetune", "data.train=labels.csv", f"model.name={ESM_MODEL}"],
 }
+ESM = [*TRAIN, "esm-finetune", "data.train=labels.csv", f"model.name={ESM_MODEL}"]
 
 
 @pytest.fixture(scope="module")
@@ -76,3 +78,21 @@ def test_final_weights_equal_the_releases(released_python, tmp_path, name, world
     expected = hashes(run)
     shutil.rmtree(run)
     assert hashes(train(sys.executable, COMMANDS[name], world_size, tmp_path)) == expected
+
+
+@pytest.mark.parametrize(("tune", "world_size"), [(2, 1), (2, 2), ("head", 1)])
+def test_a_half_finished_fine_tune_ends_as_the_releases(
+    released_python, tmp_path, tune, world_size
+):
+    """A new run starts from a linear probe, so only one that the release began can equal it."""
+    command = [*ESM, f"model.tune={tune}", "run.checkpoint_every=15"]
+    run = train(released_python, command, world_size, tmp_path)
+    last = max(run.glob("checkpoints/step-*"))
+    expected = load_file(last / "tensors.safetensors"), load_file(run / "model.safetensors")
+    for later in sorted(run.glob("checkpoints/step-*"))[1:]:
+        shutil.rmtree(later)
+    (run / "model.safetensors").unlink()
+    assert train(sys.executable, command, world_size, tmp_path) == run
+    found = load_file(last / "tensors.safetensors"), load_file(run / "model.safetensors")
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close({name: ours[name] for name in theirs}, theirs, rtol=0, atol=0)

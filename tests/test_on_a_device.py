@@ -143,6 +143,7 @@ def test_a_recipe_waits_only_to_log(recipe, monkeypatch):
     monkeypatch.setattr("stoker.run.run.take_device", lambda *_: META)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
     monkeypatch.setattr("stoker.esm.model.predictor.Predictor.save", lambda *_: None)
+    monkeypatch.setattr(stoker.Run, "save", lambda _: None)  # after a fine-tune's probe
     with card, pytest.raises(Enough):
         main(["train", *recipe], standalone_mode=False)
     assert [number for number in range(1, STEPS) if waits_by_step[number]] == [3, 6]

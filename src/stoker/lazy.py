@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from stoker.errors import SetupError
 
-_EXTRAS = {"chess": "chess", "plot": "matplotlib", "tensorboard": "tensorboardX"}
+_EXTRAS = {"chess": "chess", "hdf5": "h5py", "plot": "matplotlib", "tensorboard": "tensorboardX"}
 
 
 def lazy_exports(

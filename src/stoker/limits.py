@@ -17,5 +17,6 @@ TENSOR_DIMENSIONS = 64
 PICKLE_DEPTH = 32  # of the dictionaries in a torch.save file
 PICKLE_ENTRIES = 500_000
 PROTEIN_ID_LENGTH = 1024
+MULTI_LABEL_CELLS = 1 << 28  # a table's rows times its classes
 BINPACK_CHUNK_BYTES = 100 << 20  # as in Stockfish's own reader
 PGN_GAME_BYTES = 1 << 22

@@ -208,7 +208,19 @@ def test_a_kill_while_writing_spares_the_old_output_and_leaves_no_partial_file(
 
 @needs_fork
 def test_nproc_passes_every_option_on(tiny, fasta, tmp_path):
-    command = ["esm", "embed", fasta, "--model", tiny, "--layer", 0, "--per-residue", "-o"]
+    command = [
+        "esm",
+        "embed",
+        fasta,
+        "--model",
+        tiny,
+        "--layer",
+        0,
+        "--layer",
+        1,
+        "--per-residue",
+        "-o",
+    ]
     stoker(*command, tmp_path / "one.npz")
     arguments = map(str, [*command, tmp_path / "two.npz", "--nproc", 2])
     subprocess.run([sys.executable, "-m", "stoker", *arguments], check=True)
@@ -229,8 +241,8 @@ def test_a_version_1_model_still_predicts_the_same(tmp_path):
 def test_predict_refuses_a_newer_format_and_a_folder_that_is_no_run(tiny, fasta, tmp_path):
     newer = shutil.copytree(FIXTURE, tmp_path / "newer")
     config = json.loads((newer / "config.json").read_text())
-    (newer / "config.json").write_text(json.dumps(config | {"stoker": {"version": 2}}))
-    for folder, message in [(newer, "format version 2"), (tiny, "no fine-tuned model")]:
+    (newer / "config.json").write_text(json.dumps(config | {"stoker": {"version": 3}}))
+    for folder, message in [(newer, "format version 3"), (tiny, "no fine-tuned model")]:
         result = stoker("esm", "predict", folder, fasta, "-o", tmp_path / "out.csv", fails=True)
         assert message in result.stderr
 
@@ -263,3 +275,29 @@ def test_bad_input_is_reported_without_importing_torch(tmp_path, command, messag
     script = "import sys; sys.modules['torch'] = None; from stoker.cli import main; main()"
     arguments = [sys.executable, "-c", script, *map(str, command)]
     assert message in subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".csv"])
+def test_several_layers_at_once(tiny, fasta, tmp_path, suffix):
+    output, layers = tmp_path / f"out{suffix}", ["--layer", -1, "--layer", 0, "--layer", 2]
+    stoker("esm", "embed", fasta, "-o", output, "--model", tiny, *layers)
+    expected = torch.stack([Esm2.load(tiny).embed(SEQUENCES, layer) for layer in (2, 0)], dim=1)
+    if suffix == ".csv":
+        assert output.read_text().splitlines()[2].startswith("p0,0,")
+        expected = expected.flatten(0, 1)
+    np.testing.assert_allclose(read_back(output)[1], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("per_residue", [False, True])
+def test_hdf5_has_a_dataset_for_each_protein(tiny, tmp_path, per_residue):
+    import h5py
+
+    ids, sequences = ["z", "a/1-9", "z", "."], random_proteins([4, 9, 1, 6])
+    (fasta := tmp_path / "a.fasta").write_text("".join(map(">{}\n{}\n".format, ids, sequences)))
+    options = ["--per-residue"] * per_residue
+    stoker("esm", "embed", fasta, "-o", tmp_path / "a.h5", "--model", tiny, *options)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert [each.attrs["original_id"] for each in file.values()] == ids
+        assert file["z"].shape == ((4, 32) if per_residue else (32,))
+        means = [each[:].reshape(-1, 32).mean(axis=0) for each in file.values()]
+    np.testing.assert_allclose(means, Esm2.load(tiny).embed(sequences), atol=1e-5)

@@ -8,6 +8,7 @@ from stoker.esm import Esm2
 from stoker.esm.model.architecture import Architecture, config_of
 
 TINY = Architecture(layers=2, width=32, heads=2, feed_forward=64, token_dropout=True, eps=1e-5)
+HUB_ID = "facebook/esm2_t6_8M_UR50D"  # the smallest real one
 KINDS = {"acidic": "DE", "basic": "KR", "oily": "LIV"}
 
 

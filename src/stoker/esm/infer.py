@@ -10,7 +10,9 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -53,40 +55,52 @@ def embed(
     proteins: ProteinFile,
     output: Path,
     name: str,
-    layer: int,
+    layers: Sequence[int],
     per_residue: bool,
     resources: Resources,
 ) -> None:
     source, architecture = find_model(name)
-    layer = architecture.resolve_layer(layer)
+    layers = list(dict.fromkeys(map(architecture.resolve_layer, layers)))
+    listed = ", ".join(map(str, layers))
     with open_job(output, resources.device) as run:
-        run.print(f"Embedding with layer {layer} of {source} on {run.device}")
+        run.print(
+            f"Embedding with layer{'s' * (len(layers) > 1)} {listed} of {source} on {run.device}"
+        )
         trunk = Trunk(
             VarBuilder.open(source, device=run.device, dtype=resources.dtype), architecture
         )
 
         def rows_of(batch: Packed) -> Iterable[Tensor]:
-            hidden = trunk(batch, layer).float()
+            hidden = trunk(batch, layers).float()
             return batch.per_residue(hidden) if per_residue else batch.mean(hidden)[:, None]
 
-        parts = Parts(run, proteins, trunk, f"{architecture} {layer} {per_residue}")
+        parts = Parts(run, proteins, trunk, f"{architecture} {listed} {per_residue}")
         parts.compute(rows_of, resources.batch_tokens, "Embedding")
         if run.rank == 0:
             width = architecture.width
             with staged(run, output) as path:
-                write_embeddings(path, proteins, parts.results(), width, per_residue=per_residue)
+                write_embeddings(
+                    path, proteins, parts.results(), layers, width, per_residue=per_residue
+                )
             rows = proteins.residues if per_residue else proteins.count
-            run.print(f"Wrote {rows:,} x {width} embeddings to {output}")
+            each = f"{len(layers)} x " * (len(layers) > 1)
+            run.print(f"Wrote {rows:,} x {each}{width} embeddings to {output}")
 
 
 def predict(proteins: ProteinFile, output: Path, folder: Path, resources: Resources) -> None:
     with open_job(output, resources.device) as run:
         predictor = Predictor.load(folder, run.device, resources.dtype)
         task = predictor.config.task
-        parts = Parts(run, proteins, predictor, "predictions")
-        parts.compute(lambda batch: predictor(batch)[:, None], resources.batch_tokens, "Predicting")
+
+        def rows_of(batch: Packed) -> Iterable[Tensor]:
+            outputs: Tensor = predictor(batch)
+            return outputs.split(list(batch.residues)) if task.per_residue else outputs[:, None]
+
+        parts = Parts(run, proteins, predictor, "predictions" + " of residues" * task.per_residue)
+        parts.compute(rows_of, resources.batch_tokens, "Predicting")
         if run.rank == 0:
-            header = ["id", "prediction", *(f"p({name})" for name in task.classes)]
+            places = ["position", "residue"] * task.per_residue
+            header = ["id", *places, "prediction", *(f"p({name})" for name in task.classes)]
             with staged(run, output) as path:
                 write_table(path, header, _predictions(parts.results(), task))
             run.print(f"Wrote the predictions to {output}")
@@ -94,12 +108,19 @@ def predict(proteins: ProteinFile, output: Path, folder: Path, resources: Resour
 
 def _predictions(results: Results, task: Task) -> Iterator[Sequence[object]]:
     for protein, rows in results:
-        outputs = torch.from_numpy(rows)
-        if task.classes:
-            probabilities = outputs[0].softmax(dim=0).numpy()
-            yield protein.id, task.classes[probabilities.argmax()], *probabilities
-        else:
-            yield protein.id, regression_values(outputs, task).item()
+        for index, cells in enumerate(_predicted_cells(torch.from_numpy(rows), task)):
+            place = (index + 1, protein.sequence[index]) if task.per_residue else ()
+            yield protein.id, *place, *cells
+
+
+def _predicted_cells(outputs: Tensor, task: Task) -> list[Sequence[object]]:
+    """For each row, the prediction and then the probability of each class."""
+    if task.multi_label:
+        rows = outputs.sigmoid().numpy()
+        return [(";".join(compress(task.classes, row > 0.5)), *row) for row in rows]
+    if task.classes:
+        return [(task.classes[row.argmax()], *row) for row in outputs.softmax(dim=1).numpy()]
+    return [(value,) for value in regression_values(outputs, task).tolist()]
 
 
 @contextmanager
@@ -135,10 +156,19 @@ def staged(run: Run, output: Path) -> Iterator[Path]:
         shutil.move(path, partial)
 
 
+class Proteins(Protocol):
+    """The input of a job, which can be read again and again."""
+
+    residues: int  # the length of all its sequences
+    max_residues: int  # that the model sees at once
+
+    def __iter__(self) -> Iterator[Protein]: ...
+
+
 class Parts:
     """The saved parts of one job. A change to what is hashed discards users' unfinished work."""
 
-    def __init__(self, run: Run, proteins: ProteinFile, model: nn.Module, settings: str) -> None:
+    def __init__(self, run: Run, proteins: Proteins, model: nn.Module, settings: str) -> None:
         self._run, self._proteins = run, proteins
         self._hash = hashlib.sha256(f"{__version__} {settings} {proteins.max_residues}".encode())
         for tensor in model.state_dict().values():

@@ -1,4 +1,4 @@
-"""Streaming writers of results: .npz, .safetensors, .csv and .tsv."""
+"""Streaming writers of results: .npz, .safetensors, .h5, .csv and .tsv."""
 
 import csv
 import json
@@ -17,24 +17,28 @@ from stoker import limits
 from stoker.errors import ConfigError
 from stoker.esm.data.protein_file import ProteinFile
 from stoker.esm.data.sequences import Protein
+from stoker.lazy import require_extra
 from stoker.writing import atomic_path, refuse_overwriting
 
 Rows = NDArray[np.float32]
 Results = Iterable[tuple[Protein, Rows]]  # a protein has one row, or one for each residue
 
 TABLE_SUFFIXES = (".csv", ".tsv")
-EMBEDDING_SUFFIXES = (".npz", ".safetensors", *TABLE_SUFFIXES)
+_HDF5_SUFFIXES = (".h5", ".hdf5")
+EMBEDDING_SUFFIXES = (".npz", ".safetensors", *_HDF5_SUFFIXES, *TABLE_SUFFIXES)
 
 _NUMBER_OR_SIGN = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?|[+-]")
 # A spreadsheet set to another language starts a cell after a semicolon, too.
 _BEFORE_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[ \"]*[-=+@\uff0d\uff1d\uff0b\uff20])")
 
 
-def check_output(output: Path, suffixes: Sequence[str], source: Path) -> None:
+def check_output(output: Path, suffixes: Sequence[str], *sources: Path) -> None:
     if output.suffix.lower() not in suffixes or output.is_dir():
         endings = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
         raise ConfigError(f"Expected the output to be a file ending in {endings}, found {output}.")
-    refuse_overwriting(output, [source])
+    if output.suffix.lower() in _HDF5_SUFFIXES:
+        require_extra("hdf5", "Writing HDF5")
+    refuse_overwriting(output, sources)
 
 
 def check_room_for_ids(output: Path, proteins: ProteinFile) -> None:
@@ -60,28 +64,62 @@ def write_table(output: Path, header: Sequence[str], rows: Iterable[Sequence[obj
 
 
 def write_embeddings(
-    output: Path, proteins: ProteinFile, results: Results, width: int, *, per_residue: bool
+    output: Path,
+    proteins: ProteinFile,
+    results: Results,
+    layers: Sequence[int],
+    width: int,
+    *,
+    per_residue: bool,
 ) -> None:
+    """A row of `results` has the layers side by side. Only several get an axis or a column."""
+    several = len(layers) > 1
+    row_shape = (len(layers), width) if several else (width,)
     if output.suffix.lower() in TABLE_SUFFIXES:
-        header = ["id", *["position", "residue"] * per_residue, *map(str, range(width))]
-        write_table(output, header, _table_rows(results, per_residue))
+        places = ["position", "residue"] * per_residue + ["layer"] * several
+        header = ["id", *places, *map(str, range(width))]
+        write_table(output, header, _table_rows(results, layers, per_residue))
+        return
+    if output.suffix.lower() in _HDF5_SUFFIXES:
+        with atomic_path(output) as partial:
+            _write_hdf5(partial, results, layers, (-1, *row_shape) if per_residue else row_shape)
         return
     arrays = []
+    if several:
+        arrays.append(_Array("layers", "<i8", (len(layers),), [np.array(layers, "<i8").tobytes()]))
     if per_residue:
         lengths = (len(protein.sequence).to_bytes(8, "little") for protein in proteins)
         arrays.append(_Array("lengths", "<i8", (proteins.count,), lengths))
-    shape = (proteins.residues if per_residue else proteins.count, width)
+    shape = (proteins.residues if per_residue else proteins.count, *row_shape)
     arrays.append(_Array("embeddings", "<f4", shape, (rows.tobytes() for _, rows in results)))
     write = _write_npz if output.suffix.lower() == ".npz" else _write_safetensors
     with atomic_path(output) as partial:
         write(partial, proteins, arrays)
 
 
-def _table_rows(results: Results, per_residue: bool) -> Iterator[Sequence[object]]:
+def _table_rows(
+    results: Results, layers: Sequence[int], per_residue: bool
+) -> Iterator[Sequence[object]]:
     for protein, rows in results:
         for index, row in enumerate(rows):
             place = (index + 1, protein.sequence[index]) if per_residue else ()
-            yield protein.id, *place, *row
+            for layer, values in zip(layers, row.reshape(len(layers), -1), strict=True):
+                yield protein.id, *place, *[layer] * (len(layers) > 1), *values
+
+
+def _write_hdf5(
+    path: Path, results: Results, layers: Sequence[int], shape: tuple[int, ...]
+) -> None:
+    """A dataset for each protein, with its id as `original_id`, which is what biotrainer reads."""
+    import h5py
+
+    with h5py.File(path, "w", track_order=True) as file:
+        file.attrs["layers"] = layers
+        for protein, rows in results:
+            name = protein.id.replace("/", "_")  # a slash would make a group
+            while name in file:
+                name += f"_line_{protein.line}"
+            file.create_dataset(name, data=rows.reshape(shape)).attrs["original_id"] = protein.id
 
 
 class _Array(NamedTuple):

@@ -82,7 +82,7 @@ def test_bad_input_gets_an_error(load, ids, options, message):
 
 
 def test_fasta_in_the_place_of_the_table_gets_advice(load, tmp_path):
-    with pytest.raises(StokerError, match=r"Give a FASTA file as data\.sequences"):
+    with pytest.raises(StokerError, match=r"Give a FASTA file of sequences as data\.sequences"):
         load([], train=tmp_path / "a.fasta", sequences=None)
 
 

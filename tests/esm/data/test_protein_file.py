@@ -66,6 +66,12 @@ def test_tables_as_spreadsheets_save_them(read, text):
     assert read(text) == EXPECTED
 
 
+def test_an_alignment_with_bare_headers_and_a_column_of_mutated_sequences(read):
+    with pytest.warns(StokerWarning, match="gaps"):
+        assert read(">\nMKT\n> \nMaK-\n") == [("line_1", "MKT"), ("line_3", "MAK")]
+    assert read("mutant,mutated_sequence\nM1A,AKT\n") == [("M1A", "AKT")]
+
+
 def test_rows_with_no_id_are_named_by_their_line(read):
     assert read("sequence\nMKT\n\nGSH\n") == [("line_2", "MKT"), ("line_4", "GSH")]
 
@@ -96,7 +102,7 @@ def test_suspect_input_gets_a_warning_with_the_line(read, text, warning, sequenc
     [
         ("", "found none"),
         ("MKT\n>a\nMKT\n", "line 1: expected a FASTA header.*'MKT'"),
-        (">a\nMKT\n> \nMK\n", "line 3: expected an id"),
+        (">a\nAAA:BBB\n", "line 2: .*Complexes are not supported"),
         (">a\nMKT\nAY1I\n", "line 3: expected amino-acid letters for a, found '1'"),
         (">a\nMKT>b\nMK\n", "line 2: .*found '>'"),
         (">a\nMKß\n", "line 2: .*found 'ß'"),

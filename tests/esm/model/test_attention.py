@@ -1,7 +1,15 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from stoker.esm.model.attention import attend, attend_native, attend_reference, rotary_positions
+from stoker.esm.model.attention import (
+    attend,
+    attend_masked,
+    attend_native,
+    attend_reference,
+    attend_varlen,
+    rotary_positions,
+)
 
 
 def inputs(lengths, head_size, scale=1.0):
@@ -46,3 +54,51 @@ def test_gradients_flow():
     assert attend(*tensors, positions).requires_grad
     doubles = [tensor.double() for tensor in tensors]
     assert torch.autograd.gradcheck(lambda *x: attend(*x, positions), doubles, fast_mode=True)
+
+
+def test_the_masked_call_agrees_with_the_reference_both_ways():
+    *tensors, positions = inputs([40, 1, 3, 3, 23, 33, 16, 32], 8)
+    tensors = [tensor.double().requires_grad_() for tensor in tensors]
+    results = []
+    for function in (attend_masked, attend_reference):
+        output = function(*tensors, positions)
+        results.append([output, *torch.autograd.grad(output.square().sum(), tensors)])
+    torch.testing.assert_close(*results)
+
+
+def test_short_sequences_beside_a_long_one_are_not_padded_to_its_length():
+    positions = rotary_positions([1024, *[10] * 1000], torch.ones(2, device="meta"))
+    assert positions.grid.tokens.shape == (11, 1024)
+
+
+def test_flash_attention_is_given_each_sequence_rotated(monkeypatch):
+    def as_documented(query, key, value, starts, key_starts, longest, longest_key):
+        assert starts.dtype == torch.int32 and starts is key_starts and longest == longest_key == 9
+        parts = (x.transpose(0, 1).split(starts.diff().tolist(), 1) for x in (query, key, value))
+        mixed = map(torch.nn.functional.scaled_dot_product_attention, *parts)
+        return torch.cat(list(mixed), 1).transpose(0, 1)
+
+    monkeypatch.setattr("stoker.esm.model.attention.varlen_attn", as_documented)
+    arguments = inputs([5, 9, 2], 8)
+    torch.testing.assert_close(attend_varlen(*arguments), attend_reference(*arguments))
+
+
+class Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += not operation.is_view
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("function", [attend, attend_varlen])
+def test_a_layer_on_a_gpu_takes_as_many_launches_for_any_lengths(function):
+    counts = []
+    for lengths in ([9, 9, 4], range(3, 180)):
+        heads = torch.empty(sum(lengths), 20, 16, device="meta", dtype=torch.bfloat16)
+        positions = rotary_positions(lengths, torch.ones(8, device="meta"))
+        function(heads, heads, heads, positions)  # the first layer also makes what all share
+        with Launches() as launches:
+            assert function(heads, heads, heads, positions).shape == heads.shape
+        counts.append(launches.count)
+    assert counts[0] == counts[1] < 50

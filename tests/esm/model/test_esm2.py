@@ -4,16 +4,14 @@ from itertools import islice
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 
 from stoker import StokerError, VarBuilder, save_weights
 from stoker.esm import MODELS, Esm2
 from stoker.esm.data.protein_file import ProteinFile
 from stoker.esm.model.architecture import find_model
 from stoker.esm.model.packing import batches_by_length, windows
-from tests.esm.tiny import TINY, random_proteins
+from tests.esm.tiny import HUB_ID, TINY, random_proteins
 
-HUB_ID = "facebook/esm2_t6_8M_UR50D"
 UBIQUITIN = "MQIFVKTLTGKTITLEVEPSDTIENVKAKIQDKEGIPPDQQRLIFAGKQLEDGRTLSDYNIQKESTLHLVLRLRGG"
 MASKED = f"<mask>{UBIQUITIN[1:20]}<mask><mask>{UBIQUITIN[22:50]}XBUZO"
 
@@ -28,15 +26,6 @@ def assert_matches(model, oracle, sequences, ids):
     for layer, hidden in enumerate(expected.hidden_states):
         torch.testing.assert_close(model(batch, layer), hidden[real], rtol=0, atol=1e-4)
     torch.testing.assert_close(model.logits(model(batch)), expected.logits[real], rtol=0, atol=1e-4)
-
-
-@pytest.fixture
-def published():
-    try:
-        snapshot_download(HUB_ID, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"needs {HUB_ID} from the Hub: {error}")
-    return Esm2.load("8M")
 
 
 def assert_matches_published(model, sequences):

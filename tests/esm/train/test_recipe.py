@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from stoker.esm import Esm2
 from stoker.esm.data.labels import Task
 from stoker.esm.train.batches import LengthBuckets
-from stoker.esm.train.recipe import compute_metrics
+from stoker.esm.train.metrics import compute_metrics
 from tests.esm.commands import stoker
 from tests.esm.tiny import KINDS, labelled_rows, save_tiny_model, write_fasta, write_labelled_table
 from tests.run.processes import needs_fork, stoker_train, train_through_kills
@@ -81,7 +81,9 @@ def test_regression_keeps_its_best_model_and_scores_each_sample_once(settings, t
     stoker("train", *settings, *more, f"run.dir={folder}")
 
     validations = [row for row in metrics(folder) if "val_rmse" in row]
-    best = max(validations, key=lambda row: (row["val_spearman"], -row["val_loss"]))
+    no_worse = [row for row in validations if row["val_rmse"] <= validations[0]["val_rmse"]]
+    best = max(no_worse, key=lambda row: (row["val_spearman"], -row["val_loss"]))
+    assert validations[-1]["saved_step"] == best["step"]
     assert best is not validations[-1]
     assert metrics(folder)[-1]["test_spearman"] > 0.5
     predicted = np.array([float(row["prediction"]) for row in predictions(folder, table)])
@@ -150,7 +152,7 @@ def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(
     settings += [
         f"model.tune={tune}",
         f"train.epochs={kills * 6 // 5 + 2}",
-        "run.checkpoint_every=3",
+        f"run.checkpoint_every={3 if kills > 2 else 1}",
     ]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     stoker_train(*settings, f"run.dir={whole}", world_size=world_size).check()
@@ -202,3 +204,13 @@ def test_spearman_gives_ties_their_mean_rank():
     expected = np.corrcoef([1, 2.5, 2.5, 5, 4], [1.5, 1.5, 3, 4, 5])[0, 1]
     assert compute_metrics(outputs, labels.double(), Task())["spearman"] == pytest.approx(expected)
     assert compute_metrics(outputs * 0, labels.double(), Task())["spearman"] == 0
+
+
+def test_multi_label_metrics_of_a_worked_example():
+    logits = torch.tensor([[3.0, -1, -4], [2, 1, -4], [-1, -2, -4]])
+    true = torch.tensor([[1.0, 0, 0], [0, 1, 0], [1, 0, 0]]).double()
+    scores = compute_metrics(logits, true, Task(classes=tuple("abc"), multi_label=True))
+    # By falling logit, the true ones are 1st, 3rd, and tied in 4th and 5th place.
+    expected = {"accuracy": 1 / 3, "micro_f1": 4 / 6, "macro_f1": (1 / 2 + 1) / 2}
+    expected["auprc"] = (1 + 2 / 3 + 3 / 5) / 3
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)

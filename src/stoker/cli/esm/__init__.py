@@ -10,7 +10,8 @@ from stoker.cli.group import LazyGroup
     summaries={
         "embed": "Embed the proteins of a FASTA file.",
         "predict": "Predict labels with a fine-tuned run.",
+        "score": "Score substitutions, with no training.",
     },
 )
 def command() -> None:
-    """Protein embeddings and predictions."""
+    """Protein embeddings, predictions and variant scores."""

@@ -3,10 +3,10 @@ from typing import get_args
 
 import click
 
-from stoker.cli.esm.job import hardware_options, run_job
+from stoker.cli.esm.job import hardware_options, model_option, run_job
 from stoker.esm.data.protein_file import ProteinFile
 from stoker.esm.data.sequences import LongPolicy
-from stoker.esm.model.architecture import CONTEXT, DEFAULT_MODEL, find_model
+from stoker.esm.model.architecture import CONTEXT, find_model
 from stoker.esm.writers import EMBEDDING_SUFFIXES, check_output, check_room_for_ids
 
 
@@ -17,17 +17,17 @@ from stoker.esm.writers import EMBEDDING_SUFFIXES, check_output, check_room_for_
     "--output",
     required=True,
     type=click.Path(path_type=Path),
-    help="A file ending in .npz, .safetensors, .csv or .tsv.",
+    help="A file ending in .npz, .safetensors, .h5, .csv or .tsv.",
 )
+@model_option
 @click.option(
-    "--model",
-    default=DEFAULT_MODEL,
-    show_default=True,
-    metavar="NAME",
-    help="8M, 35M, 150M, 650M, 3B, 15B, a Hub id, or a folder such as a fine-tuned run's.",
-)
-@click.option(
-    "--layer", default=-1, metavar="N", help="From 0, the token embeddings.  [default: the last]"
+    "--layer",
+    "layers",
+    type=int,
+    multiple=True,
+    default=[-1],
+    metavar="N",
+    help="From 0, the token embeddings. Repeat it for several.  [default: the last]",
 )
 @click.option("--per-residue", is_flag=True, help="Write a row for each residue, not their mean.")
 @click.option(
@@ -42,7 +42,7 @@ def command(
     fasta: Path,
     output: Path,
     model: str,
-    layer: int,
+    layers: tuple[int, ...],
     per_residue: bool,
     long: LongPolicy,
     device: str,
@@ -58,7 +58,9 @@ def command(
     stoker esm embed proteins.fasta -o embeddings.npz --model 35M
     """
     check_output(output, EMBEDDING_SUFFIXES, fasta)
-    find_model(model)[1].resolve_layer(layer)
+    _, architecture = find_model(model)
+    for layer in layers:
+        architecture.resolve_layer(layer)
     proteins = ProteinFile(fasta, CONTEXT, long)
     check_room_for_ids(output, proteins)
 
@@ -66,6 +68,6 @@ def command(
         from stoker.esm import infer  # imports torch, which bad input needn't wait for
 
         resources = infer.Resources(device, bf16, batch_tokens)
-        infer.embed(proteins, output, model, layer, per_residue, resources)
+        infer.embed(proteins, output, model, layers, per_residue, resources)
 
-    run_job(work, proteins, nproc)
+    run_job(work, [proteins.file], f"{fasta}: {proteins}", nproc)

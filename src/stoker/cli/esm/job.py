@@ -1,18 +1,27 @@
-"""The hardware options and process launch that `embed` and `predict` share."""
+"""The options and process launch that `embed`, `predict` and `score` share."""
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import click
 
 from stoker.errors import ConfigError, StokerError
-from stoker.esm.data.protein_file import ProteinFile
+from stoker.esm.data.sequences import InputFile
+from stoker.esm.model.architecture import DEFAULT_MODEL
 from stoker.run.distributed.launch import PeerError, RankInfo, launch
 from stoker.terminal import say
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
+
+model_option = click.option(
+    "--model",
+    default=DEFAULT_MODEL,
+    show_default=True,
+    metavar="NAME",
+    help="8M, 35M, 150M, 650M, 3B, 15B, a Hub id, or a folder.",
+)
 
 _OPTIONS = [
     click.option(
@@ -41,7 +50,7 @@ def hardware_options(command: _Command) -> _Command:
     return command
 
 
-def run_job(work: Callable[[], None], proteins: ProteinFile, nproc: int) -> None:
+def run_job(work: Callable[[], None], files: Iterable[InputFile], summary: str, nproc: int) -> None:
     """Call `work` here, or else run the current command in `nproc` new processes."""
     if nproc > 1:
         if "RANK" in os.environ:
@@ -50,8 +59,9 @@ def run_job(work: Callable[[], None], proteins: ProteinFile, nproc: int) -> None
         sys.exit(launch(_arguments(click.get_current_context()), nproc, max_restarts=0))
     rank = RankInfo.from_environment().rank
     if rank == 0:
-        proteins.file.warn()
-        say(f"{proteins.path}: {proteins}")
+        for file in files:
+            file.warn()
+        say(summary)
     try:
         work()
     except StokerError as error:
@@ -65,7 +75,9 @@ def _arguments(context: click.Context) -> list[str]:
     for parameter in context.command.params:
         value = context.params[str(parameter.name)]
         if isinstance(parameter, click.Argument):
-            positional.append(str(value))
+            positional += [] if value is None else [str(value)]
+        elif parameter.multiple:
+            options += [f"{parameter.opts[-1]}={each}" for each in value]
         elif parameter.name != "nproc" and value is not None and value is not False:
             options.append(parameter.opts[-1] + ("" if value is True else f"={value}"))
     return [*options, "--", *positional]

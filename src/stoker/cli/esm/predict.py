@@ -44,4 +44,4 @@ def command(
 
         infer.predict(proteins, output, run, infer.Resources(device, bf16, batch_tokens))
 
-    run_job(work, proteins, nproc)
+    run_job(work, [proteins.file], f"{file}: {proteins}", nproc)

@@ -10,7 +10,7 @@ data:
   test: 0.0             # the same; scored once, at the end, with the best model
   # ids: {train: train.txt, validation: validation.txt, test: test.txt}
   # label_column: tm    # likewise sequence_column, id_column and split_column
-  task: auto            # or classification, or regression
+  task: auto            # or classification, regression, multi_label, residue_classification, ...
   max_residues: 1022
   long: window          # or cut, or refuse
   batch_size: 16        # sequences in a step, on all processes together

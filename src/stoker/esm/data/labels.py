@@ -1,7 +1,6 @@
 """Parse a label column into classes or numbers."""
 
 import re
-import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat
 
-from stoker.errors import DataError
 from stoker.esm.data.sequences import InputFile
 from stoker.messages import shorten
 
@@ -42,30 +40,33 @@ class Task(BaseModel):
     classes: tuple[str, ...] = ()
     mean: float = 0.0
     deviation: PositiveFloat = 1.0
+    per_residue: bool = False
+    multi_label: bool = False  # a sequence may have any number of the classes
 
     @property
     def outputs(self) -> int:
         return len(self.classes) or 1
 
     def __str__(self) -> str:
+        each = " for each residue" * self.per_residue + ", several to a row" * self.multi_label
         if not self.classes:
-            return f"regression, with labels of {self.mean:.4g} on average"
+            return f"regression{each}, with labels of {self.mean:.4g} on average"
         names = [shorten(name, 24) for name in self.classes[:_MAX_CLASSES_SHOWN]]
         more = ", ..." * (len(self.classes) > _MAX_CLASSES_SHOWN)
-        return f"{len(self.classes):,} classes: {', '.join(names)}{more}"
+        return f"{len(self.classes):,} classes{each}: {', '.join(names)}{more}"
 
 
 def read_labels(labels: Sequence[Label], kind: str) -> tuple[tuple[str, ...], list[float]]:
     """The classes, if any, and for each label the index of its class, or else its value."""
     unit = "%" if all(label.text.endswith("%") for label in labels) else ""
-    readings = [_parse_number(label.text.removesuffix(unit).rstrip()) for label in labels]
+    readings = [parse_number(label.text.removesuffix(unit).rstrip()) for label in labels]
     distinct = dict(zip((label.text for label in labels), readings, strict=True))
     if kind == "auto" and unit and all(distinct.values()):
         kind = "regression"
     elif kind == "auto" and not all(distinct.values()):
         kind = "regression" if _are_measurements(distinct) else "classification"
     if kind == "classification" and (unit or not all(map(_is_integer, distinct.values()))):
-        return _classes(labels)
+        return read_classes(labels)
     values = _numbers(labels, readings)
     levels = sorted(set(values))
     if kind == "classification" or (kind == "auto" and _are_class_numbers(levels)):
@@ -74,16 +75,7 @@ def read_labels(labels: Sequence[Label], kind: str) -> tuple[tuple[str, ...], li
     return (), values
 
 
-def make_task(classes: tuple[str, ...], training_targets: Sequence[float]) -> Task:
-    if len(set(training_targets)) < 2:
-        raise DataError("Every training row has the same label, so there is nothing to learn.")
-    if classes:
-        return Task(classes=classes)
-    mean, deviation = statistics.fmean(training_targets), statistics.pstdev(training_targets)
-    return Task(mean=mean, deviation=deviation)
-
-
-def _classes(labels: Sequence[Label]) -> tuple[tuple[str, ...], list[float]]:
+def read_classes(labels: Sequence[Label]) -> tuple[tuple[str, ...], list[float]]:
     """Spellings that differ only in case or spacing are one class, named by the commonest."""
     texts = [unicodedata.normalize("NFC", " ".join(label.text.split())) for label in labels]
     names: dict[str, str] = {}
@@ -97,7 +89,7 @@ def _classes(labels: Sequence[Label]) -> tuple[tuple[str, ...], list[float]]:
     return tuple(names[name] for name in indices), [indices[text.casefold()] for text in texts]
 
 
-def _parse_number(text: str) -> dict[str, float]:
+def parse_number(text: str) -> dict[str, float]:
     """The text's value under each decimal mark with which it is a number. 1,234 has two."""
     plain = _GROUPING.sub("", text.replace("\u2212", "-"))
     values = {
@@ -113,7 +105,7 @@ def _are_measurements(distinct: Mapping[str, dict[str, float]]) -> bool:
     numbers = []
     for text, values in distinct.items():
         quantity = _QUANTITY.fullmatch(text)
-        if found := values or (quantity and _parse_number(quantity[1])):
+        if found := values or (quantity and parse_number(quantity[1])):
             numbers.append(min(found.values()))
     return len(numbers) > len(distinct) / 2 and not _are_class_numbers(sorted(set(numbers)))
 
@@ -150,7 +142,7 @@ def _number(label: Label, values: dict[str, float], marks: set[str]) -> float:
         return next(iter(values.values()))
     if len(marks) == 1:
         return values[next(iter(marks))]
-    if not marks and "." in text:
+    if not marks and "." in label.text:
         return values["."]
     if not marks and label.separator == ";":  # the separator of locales with a decimal comma
         return values[","]

@@ -29,8 +29,6 @@ class ProteinFile:
     columns: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
-            raise DataError(f"{self.path} is a pipe, but is read twice. Save it to a file first.")
         self.file = InputFile(self.path)
         self._is_table = self._detect_table()
         self._stamp = self._size_and_mtime()

@@ -21,6 +21,7 @@ _COMMENT = (";", "#")
 _MAX_LINES_SHOWN = 5
 _BLANK = re.compile(r"[\s\u200b\ufeff]+")
 _NOT_A_LETTER = re.compile(r"[^A-Za-z.*?-]")
+_CHAIN_BREAKS = ":/|"
 _GAP = re.compile(r"[.-]")
 _UNKNOWN = re.compile(f"[^{RESIDUES}.-]")
 _MIN_DNA_LENGTH = 12  # a shorter run of A, C, G, T and N could well be a peptide
@@ -59,7 +60,7 @@ class Protein(NamedTuple):
 
 
 class FastaRecord(NamedTuple):
-    id: str  # the first word of the header
+    id: str  # the first word of the header, or line_N if it has none
     header: str
     line: int
     pieces: Iterator[tuple[int, str]]  # its numbered lines, valid until the next record is read
@@ -67,6 +68,8 @@ class FastaRecord(NamedTuple):
 
 def first_line(path: Path) -> tuple[int, str]:
     """The number and text of the first line that is not blank or a comment, or else (0, "")."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise DataError(f"{path} is a pipe, but is read twice. Save it to a file first.")
     with closing(_content_lines(path)) as lines:
         return next(lines, (0, ""))
 
@@ -95,9 +98,7 @@ def _record(lines: Iterator[tuple[int, str]], file: InputFile) -> FastaRecord:
         problem = f"expected a FASTA header such as '>P12345', found {shorten(header)!r}."
         raise file.error(number, f"{problem} Start the file with one.")
     words = header[1:].split(maxsplit=1)
-    if not words:
-        raise file.error(number, "expected an id after '>', found none. Add one.")
-    return FastaRecord(words[0], header, number, lines)
+    return FastaRecord(words[0] if words else f"line_{number}", header, number, lines)
 
 
 def _content_lines(path: Path) -> Generator[tuple[int, str], None, None]:
@@ -144,10 +145,13 @@ def _letters_of(
     for number, piece in pieces:
         text = _BLANK.sub("", piece)
         if odd := _NOT_A_LETTER.search(text):
+            advice = "Remove it, or write X."
+            if odd[0] in _CHAIN_BREAKS:
+                advice = "Complexes are not supported: give each chain as a sequence of its own."
             raise file.error(
                 number,
                 f"expected amino-acid letters for {shorten(name)}, found {odd[0]!r} in "
-                f"{shorten(text[max(odd.start() - 10, 0) :], 24)!r}. Remove it, or write X.",
+                f"{shorten(text[max(odd.start() - 10, 0) :], 24)!r}. {advice}",
             )
         length += len(text)
         if length > limits.PROTEIN_RESIDUES:

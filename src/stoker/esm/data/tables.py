@@ -14,20 +14,30 @@ from stoker.reading import read_lines
 
 # The headers under which each column is looked for, the likeliest first.
 DEFAULT_HEADERS = {
-    "sequence": ("sequence", "seq", "protein_sequence", "aa_sequence", "aa_seq", "sequences"),
+    "sequence": (
+        *("sequence", "seq", "protein_sequence", "aa_sequence", "aa_seq", "sequences"),
+        "mutated_sequence",
+    ),
     "id": (
         *("id", "accession", "entry", "protein_id", "sequence_id", "seq_id", "identifier"),
         *("uniprot", "uniprot_id", "uniprot_accession", "entry_name", "name", "protein"),
     ),
-    "label": ("label", "target", "labels", "class", "value", "y"),
+    "label": ("label", "target", "labels", "class", "value", "y", "DMS_score"),
     "split": ("set", "split"),
+    "validation": ("validation",),
+    "mask": ("mask",),
 }
+_SECOND_SEQUENCE = re.compile(r"(protein|aa)?seq(uence)?[b2]|(second|partner)seq(uence)?")
+# At least 20 residues of at least 11 kinds, which DNA and labels of structure don't have.
+_PROTEIN, _MIN_KINDS = re.compile(r"[ACDEFGHIKLMNPQRSTVWXY]{20,}"), 11
 # "Na", "none" and "-" are not here: each is a class in somebody's table.
 # A cell that starts with # is a spreadsheet's formula error, such as #DIV/0! or the German #NV.
 _MISSING = re.compile(r"\?|NA|na|#?N/A|n/a|NaN|nan|NULL|null|#NV|#[A-Z/0]+[!?]")
 
 _SEPARATORS = "\t;,|"
 _MAX_LINES_ABOVE_HEADER = 100
+
+Rows = Iterator[tuple[int, list[str]]]  # each row's line and cells
 
 
 class TableRow(NamedTuple):
@@ -37,15 +47,23 @@ class TableRow(NamedTuple):
     label: str  # empty if it is missing
     split: str | None  # None if the table has no such column
     separator: str
+    validation: str | None = None  # FLIP's mark of the training rows that are held out
+    mask: str | None = None
+    second_sequence: str | None = None  # the header of a column that says that it has one
 
     def protein(self, file: InputFile) -> Protein | None:
         return make_protein(self.id, self.line, [(self.line, self.sequence)], file)
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     line: int
     separator: str
     cells: list[str]
+
+    def find(self, names: Iterable[str]) -> int | None:
+        """The column of the first of `names` that heads one."""
+        keys = list(map(_key, self.cells))
+        return next((keys.index(key) for key in map(_key, names) if key in keys), None)
 
 
 def read_table(
@@ -55,29 +73,71 @@ def read_table(
 
     With `by_id`, the sequences are elsewhere, and the table needs ids instead.
     """
-    lines = read_lines(file.path)
-    top = list(islice(lines, _MAX_LINES_ABOVE_HEADER))
     role = "id" if by_id else "sequence"
     wanted = _headers_for(role, named, labelled)
-    header = _find_header(top, wanted)
+    header, rows = open_table(file, wanted)
     if header is None:
-        raise _no_header_error(file.path, top, role, wanted[0])
+        raise _no_header_error(file.path, role, wanted[0])
     columns = _find_columns(header, named, labelled, file)
-    below = (line for _, line in chain(top[header.line :], lines))
-    for number, cells in _rows(below, header, file):
+    unused = {
+        index: cell for index, cell in enumerate(header.cells) if index not in columns.values()
+    }
+    second = next(
+        (cell for cell in unused.values() if _SECOND_SEQUENCE.fullmatch(_key(cell))), None
+    )
+    if not by_id and "sequence" not in named:
+        rows = _note_other_proteins(rows, unused, columns["sequence"], file)
+    for number, cells in rows:
         values = {role: cells[index] for role, index in columns.items()}
         name = values.pop("id", "") or f"line_{number}"
-        values = {role: "" if _MISSING.fullmatch(cell) else cell for role, cell in values.items()}
-        sequence, label = values.get("sequence", ""), values.get("label", "")
-        yield TableRow(name, number, sequence, label, values.get("split"), header.separator)
+        values = {role: unless_missing(cell) for role, cell in values.items()}
+        yield TableRow(
+            name,
+            number,
+            values.get("sequence", ""),
+            values.get("label", ""),
+            values.get("split"),
+            header.separator,
+            values.get("validation"),
+            values.get("mask"),
+            second,
+        )
 
 
-def _no_header_error(path: Path, top: list[tuple[int, str]], role: str, wanted: str) -> DataError:
+def open_table(file: InputFile, wanted: tuple[str, ...]) -> tuple[Header | None, Rows]:
+    """The first header with a wanted column, if there is one, and the rows below it."""
+    lines = read_lines(file.path)
+    top = list(islice(lines, _MAX_LINES_ABOVE_HEADER))
+    if (header := _find_header(top, wanted)) is None:
+        return None, iter(())
+    return header, _rows((line for _, line in chain(top[header.line :], lines)), header, file)
+
+
+def unless_missing(cell: str) -> str:
+    return "" if _MISSING.fullmatch(cell) else cell
+
+
+def _note_other_proteins(rows: Rows, unused: Mapping[int, str], own: int, file: InputFile) -> Rows:
+    """Pass the rows on. A column with the same protein in each, such as a wild type, is no news."""
+    firsts: dict[int, str] = {}
+    for number, cells in rows:
+        for index, name in unused.items():
+            cell = cells[index]
+            is_protein = _PROTEIN.fullmatch(cell) and len(set(cell)) >= _MIN_KINDS
+            if is_protein and cell not in (cells[own], firsts.setdefault(index, cell)):
+                file.note(
+                    number,
+                    f"the proteins in the column {shorten(name, 40)!r} were not used. Pairs and "
+                    "complexes are not supported.",
+                )
+        yield number, cells
+
+
+def _no_header_error(path: Path, role: str, wanted: str) -> DataError:
+    top = islice(read_lines(path), _MAX_LINES_ABOVE_HEADER) if path.is_file() else ()
     first = next((line.strip() for _, line in top if line.strip()), "")
     advice = f"Add that header, or give the column's name as data.{role}_column."
-    if first.startswith(">"):
-        advice = "Give a FASTA file as data.sequences, and a table of ids and labels here."
-    elif role == "sequence":
+    if role == "sequence":
         advice += " If the sequences are in a FASTA file, give that as data.sequences."
     found = repr(shorten(first)) if first else "nothing"
     return DataError(
@@ -86,8 +146,8 @@ def _no_header_error(path: Path, top: list[tuple[int, str]], role: str, wanted: 
 
 
 def is_table(path: Path, named: Mapping[str, str]) -> bool:
-    top = list(islice(read_lines(path), _MAX_LINES_ABOVE_HEADER))
-    return _find_header(top, _headers_for("sequence", named, labelled=False)) is not None
+    header, _ = open_table(InputFile(path), _headers_for("sequence", named, labelled=False))
+    return header is not None
 
 
 def _key(header: str) -> str:
@@ -101,12 +161,12 @@ def _headers_for(role: str, named: Mapping[str, str], labelled: bool) -> tuple[s
     return (named[role],) if labelled else (named[role], *DEFAULT_HEADERS[role])
 
 
-def _find_header(top: list[tuple[int, str]], wanted: tuple[str, ...]) -> _Header | None:
+def _find_header(top: list[tuple[int, str]], wanted: tuple[str, ...]) -> Header | None:
     """The first line with a wanted header, split by the separator that gives the most cells."""
     keys = set(map(_key, wanted))
     for number, line in top:
         readings = [
-            _Header(number, separator, [cell.strip() for cell in cells])
+            Header(number, separator, [cell.strip() for cell in cells])
             for separator in _SEPARATORS
             for cells in csv.reader([line[:65536]], delimiter=separator, skipinitialspace=True)
             if keys.intersection(map(_key, cells))
@@ -133,7 +193,7 @@ def _column_keys(cells: list[str], named: Mapping[str, str]) -> list[str]:
 
 
 def _find_columns(
-    header: _Header, named: Mapping[str, str], labelled: bool, file: InputFile
+    header: Header, named: Mapping[str, str], labelled: bool, file: InputFile
 ) -> dict[str, int]:
     keys = _column_keys(header.cells, named)
     columns: dict[str, int] = {}
@@ -148,8 +208,15 @@ def _find_columns(
         if found:
             columns[role] = keys.index(_key(found[0]))
     others = [index for index, key in enumerate(keys) if key and index not in columns.values()]
-    if labelled and "label" not in named and len(others) == 1:
-        columns.setdefault("label", others[0])
+    optional = [role for role in ("validation", "mask") if role in columns and role not in named]
+    if labelled and "label" not in named and "label" not in columns:
+        if len(others) == 1:
+            columns["label"] = others[0]
+        elif not others and len(optional) == 1:
+            columns["label"] = columns.pop(optional[0])
+    is_proteingym = "sequence" not in named and {"mutant", "mutatedsequence"} <= set(keys)
+    if is_proteingym and columns.get("sequence") == keys.index("mutatedsequence"):
+        columns.setdefault("id", keys.index("mutant"))
     if labelled and (missing := sorted({"label", *named} - columns.keys())):
         role = missing[0]
         raise file.error(
@@ -160,9 +227,7 @@ def _find_columns(
     return columns
 
 
-def _rows(
-    lines: Iterable[str], header: _Header, file: InputFile
-) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Iterable[str], header: Header, file: InputFile) -> Rows:
     """Each row with the line on which it starts, and with at least the header's cells."""
     ended = (f"{line.rstrip(' ')}\n".lstrip("\x1a") for line in lines)
     reader = csv.reader(ended, delimiter=header.separator, skipinitialspace=True, strict=True)

@@ -71,12 +71,16 @@ class LayerStack(nn.Module):
             vb / "emb_layer_norm_after", architecture.width, eps=architecture.eps
         )
 
-    def forward(self, hidden: Tensor, positions: RotaryPositions, depth: int) -> Tensor:
-        for layer in self.layer[:depth]:
+    def forward(self, hidden: Tensor, positions: RotaryPositions, depths: Sequence[int]) -> Tensor:
+        """The hidden states after each of `depths` layers, side by side."""
+        kept = {0: hidden}
+        for depth, layer in enumerate(self.layer[: max(depths)], 1):
             hidden = layer(hidden, positions)
-        if depth == len(self.layer):
-            hidden = self.emb_layer_norm_after(hidden)
-        return hidden
+            if depth in depths:
+                kept[depth] = (
+                    self.emb_layer_norm_after(hidden) if layer is self.layer[-1] else hidden
+                )
+        return torch.cat([kept[depth] for depth in depths], dim=1)
 
 
 class Rotary(nn.Module):
@@ -112,15 +116,17 @@ class Trunk(nn.Module):
     def device(self) -> torch.device:
         return self.rotary_emb.inv_freq.device
 
-    def forward(self, batch: Packed, layer: int = -1) -> Tensor:
-        depth = self.architecture.resolve_layer(layer)
+    def forward(self, batch: Packed, layer: int | Sequence[int] = -1) -> Tensor:
+        """[tokens, width], or for several layers [tokens, layers * width]."""
+        layers = layer if isinstance(layer, Sequence) else [layer]
+        depths = list(map(self.architecture.resolve_layer, layers))
         hidden = self.embeddings["word_embeddings"](batch.tokens)
         if self.architecture.token_dropout:
             scale = (batch.tokens != MASK) * _UNMASKED_IN_TRAINING / (1 - batch.masked_share)
             hidden = (hidden * scale[:, None]).to(hidden.dtype)
         groups = list(within_budget(batch.lengths, int, _MAX_TOKENS_AT_ONCE))
         outputs = [
-            self.encoder(part, rotary_positions(lengths, self.rotary_emb.inv_freq), depth)
+            self.encoder(part, rotary_positions(lengths, self.rotary_emb.inv_freq), depths)
             for lengths, part in zip(groups, hidden.split(list(map(sum, groups))), strict=True)
         ]
         return torch.cat(outputs)

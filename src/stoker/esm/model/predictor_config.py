@@ -11,13 +11,13 @@ from stoker.esm.model.architecture import CONFIG_NAME, CONTEXT, read_config
 from stoker.messages import check_version
 from stoker.run.folder import RunFolder
 
-VERSION = 1
+VERSION = 2  # 2 added labels of residues, and several to a row. Other models are still saved as 1.
 
 
 class PredictorConfig(BaseModel):
     """Stored under the key `stoker`, beside the architecture."""
 
-    version: int = VERSION
+    version: int
     task: Task
     max_residues: int = Field(ge=4, le=CONTEXT)
     long: LongPolicy

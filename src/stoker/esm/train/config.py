@@ -17,6 +17,7 @@ from stoker.config.schema import (
     TrainSettings,
 )
 from stoker.esm.data.sequences import LongPolicy
+from stoker.esm.data.tasks import TaskName
 from stoker.esm.model.architecture import CONFIG_NAME, CONTEXT, DEFAULT_MODEL, published_name
 
 
@@ -48,11 +49,19 @@ class IdFiles(Section):
 
 
 class EsmData(Section):
-    train: _Files = Field(description="A CSV or TSV of sequences and labels, or a list of them.")
+    train: _Files = Field(
+        description="A CSV or TSV of sequences and labels, or FASTA as FLIP labels it, or a list "
+        "of them."
+    )
     sequences: _Files | None = Field(
         None,
         description="FASTA files in which each row's sequence is found by its id. The tables then "
         "need only ids and labels.",
+    )
+    masks: _Files | None = Field(
+        None,
+        description="FASTA files with a 0 or 1 for each residue, found by id. Only the labels of "
+        "residues with a 1 count.",
     )
     validation: _Fraction | _Files = Field(
         0.1,
@@ -75,8 +84,13 @@ class EsmData(Section):
     split_column: str | None = Field(
         None, description="The splits' header, if not `set` or `split`."
     )
-    task: Literal["auto", "classification", "regression"] = Field(
-        "auto", description="`auto` takes text, or up to 10 different whole numbers, for classes."
+    mask_column: str | None = Field(
+        None, description="The header of the residues' masks, if not `mask`."
+    )
+    task: TaskName = Field(
+        "auto",
+        description="`auto` takes text, or up to 10 different whole numbers, for classes. It also "
+        "recognises a label for each residue, and lists of classes such as `Cytoplasm;Nucleus`.",
     )
     max_residues: int = Field(
         CONTEXT, ge=4, le=CONTEXT, description="The most residues that the model sees at once."
@@ -108,6 +122,7 @@ class EsmData(Section):
             "label": self.label_column,
             "id": self.id_column,
             "split": self.split_column,
+            "mask": self.mask_column,
         }
         return {role: name for role, name in names.items() if name}
 
@@ -128,7 +143,7 @@ class EsmOptim(OptimSettings):
         1e-4, description="The peak learning rate of the pretrained layers."
     )
     head_lr_scale: Annotated[PositiveFloat, Adjustable] = Field(
-        30.0, description="The head starts from zero, so its learning rate is this many times `lr`."
+        30.0, description="The head's learning rate is this many times `lr`."
     )
 
 

@@ -1,23 +1,24 @@
-"""`recipe: esm`: fine-tune on a table of labels, and keep the model that validates best."""
+"""`recipe: esm`: fit a linear probe, fine-tune from it, and keep the model that validates best."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss
 
 from stoker.errors import ConfigError
 from stoker.esm.data.dataset import load_dataset
 from stoker.esm.data.labels import Task
 from stoker.esm.model.architecture import CONFIG_NAME, find_model
-from stoker.esm.model.predictor import Predictor, regression_values
+from stoker.esm.model.predictor import TOKENIZER_NAME, VOCABULARY_NAME, Predictor
 from stoker.esm.model.predictor_config import PredictorConfig
 from stoker.esm.train.batches import LengthBuckets, SplitData
 from stoker.esm.train.config import EsmConfig
+from stoker.esm.train.metrics import Scores, compute_loss
+from stoker.esm.train.probe import constant_output, fit_probe
 from stoker.esm.writers import write_table
 from stoker.native.transfer import send
 from stoker.run.folder import RunFolder
@@ -27,76 +28,117 @@ from stoker.terminal import format_count, format_table
 from stoker.weights import VarBuilder
 
 _MAX_GRADIENT_NORM = 1.0
+_USUAL_VARIANCE_SHARE = 0.1  # of the embeddings' mean square; unrelated proteins have more
 _SPLITS_NAME = "splits_used.csv"
+_PROBE = "linear probe"
 
 
 def train(run: Run, config: EsmConfig) -> None:
     _refuse_overwriting_inputs(run, config)
-    dataset = load_dataset(config.data, config.seed)
+    run.track(best=(best := _Best()))
+    has_probe = run.step == 0 or best.start is not None
+    if not has_probe:
+        run.print(
+            "An earlier stoker began this run, so it carries on as it began: with no linear "
+            "probe, one plain label a row, and no use of a `validation` column. --restart "
+            "begins again."
+        )
+    dataset = load_dataset(config.data, config.seed, version=2 if has_probe else 1)
     run.print(dataset.summary)
     predictor = _make_predictor(run, config, dataset.task)
     model, trainable = run.wrap(predictor), predictor.trainable()
     optimizer = make_optimizer(_param_groups(trainable), config.optim)
-    best = _Best()
     # The frozen weights stay out of the checkpoints, as they may be a hundred times the rest.
-    run.track(
-        data=dataset, model=nn.ParameterList(trainable.values()), optimizer=optimizer, best=best
-    )
+    run.track(data=dataset, model=nn.ParameterList(trainable.values()), optimizer=optimizer)
     if run.rank == 0:
         write_table(run.dir / _SPLITS_NAME, ["id", "split", "label"], dataset.listing)
     training, validation, test = (
         SplitData(run, name, samples, predictor, config.run.bf16)
         for name, samples in dataset.splits.items()
     )
+    if best.start:
+        _standardise(predictor, best.start)
+    elif has_probe:
+        _start_from_probe(run, predictor, training, validation, test, best)
+    if has_probe:
+        run.save()
+    trunk_lr_scale = best.start["trunk_lr_scale"] if best.start else 1
+    if trunk_lr_scale < 1 and config.model.tune != "head":
+        run.print(
+            "The sequences' embeddings are alike, so the pretrained layers learn at "
+            f"{trunk_lr_scale:.2g} times optim.lr."
+        )
     buckets = _make_buckets(run, config, training)
     epoch_steps = math.ceil(len(training.sequences) / config.data.batch_size)
     total_steps = config.train.steps or epoch_steps * (config.train.epochs or 1)
     validate_every = config.train.validate_every or epoch_steps
 
-    batches = training.batches(buckets)
     for step in run.steps(
-        batches, steps=total_steps, batches_per_step=buckets.batches_per_step, unit="sequences"
+        training.batches(buckets),
+        steps=total_steps,
+        batches_per_step=buckets.batches_per_step,
+        unit="residues" if dataset.task.per_residue else "sequences",
     ):
         lr = learning_rate(config.optim, run.step, total_steps)
         for group in optimizer.param_groups:
-            group["lr"] = lr * (config.optim.head_lr_scale if group["is_head"] else 1)
-        for inputs, targets in step:
-            run.backward(compute_loss(model(inputs), targets, dataset.task), count=len(targets))
+            group["lr"] = lr * (config.optim.head_lr_scale if group["is_head"] else trunk_lr_scale)
+        for inputs, labelled, targets in step:
+            outputs = model(inputs)[send(labelled, run.device)]
+            run.backward(compute_loss(outputs, targets, dataset.task), count=len(targets))
         nn.utils.clip_grad_norm_(trainable.values(), _MAX_GRADIENT_NORM)
         optimizer.step()
         optimizer.zero_grad()
         is_due = step.number % validate_every == 0 or step.number == total_steps
         if is_due and validation.sequences:
-            _validate(run, step.number, predictor, validation, best)
+            _keep_if_best(
+                run, step.number, predictor, validation.score(validation.embeddings()), best
+            )
 
     predictor.load_state_dict(best.weights, strict=False)
     _finish(run, predictor, test, best)
+
+
+class _Start(TypedDict):
+    """What the probe leaves for the rest of the run, besides the head's weights."""
+
+    centre: Tensor
+    scale: Tensor
+    trunk_lr_scale: float
+    baselines: dict[str, dict[str, Scores]]  # by split, and then the probe's and a constant's
 
 
 @dataclass
 class _Best:
     """The best validation so far, with its weights: the saved model may postdate the checkpoint."""
 
-    step: int = 0
-    scores: dict[str, float] = field(default_factory=dict)
+    step: int = 0  # 0 is the probe
+    scores: Scores = field(default_factory=dict)
     weights: dict[str, Tensor] = field(default_factory=dict)
+    start: _Start | None = None  # also None in a run that began before there was a probe
 
-    def is_beaten_by(self, scores: Mapping[str, float]) -> bool:
-        key = "mcc" if "mcc" in scores else "spearman"
-        return not self.scores or (
-            (scores[key], -scores["loss"]) > (self.scores[key], -self.scores["loss"])
-        )
+    def is_beaten_by(self, scores: Scores) -> bool:
+        """One score decides, but none may be worse than the probe's: ranks hide a large error."""
+        if not self.scores:
+            return True
+        probe = self.start["baselines"]["validation"][_PROBE] if self.start else {}
+        for name in probe.keys() - {"loss"}:
+            if scores[name] > probe[name] if name == "rmse" else scores[name] < probe[name]:
+                return False
+        [key] = scores.keys() & {"mcc", "spearman", "auprc"}
+        return (scores[key], -scores["loss"]) > (self.scores[key], -self.scores["loss"])
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.scores, self.weights = state["step"], state["scores"], state["weights"]
+        self.start = state.get("start")
 
 
 def _refuse_overwriting_inputs(run: Run, config: EsmConfig) -> None:
     inputs = [Path(config.model.name, CONFIG_NAME), *config.data.train]
-    for output in (run.dir / CONFIG_NAME, run.dir / _SPLITS_NAME):
+    for name in (CONFIG_NAME, _SPLITS_NAME, VOCABULARY_NAME, TOKENIZER_NAME):
+        output = run.dir / name
         if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
             raise ConfigError(
                 f"The run would write over {output}, which it reads. Set run.dir to another folder."
@@ -107,7 +149,11 @@ def _make_predictor(run: Run, config: EsmConfig, task: Task) -> Predictor:
     data = config.data
     source, architecture = find_model(config.model.name)
     predictor_config = PredictorConfig(
-        task=task, max_residues=data.max_residues, long=data.long, columns=data.named_columns()
+        version=2 if task.per_residue or task.multi_label else 1,
+        task=task,
+        max_residues=data.max_residues,
+        long=data.long,
+        columns=data.named_columns(),
     )
     pretrained = VarBuilder.open(source, device=run.device, dtype=torch.float32)
     head = VarBuilder.zeros(device=run.device)
@@ -142,14 +188,69 @@ def _make_buckets(run: Run, config: EsmConfig, training: SplitData) -> LengthBuc
     return buckets
 
 
-def _validate(
-    run: Run, step: int, predictor: Predictor, validation: SplitData, best: _Best
+def _start_from_probe(
+    run: Run,
+    predictor: Predictor,
+    training: SplitData,
+    validation: SplitData,
+    test: SplitData,
+    best: _Best,
 ) -> None:
-    scores = compute_metrics(validation.outputs(), validation.targets, predictor.config.task)
+    """Make the probe the head, and the best model so far."""
+    task = predictor.config.task
+    rows = training.probe_rows(training.embeddings())
+    held_out = {split: split.embeddings() for split in (validation, test) if split.sequences}
+    choosing = validation.probe_rows(held_out[validation]) if validation.sequences else None
+    # Every rank fits it, so that none waits past its timeout, and all take rank 0's.
+    probe, *_ = run.gather([fit_probe(rows, choosing, task)])
+    mean, deviation, weight, bias, penalty = probe
+    run.print(
+        f"Fitted a linear probe to {len(rows.targets):,} labels, with a penalty of {penalty:.2g}"
+    )
+    # The head's input gets a length of about 1, so that one learning rate suits every table.
+    length = math.sqrt(len(mean))
+    best.start = _Start(
+        centre=mean,
+        scale=1 / (deviation * length),
+        trunk_lr_scale=_trunk_lr_scale(rows.embeddings),
+        baselines={},
+    )
+    _standardise(predictor, best.start)
+    predictor.head.load_state_dict({"weight": weight * length, "bias": bias})
+    constant = constant_output(rows.targets, task)
+    for split, embeddings in held_out.items():
+        scores = split.score(embeddings)
+        best.start["baselines"][split.name] = {
+            _PROBE: scores,
+            "constant": split.score_outputs(constant),
+        }
+        if split is validation:
+            _keep_if_best(run, 0, predictor, scores, best)
+
+
+def _trunk_lr_scale(embeddings: Tensor) -> float:
+    """Below 1 where the rows differ little, as a protein's variants do.
+
+    The head magnifies those differences, and with them any change of the trunk: at the full
+    learning rate, the first steps would undo the probe.
+    """
+    variance, mean = torch.var_mean(embeddings, dim=0, correction=0)
+    share = variance.sum() / (variance.sum() + mean.square().sum())
+    return min(float(share) / _USUAL_VARIANCE_SHARE, 1.0)
+
+
+def _standardise(predictor: Predictor, start: _Start) -> None:
+    predictor.centre.copy_(start["centre"])
+    predictor.scale.copy_(start["scale"])
+
+
+def _keep_if_best(run: Run, step: int, predictor: Predictor, scores: Scores, best: _Best) -> None:
     run.log(**{f"val_{name}": value for name, value in scores.items()})
     is_best = best.is_beaten_by(scores)
+    run.log(saved_step=step if is_best else best.step)
     listed = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
-    run.print(f"Step {step:,}, validation: {listed}{'  (best so far)' * is_best}")
+    name = f"Step {step:,}" if step else "The probe"
+    run.print(f"{name}, validation: {listed}{'  (best so far)' * is_best}")
     if is_best:
         best.step, best.scores = step, scores
         best.weights = {
@@ -163,53 +264,20 @@ def _validate(
 def _finish(run: Run, predictor: Predictor, test: SplitData, best: _Best) -> None:
     if run.rank == 0:
         predictor.save(run.dir)
-    run.print(f"Saved the model of step {best.step or run.step:,} as {RunFolder(run.dir).weights}")
+    is_probe, path = bool(best.scores) and best.step == 0, RunFolder(run.dir).weights
+    if is_probe:
+        run.print(f"Saved the linear probe as {path}, since no step validated better")
+    else:
+        run.print(f"Saved the model of step {best.step or run.step:,} as {path}")
+    baselines = best.start["baselines"] if best.start else {}
     results = {"validation": best.scores} if best.scores else {}
     if test.sequences:
-        results["test"] = compute_metrics(test.outputs(), test.targets, predictor.config.task)
+        results["test"] = baselines["test"][_PROBE] if is_probe else test.score(test.embeddings())
         run.log(**{f"test_{name}": value for name, value in results["test"].items()})
-    if results and run.rank == 0:
-        header = ["", *next(iter(results.values()))]
-        rows = [[name, *(f"{x:.4g}" for x in scores.values())] for name, scores in results.items()]
-        print(format_table([header, *rows], right={1, 2, 3}))
-
-
-def compute_loss(outputs: Tensor, targets: Tensor, task: Task) -> Tensor:
-    """`targets` are float64 on the CPU, so that a large mean costs the labels no precision."""
-    if task.classes:
-        return cross_entropy(outputs, send(targets.long(), outputs.device))
-    scaled = ((targets - task.mean) / task.deviation).to(outputs.dtype)
-    return mse_loss(outputs[:, 0], send(scaled, outputs.device))
-
-
-def compute_metrics(outputs: Tensor, targets: Tensor, task: Task) -> dict[str, float]:
-    """A correlation with a constant counts as 0."""
-    loss = compute_loss(outputs, targets, task).item()
-    if task.classes:
-        predicted = outputs.argmax(dim=1)
-        accuracy = (predicted == targets).double().mean().item()
-        return {"loss": loss, "accuracy": accuracy, "mcc": _mcc(predicted, targets.long(), task)}
-    predicted = regression_values(outputs, task)
-    rmse = mse_loss(predicted, targets).sqrt().item()
-    return {"loss": loss, "spearman": _spearman(predicted, targets), "rmse": rmse}
-
-
-def _mcc(predicted: Tensor, true: Tensor, task: Task) -> float:
-    """Gorodkin's (2004) coefficient, which for two classes is Matthews's."""
-    count, correct = len(true), (predicted == true).sum()
-    guessed, actual = (x.bincount(minlength=len(task.classes)).double() for x in (predicted, true))
-    norm = ((count**2 - guessed @ guessed) * (count**2 - actual @ actual)).sqrt()
-    return float((correct * count - guessed @ actual) / norm) if norm else 0.0
-
-
-def _spearman(predicted: Tensor, true: Tensor) -> float:
-    first, second = _centred_ranks(predicted), _centred_ranks(true)
-    norm = first.norm() * second.norm()
-    return float(first @ second / norm) if norm else 0.0
-
-
-def _centred_ranks(values: Tensor) -> Tensor:
-    """Ties share the mean of their ranks."""
-    _, groups, sizes = torch.unique(values, return_inverse=True, return_counts=True)
-    ranks: Tensor = (sizes.cumsum(0) - sizes.double() / 2)[groups]
-    return ranks - len(values) / 2
+    rows = []
+    for split, scores in results.items():
+        rows += [(split, scores), *((f"  {k}", v) for k, v in baselines.get(split, {}).items())]
+    if rows and run.rank == 0:
+        header = ["", *rows[0][1]]
+        cells = [[name, *(f"{x:.4g}" for x in scores.values())] for name, scores in rows]
+        print(format_table([header, *cells], right=range(1, len(header))))
