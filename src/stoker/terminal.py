@@ -63,11 +63,12 @@ def surviving_closed_output() -> Iterator[None]:
     """Within this, a closed pipe or terminal fails no `print`, so work can go on to its files."""
     stdout, stderr = sys.stdout, sys.stderr
     out, err = (cast(TextIO, _Detachable(each)) for each in (lambda: stdout, lambda: stderr))
-    with redirect_stdout(out), redirect_stderr(err):
+    # A stream that was closed from the start, as by `>&-`, is None, and `print` passes over it.
+    with redirect_stdout(stdout and out), redirect_stderr(stderr and err):
         try:
             yield
         finally:
-            out.flush()
+            print(end="", flush=True)
 
 
 @cache

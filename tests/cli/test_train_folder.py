@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import stoker
 from stoker.cli import main
 from tests.cli.test_train import NNUE, contents, in_a_folder, invoke, train  # noqa: F401
+from tests.run.processes import stoker_train
 
 
 def default_folder(*arguments):
@@ -72,6 +73,61 @@ def test_the_record_keeps_its_settings_when_a_stopped_run_takes_no_step(monkeypa
     assert (stoker.load_config("run").lr, stoker.load_config("run").train.steps) == (0.01, 4)
 
 
+def test_a_changed_export_leaves_the_net_alone_and_names_the_command_for_it():
+    first = default_folder(*NNUE)
+    before = contents(first)
+    for config, status in ((NNUE, 0), ([str(first)], 1)):
+        result = invoke(*config, "export.qa=181")
+        assert result.exit_code == status
+        assert re.search(rf"qa: 255 -> 181\n(.*\n)?.*nnue export \S*{first.name} -o", result.stderr)
+    assert contents(first) == before
+
+
+def test_a_chess_run_without_a_status_whose_export_failed_exports_without_training():
+    first = default_folder(*NNUE)
+    (first / ".status.json").unlink()
+    (first / "quantised.bin").unlink()
+    assert default_folder(*NNUE, "export.allow_overflow=true") == first
+    assert (first / "quantised.bin").exists()
+
+
+def test_a_chess_run_without_a_status_that_was_made_longer_and_killed_is_unfinished():
+    first = default_folder(*NNUE)
+    (first / ".status.json").unlink()
+    config = first / "config.yaml"
+    config.write_text(config.read_text().replace("steps: 2", "steps: 4"))
+    assert default_folder(*NNUE, "train.steps=4", "optim.lr=0.03") == first
+
+
+WRITES_A_RESULT = """
+import sys
+
+def go(run, config):
+    if config.ending != "unsaved":
+        for step in run.steps(run.shard([1, 2]), **config.train):
+            pass
+    (run.dir / "result.txt").write_text(str(config.lr))
+    if config.ending == "exit":
+        sys.exit(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("length", "ending"),
+    [("steps", "exit"), ("steps", "unsaved"), ("steps", "no status"), ("epochs", "no status")],
+)
+def test_a_new_learning_rate_never_reaches_a_finished_runs_results(length, ending):
+    Path("writes_a_result.py").write_text(WRITES_A_RESULT)
+    Path("mine.yaml").write_text(f"recipe: writes_a_result:go\nlr: 1\ntrain: {{{length}: 3}}")
+    command = ["mine.yaml", "run.device=cpu", f"+ending={ending}"]
+    first = default_folder(*command)
+    if ending == "no status":
+        (first / ".status.json").unlink()
+    before = contents(first)
+    second = default_folder(*command, "lr=2")
+    assert ((second / "result.txt").read_text(), contents(first)) == ("2", before)
+
+
 STOPS_EARLY = """
 def go(run, config):
     for step in run.steps(run.shard([1]), steps=config.train.steps):
@@ -92,6 +148,16 @@ def test_a_longer_length_that_adds_no_step_rewrites_nothing(has_status):
     second = default_folder("mine.yaml", "run.device=cpu", "train.steps=9", "lr=2")
     assert (stoker.load_config(second).lr, record(first)) == (2, before)
     assert "no step left" in invoke(str(first), "train.steps=9").stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses gloo")
+def test_two_ranks_find_that_no_step_is_left_and_go_on_to_a_new_folder(tmp_path):
+    Path("stops_early.py").write_text(STOPS_EARLY)
+    Path("mine.yaml").write_text("recipe: stops_early:go\ntrain: {steps: 5}")
+    first = default_folder("mine.yaml", "run.device=cpu")
+    before = record(first)
+    stoker_train(tmp_path / "mine.yaml", "train.steps=9", world_size=2).check()
+    assert (stoker.load_config(f"{first}-2").train.steps, record(first)) == (9, before)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +193,41 @@ def test_a_moved_project_carries_on(tmp_path, monkeypatch, move, by_folder, data
         assert f"Resuming from step {steps - 1}." in result.stderr
     assert [path.name for path in Path("runs").iterdir()] == [name]
     assert f"{tmp_path}/old" not in Path("runs", name, "config.yaml").read_text()
+
+
+NESTED_PATHS = """
+from stoker.run.schema import InputPath, RecipeConfig, Section
+
+class Source(Section):
+    path: InputPath
+
+class Config(RecipeConfig):
+    sources: list[Source]
+
+def go(run, config: Config):
+    for step in run.steps(run.shard([1]), steps=config.train.steps):
+        config.sources[0].path.read_text()
+"""
+
+
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_paths_in_a_list_of_sections_move_too_and_are_logged(tmp_path, monkeypatch, by_folder):
+    (old := tmp_path / "old").mkdir()
+    monkeypatch.chdir(old)
+    Path("a.txt").touch()
+    Path("nested_paths.py").write_text(NESTED_PATHS)
+    Path("mine.yaml").write_text("recipe: nested_paths:go\nsources: [{path: a.txt}]")
+    name = default_folder("mine.yaml", "run.device=cpu", "train.steps=2").name
+    monkeypatch.chdir(shutil.move(old, tmp_path / "new"))
+
+    result = invoke(f"runs/{name}" if by_folder else "mine.yaml", "run.device=cpu", "train.steps=3")
+    assert "Resuming from step 2." in result.stderr
+    assert re.search(r"Moved with the run, sources: .*old.* -> .*new", result.stderr)
+
+
+def test_a_folder_that_the_user_named_is_not_taken_for_a_moved_one():
+    named = default_folder(*NNUE, "run.dir=runs/nnue-20260314")
+    assert default_folder(*NNUE, "train.steps=3") != named
 
 
 def test_a_run_that_fails_on_bad_data_leaves_no_folder():
@@ -176,6 +277,12 @@ def test_a_closed_pipe_or_terminal_loses_no_file(make_ends):
     status = subprocess.run(command, stdout=output, stderr=output).returncode
     os.close(output)
     assert (status, Path("run/result").exists()) == (0, True)
+
+
+def test_a_standard_output_that_was_never_open_is_no_error(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    main(["train", *NNUE, "run.dir=run"], standalone_mode=False)
+    assert Path("run/quantised.bin").exists()
 
 
 def test_a_version_1_status_marks_a_finished_run():

@@ -60,7 +60,9 @@ class Recipe:
         """Whether the setting with this dotted key may change when the run resumes."""
         if self._is_marked(key):
             return True
-        return not self.names_the_run(key) and (self._is_length(key) or not _LENGTH.fullmatch(key))
+        if self.names_the_run(key):
+            return False
+        return self.is_length(key) if _LENGTH.fullmatch(key) else True
 
     def names_the_run(self, key: str) -> bool:
         """Whether a setting is in the hash of a default folder's name. It then can't change."""
@@ -82,9 +84,9 @@ class Recipe:
         dump = partial(self.config.model_dump, mode="json", by_alias=True)
         return dict(flatten(dump())).keys() - dict(flatten(dump(exclude_defaults=True))).keys()
 
-    def _is_length(self, key: str) -> bool:
+    def is_length(self, key: str) -> bool:
         """`train.steps` is the run's length. Beside it, `diffusion.steps` is something else."""
-        if key.startswith(("model.", "data.")):
+        if not _LENGTH.fullmatch(key) or key.startswith(("model.", "data.")):
             return False
         others = [name for name, _ in flatten(self.settings) if _LENGTH.fullmatch(name)]
         return _is_about_training(key) or not any(map(_is_about_training, others))

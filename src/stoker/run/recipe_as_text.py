@@ -3,11 +3,11 @@
 import warnings
 from pathlib import Path
 
-from stoker.config import load_config
 from stoker.errors import ConfigError, StokerWarning
 from stoker.messages import warn
 from stoker.run.folder import RunFolder
 from stoker.run.recipe import Recipe, flatten, load_recipe
+from stoker.run.recipe_record import RunRecord
 
 
 def as_started(recipe: Recipe, path: str, *overrides: str) -> Recipe:
@@ -38,14 +38,11 @@ def as_started(recipe: Recipe, path: str, *overrides: str) -> Recipe:
 
 
 def _holds(folder: RunFolder, recipe: Recipe, texts: set[str]) -> bool:
-    if not (folder.config.is_file() and folder.has_results()):
-        return False
+    record = RunRecord(folder)
     try:
-        stored = dict(flatten(load_config(folder.config)))
+        if not (record.exists and texts <= record.settings.keys()):
+            return False
     except ConfigError:
         return False
-    return all(
-        stored.get(key, None if key in texts else value) == value
-        for key, value in flatten(recipe.settings)
-        if key != "run.dir" and (key in texts or not recipe.is_adjustable(key))
-    )
+    changed = {change.key for change in record.changes(recipe)}
+    return not changed & texts and all(map(recipe.is_adjustable, changed))

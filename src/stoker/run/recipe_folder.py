@@ -1,20 +1,16 @@
-"""The folder of a `stoker train` run: which one it is, and what a changed config may do to it.
+"""Calling a recipe in its folder, and what a changed config may do to the run that is there.
 
 config.yaml is the record of what the newest checkpoint was trained with. So changed settings are
 written only with the first checkpoint that has taken a step under them.
 """
 
-import hashlib
-import json
-import re
 import shutil
-from collections.abc import Collection
 from contextlib import suppress
-from itertools import count
 from pathlib import Path, PurePath
 
 from stoker.config.stored import to_stored_yaml
-from stoker.errors import CheckpointError, ConfigError, StokerError
+from stoker.errors import CheckpointError, ConfigError
+from stoker.run.default_folder import closest_other_run, default_folder
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.launch import was_restarted
 from stoker.run.folder import RunFolder, move_aside
@@ -24,18 +20,20 @@ from stoker.run.recipe_record import Change, RunRecord, write_status
 from stoker.run.run import Run
 from stoker.writing import write_atomically
 
-_RUNS = Path("runs")
-
 
 def train(recipe: Recipe, *, restart: bool) -> None:
     """Call the recipe with a run in its folder."""
     finished: list[Path] = []  # folders in which a new length turned out to leave no step
     while True:
-        path = recipe.run.dir or _default_path(recipe, restart, finished)
+        path = recipe.run.dir or default_folder(recipe, restart=restart, without=finished)
         folder = RecipeFolder(path.absolute(), recipe, restart=restart)
         try:
             with Run(folder, seed=recipe.seed, **recipe.run.model_dump(exclude={"dir"})) as run:
-                recipe.train(run)
+                try:
+                    recipe.train(run)
+                except SystemExit as end:  # with no error status, this is a return
+                    if end.code:
+                        raise
                 if folder.finish(run):
                     return
         except Exception:
@@ -87,7 +85,10 @@ class RecipeFolder(RunFolder):
                 write_status(self, finished=True)
             return True
         if self._was_finished is False:
-            run.print(f"No step was left for the changed settings, so {self.config} omits them.")
+            run.print(
+                f"No step was left for the changed settings, so {self.config} omits them. To train "
+                "with them, make the run longer, set another run.dir, or pass --restart."
+            )
             return True
         if self._recipe.run.dir:
             raise self._finished_error(self._changes)
@@ -120,25 +121,32 @@ class RecipeFolder(RunFolder):
 
     def _check_config(self, log: TextLog) -> tuple[list[Change], int, bool | None]:
         recipe, record = self._recipe, RunRecord(self)
-        has_record = self.config.exists() and self.has_results()
-        changes = record.changes(recipe) if has_record else []
+        changes = record.changes(recipe) if record.exists else []
         if refused := [change for change in changes if not recipe.is_adjustable(change.key)]:
             raise CheckpointError(
-                "\n  ".join([f"{self} holds a run with other settings:", *map(str, refused)])
+                _listed(f"{self} holds a run with other settings:", refused)
                 + "\nChange them back, set another run.dir, or pass --restart to move it aside."
             )
         of_training = [change for change in changes if change.affects_training]
-        if _leaves_no_step(recipe, record, of_training):
+        if of_training and record.has_no_step_for(recipe):
             raise self._finished_error(of_training)
-        if self._new_folders and not recipe.run.dir and (first := _first_of_its_name(self.path)):
-            log.say(f"These settings can't carry on the run in {first}, so they start a new one.")
+        if self._new_folders and not (recipe.run.dir or self._restart):
+            self._explain_new_run(log)
         log.say(f"Run folder: {self}")
         for change in changes:
             log.say(f"Changed {change}")
-        was_finished = has_record and record.is_finished
-        if not self.newest_step() and (of_training or not has_record):
+        for move in record.moves(recipe) if record.exists else []:
+            log.say(f"Moved with the run, {move}")
+        was_finished = bool(of_training) and record.is_finished(recipe)
+        if not self.newest_step() and (of_training or not record.exists):
             self._write_config()
         return of_training, self.newest_step(), was_finished
+
+    def _explain_new_run(self, log: TextLog) -> None:
+        if closest := closest_other_run(self._recipe):
+            folder, changes = closest
+            heading = f"These settings can't carry on the run in {folder}, so they start a new one:"
+            log.say(_listed(heading, changes) + _export_advice(folder, changes))
 
     def _write_config(self) -> None:
         run = self._recipe.settings["run"] | {"dir": str(self)}
@@ -149,83 +157,20 @@ class RecipeFolder(RunFolder):
     def _finished_error(self, changes: list[Change]) -> CheckpointError:
         heading = f"{self} holds a finished run, which has no step left for these settings:"
         return CheckpointError(
-            "\n  ".join([heading, *map(str, changes)])
+            _listed(heading, changes)
             + "\nMake the run longer, set another run.dir, or pass --restart to move it aside."
+            + _export_advice(self, changes)
         )
 
 
-def _leaves_no_step(recipe: Recipe, record: RunRecord, changes: list[Change]) -> bool:
-    """Whether it is certain, before the recipe runs, that these changes would train nothing."""
-    may_add_steps = any(recipe.may_add_steps(*change) for change in changes)
-    return bool(changes) and not may_add_steps and bool(record.is_finished)
+def _listed(heading: str, changes: list[Change]) -> str:
+    return "\n  ".join([heading, *map(str, changes)])
 
 
-def _default_path(recipe: Recipe, restart: bool, finished: Collection[Path]) -> Path:
-    """The run under runs/ that this config carries on, or else a new folder.
-
-    A name is like nnue-games-hidden256-screlu-3fa9c1d2: the main settings, and a hash of those that
-    can't change. Further runs with that hash end in -2, -3 and so on.
-    """
-    words, digest = _name(recipe)
-    # A project that has moved has another hash and may have other words: paths go into both.
-    recipe_word = re.escape(words.partition("-")[0])
-    pattern = re.compile(rf"(.*-{digest}|{recipe_word}(-.*)?-[0-9a-f]{{8}})(-\d+)?")
-    candidates = []
-    for folder in map(RunFolder, _RUNS.glob("*")):
-        if pattern.fullmatch(folder.path.name) and folder.path not in finished:
-            distance = _distance(recipe, folder, digest in folder.path.name, restart)
-            if distance is not None:
-                candidates.append((distance, -folder.newest_step(), folder.path))
-    if candidates:
-        return min(candidates)[-1]
-    paths = (_RUNS / (f"{words}-{digest}" + f"-{number}" * (number > 1)) for number in count(1))
-    return next(path for path in paths if not path.exists())
-
-
-def _first_of_its_name(path: Path) -> Path | None:
-    match = re.fullmatch(r"(.*-[0-9a-f]{8})-\d{1,7}", path.name)
-    return path.with_name(match[1]) if match else None
-
-
-def _distance(
-    recipe: Recipe, folder: RunFolder, has_digest: bool, restart: bool
-) -> tuple[int, int] | None:
-    """How far the config is from a folder's run, or None if it can't carry that run on.
-
-    That is the number of changes other than a longer length, and then the number of all changes.
-    """
-    if not (folder.config.exists() and folder.has_results()):
-        return (0, 1) if has_digest else None  # nothing was saved there, so any settings will do
-    record = RunRecord(folder)
-    try:
-        changes = [change for change in record.changes(recipe) if change.affects_training]
-    except StokerError:
-        return (0, 0) if has_digest else None  # claiming it reports the damage
-    if not all(recipe.is_adjustable(change.key) for change in changes):
-        return None
-    if not restart and _leaves_no_step(recipe, record, changes):
-        return None
-    return sum(not recipe.may_add_steps(*change) for change in changes), len(changes)
-
-
-def _name(recipe: Recipe) -> tuple[str, str]:
-    """The words and the hash of a default folder. Runs are found by them, so they can't change."""
-    fixed = {key: value for key, value in flatten(recipe.settings) if recipe.names_the_run(key)}
-    chosen = {key: fixed[key] for key in fixed.keys() - recipe.keys_at_default()}
-    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    data = [key for key in ("data.train", "data") if key in fixed]
-    rest = [key for key in fixed if key.startswith("model")] or sorted(fixed)
-    main = [key for key in dict.fromkeys([*data, *rest]) if key not in ("recipe", "seed")]
-    words = [word for key in main if (word := _word(key, fixed[key]))][:3]
-    name = "-".join([re.split(r"[.:]", recipe.name)[-2:][0], *words])
-    return re.sub(r"[^\w.-]+", "_", name), digest
-
-
-def _word(key: str, value: object) -> str:
-    if isinstance(value, list) and value and isinstance(value[0], str):
-        value = value[0]
-    if isinstance(value, str):
-        path = PurePath(value)
-        return (path.parent.name if "*" in path.name else path.name.partition(".")[0])[:24]
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return f"{key.rpartition('.')[2][:16]}{value:g}" if is_number else ""
+def _export_advice(folder: RunFolder, changes: list[Change]) -> str:
+    if not (folder.net.exists() and any(change.key.startswith("export.") for change in changes)):
+        return ""
+    return (
+        f"\nTo export its net again without training: stoker nnue export {folder} -o NET, with "
+        "--qa, --qb, --qc or --layout."
+    )
