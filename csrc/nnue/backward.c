@@ -66,6 +66,18 @@ static void add_deltas_by_row(const PerspectiveRows *perspective, const float *d
     }
 }
 
+static void store_deltas(const StokerStep *step, const Block *block, StripId id,
+                         const float *deltas) {
+    const Columns columns = columns_of(step, id.tile, id.strip);
+    for (int i = 0; i < block->size; i++) {
+        Floats strip[STRIP_VECTORS];
+        memcpy(strip, deltas + i * STRIP, sizeof strip);
+        store_columns(step->accumulator_gradients +
+                          accumulator_start(step, block->position[i], id.side),
+                      columns, strip);
+    }
+}
+
 INLINE void backward_strip(const StokerStep *step, const Workspace *space, StripId id,
                            ActivationForm form) {
     const float *deltas = space->deltas;
@@ -74,6 +86,8 @@ INLINE void backward_strip(const StokerStep *step, const Workspace *space, Strip
     else
         for (int i = 0; i < space->block->size;)
             i = find_deltas(step, space, id, i, form);
+    if (step->accumulator_gradients)
+        store_deltas(step, space->block, id, deltas);
     const int next_tile = (id.tile > 0 ? id.tile : tile_count(step)) - 1;
     add_deltas_by_row(&space->block->perspectives[id.side], deltas,
                       gradient_strip(step, space->gradients, id.tile, id.strip),

@@ -44,13 +44,13 @@ void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsor
 // The flags that check_indices returns.
 enum { INVALID = 1, NOT_SYMMETRIC = 2 };
 
-INLINE uint16_t check_indices(const int16_t *stm, const int16_t *nstm, uint16_t active,
-                              uint16_t features) {
+INLINE uint16_t check_indices(const int16_t *stm, const int16_t *nstm, uint16_t active) {
     uint16_t found = 0;
     VECTORISED for (uint16_t slot = 0; slot < SLOTS; slot++) {
         const uint16_t ours = (uint16_t)stm[slot], theirs = (uint16_t)nstm[slot];
-        const uint16_t as_feature = ((ours >= features) | (theirs >= features) ? INVALID : 0) |
-                                    (theirs != opposite(ours) ? NOT_SYMMETRIC : 0);
+        const uint16_t as_feature =
+            ((ours >= BATCH_FEATURES) | (theirs >= BATCH_FEATURES) ? INVALID : 0) |
+            (theirs != opposite(ours) ? NOT_SYMMETRIC : 0);
         const uint16_t as_padding = (ours & theirs) != UINT16_MAX ? INVALID : 0;
         found |= slot < active ? as_feature : as_padding;
     }
@@ -59,12 +59,12 @@ INLINE uint16_t check_indices(const int16_t *stm, const int16_t *nstm, uint16_t 
 
 int fill_block(Block *block, const StokerStep *step, const SortEntry *order, int size) {
     enum { AHEAD = 16 };
-    const uint16_t padding = (uint16_t)zero_row(step), features = (uint16_t)step->features;
+    const uint16_t padding = (uint16_t)zero_row(step);
     uint16_t found = uses_kings(step) ? NOT_SYMMETRIC : 0;
     for (int i = 0; i < size; i++) {
         const int position = order[i].position, active = order[i].active;
-        found |= check_indices(indices_of(step, 0, position), indices_of(step, 1, position), active,
-                               features);
+        found |=
+            check_indices(indices_of(step, 0, position), indices_of(step, 1, position), active);
         if (found & INVALID)
             return position;
         for (int side = 0; side < 2; side++) {

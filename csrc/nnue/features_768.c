@@ -7,7 +7,7 @@
 _Static_assert(SLOTS == MAX_PIECES, "the fused step reads the indices that are written here");
 
 bool uses_kings(const StokerStep *step) {
-    uint16_t any = 0;
+    uint16_t any = step->features < BATCH_FEATURES;
     for (int square = 0; square < 64; square++)
         any |= step->king_offset[square] | step->king_flip[square];
     return any;

@@ -6,10 +6,12 @@
 
 enum {
     FEATURES_OF_A_SIDE = 6 * 64,
+    BATCH_FEATURES = 2 * FEATURES_OF_A_SIDE,
     OWN_KING = 5 * 64, // the first of its 64 features
 };
 
-// Whether rows depend on the king's square. If not, each row is just the index.
+// Whether rows depend on the king's square, or the kings are merged. If not, each row is just the
+// index.
 bool uses_kings(const StokerStep *step);
 
 // The square of a perspective's own king. Of several, the lowest counts; with none, h8 does.
@@ -29,8 +31,12 @@ INLINE int bucket_of(const StokerStep *step, int king) {
 INLINE void find_rows(uint16_t *restrict rows, const int16_t *indices, const StokerStep *step,
                       int king, uint16_t padding) {
     const uint16_t offset = step->king_offset[king], flip = step->king_flip[king];
-    VECTORISED for (int slot = 0; slot < SLOTS; slot++) rows[slot] =
-        indices[slot] < 0 ? padding : (uint16_t)(offset + (indices[slot] ^ flip));
+    const int16_t features = (int16_t)step->features; // past them is the other king, if merged
+    VECTORISED for (int slot = 0; slot < SLOTS; slot++) {
+        const int16_t index = indices[slot];
+        const int16_t merged = (int16_t)(index < features ? index : index - FEATURES_OF_A_SIDE);
+        rows[slot] = index < 0 ? padding : (uint16_t)(offset + (merged ^ flip));
+    }
 }
 
 // The same piece from the other perspective. Each block is checked against this before it is used.

@@ -23,6 +23,25 @@ INLINE void sum_rows(Floats sums[POSITION_GROUP][TILE_VECTORS], const float *wei
         }
 }
 
+// Put the block's added accumulators where its clamped ones will be, a whole row at a time.
+static void copy_added(const StokerStep *step, const Workspace *space) {
+    const Block *block = space->block;
+    for (int i = 0; i < block->size; i++)
+        for (int side = 0; side < 2; side++) {
+            const float *row =
+                step->added_accumulators + accumulator_start(step, block->position[i], side);
+            for (int strip = 0; strip < 2; strip++)
+                for (int tile = 0; tile < tile_count(step); tile++)
+                    pack_strip(space->clamped[tile][side][strip][i], row,
+                               columns_of(step, tile, strip));
+        }
+}
+
+INLINE void add_kept(float (*kept)[BLOCK + 1][STRIP], int i, Floats *sum) {
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[v] +=
+        load(&kept[v / STRIP_VECTORS][i][v % STRIP_VECTORS * LANES]);
+}
+
 // Clamp the sums of position `i`, and keep them for the backward pass.
 INLINE void keep_clamped(float (*kept)[BLOCK + 1][STRIP], int i, Floats *sum, float ceiling) {
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
@@ -46,7 +65,7 @@ INLINE float tile_output(const Floats *clamped, const float *head, ActivationFor
 }
 
 INLINE void forward_tile(const StokerStep *step, const Workspace *space, int tile, int side,
-                         ActivationForm form) {
+                         ActivationForm form, bool has_added) {
     Block *block = space->block;
     const PerspectiveRows *perspective = &block->perspectives[side];
     const float *weights = transformer_tile(step, space->weights, tile);
@@ -69,6 +88,8 @@ INLINE void forward_tile(const StokerStep *step, const Workspace *space, int til
         sum_rows(sums, weights, bias, &perspective->rows[first], &block->active[first]);
         UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
             const int i = first + member;
+            if (has_added && i < size)
+                add_kept(kept, i, sums[member]);
             keep_clamped(kept, i, sums[member], form.ceiling);
             if (has_output)
                 block->output[i] += tile_output(sums[member], heads + block->head[i] * TILE, form);
@@ -79,9 +100,14 @@ INLINE void forward_tile(const StokerStep *step, const Workspace *space, int til
 INLINE void forward_tiles(const StokerStep *step, const Workspace *space, ActivationForm form) {
     for (int tile = 0; tile < tile_count(step); tile++)
         for (int side = 0; side < 2; side++)
-            forward_tile(step, space, tile, side, form);
+            if (step->added_accumulators)
+                forward_tile(step, space, tile, side, form, true);
+            else
+                forward_tile(step, space, tile, side, form, false);
 }
 
 void forward_block(const StokerStep *step, const Workspace *space) {
+    if (step->added_accumulators)
+        copy_added(step, space);
     run_with_constant_form(forward_tiles, step, space);
 }

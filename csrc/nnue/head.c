@@ -98,32 +98,95 @@ INLINE void find_tile_deltas(const StokerStep *step, const Workspace *space, Hea
                      of_bias[strip]);
 }
 
-// Find the layer's `sums` from its `activations`, and activate them as the next layer's inputs.
+INLINE float clamp_one(float x, StokerDenseActivation activation) {
+    const float raised = x < activation.floor ? activation.floor : x;
+    return raised > activation.ceiling ? activation.ceiling : raised;
+}
+
+INLINE void activate_row(float *restrict values, const float *restrict sums, int width,
+                         StokerDenseActivation activation) {
+    for (int j = 0; j < width; j++) {
+        const float clamped = clamp_one(sums[j], activation);
+        values[j] = activation.squared ? clamped * clamped : clamped;
+    }
+}
+
+INLINE float dense_delta(float gradient, float sum, StokerDenseActivation activation) {
+    const float delta = activation.squared ? (gradient + gradient) * sum : gradient;
+    return (sum > activation.floor) & (sum < activation.ceiling) ? delta : 0;
+}
+
+// One position's inputs of a layer, or its sums.
+INLINE float *inputs_of(const StokerStep *step, const Workspace *space, int depth, int i) {
+    return space->activations[depth] + i * padded(step->dense[depth].inputs);
+}
+
+INLINE float *sums_of(const StokerStep *step, const Workspace *space, int depth, int i) {
+    return space->sums[depth] + i * padded(step->dense[depth].outputs);
+}
+
+// Activate a layer's sums, as the next layer's inputs.
+static void activate_layer(const StokerStep *step, const Workspace *space, int size, int depth) {
+    const StokerDense *layer = &step->dense[depth];
+    for (int part = 0; part < layer->activation_count; part++)
+        for (int i = 0; i < size; i++)
+            activate_row(inputs_of(step, space, depth + 1, i) + part * layer->width,
+                         sums_of(step, space, depth, i), layer->width, layer->activations[part]);
+}
+
+// Overwrite a layer's sums with their deltas, given the gradients of the next layer's inputs.
+static void find_layer_deltas(const StokerStep *step, const Workspace *space, int size, int depth) {
+    const StokerDense layer = step->dense[depth];
+    for (int i = 0; i < size; i++) {
+        const float *restrict gradients = inputs_of(step, space, depth + 1, i);
+        float *restrict sums = sums_of(step, space, depth, i);
+        if (layer.activation_count == 1)
+            for (int j = 0; j < layer.width; j++)
+                sums[j] = dense_delta(gradients[j], sums[j], layer.activations[0]);
+        else
+            for (int j = 0; j < layer.width; j++)
+                sums[j] = dense_delta(gradients[j], sums[j], layer.activations[0]) +
+                          dense_delta(gradients[layer.width + j], sums[j], layer.activations[1]);
+    }
+}
+
+INLINE bool skips_activations(const StokerStep *step) {
+    return step->skip == SKIP_ADD || step->skip == SKIP_CONCAT;
+}
+
+// Join the first layer's activations to the output layer's inputs, or take their gradients back.
+static void follow_skip(const StokerStep *step, const Workspace *space, int size, bool backward) {
+    const int last = step->depth - 1, width = step->dense[1].inputs;
+    for (int i = 0; i < size; i++) {
+        float *restrict first = inputs_of(step, space, 1, i);
+        float *restrict joined = inputs_of(step, space, last, i) + step->dense[last].inputs - width;
+        for (int j = 0; j < width; j++)
+            if (backward)
+                first[j] += joined[j];
+            else
+                joined[j] = step->skip == SKIP_ADD ? joined[j] + first[j] : first[j];
+    }
+}
+
+// Find the layer's `sums` from its `activations`.
 INLINE void forward_layer(const StokerStep *step, const Workspace *space, HeadBatch batch,
-                          int depth, ActivationForm form) {
+                          int depth) {
     const StokerDense *layer = &step->dense[depth];
     const size_t inputs = padded(layer->inputs), outputs = padded(layer->outputs);
-    float *sums = space->sums[depth], *activations = space->activations[depth + 1];
     multiply((Product){batch.size, layer->inputs, layer->outputs,
                        .start = {layer->bias + batch.head * outputs, 0, 1},
                        .left = {space->activations[depth], inputs, 1},
                        .right = {layer->transposed + batch.head * inputs * outputs, outputs, 1},
-                       .sum = sums, .sum_step = outputs});
-    for (size_t i = 0; depth < step->depth - 1 && i < batch.size * outputs; i += LANES)
-        store(activations + i, activate(clamp(load(sums + i), form.ceiling), form.squared));
+                       .sum = space->sums[depth], .sum_step = outputs});
 }
 
-// From the gradient of the layer's outputs to that of its inputs, which overwrites `activations`.
+// From the deltas in `sums` to the gradient of the layer's inputs, which overwrites `activations`.
 INLINE void backward_layer(const StokerStep *step, const Workspace *space, HeadBatch batch,
-                           int depth, ActivationForm form) {
+                           int depth) {
     const StokerDense *layer = &step->dense[depth];
     const size_t inputs = padded(layer->inputs), outputs = padded(layer->outputs);
     const size_t copy = (size_t)space->thread * step->heads + batch.head;
-    float *deltas = space->activations[depth + 1], *activations = space->activations[depth];
-    for (size_t i = 0; depth < step->depth - 1 && i < batch.size * outputs; i += LANES) {
-        const Floats clamped = clamp(load(space->sums[depth] + i), form.ceiling);
-        store(deltas + i, delta_of(load(deltas + i), clamped, form));
-    }
+    float *deltas = space->sums[depth], *activations = space->activations[depth];
     float *of_bias = layer->bias_gradient + copy * outputs;
     for (size_t column = 0; column < outputs; column += LANES) {
         Floats sum = load(of_bias + column);
@@ -140,21 +203,77 @@ INLINE void backward_layer(const StokerStep *step, const Workspace *space, HeadB
                        .sum = activations, .sum_step = inputs});
 }
 
+// Overwrite each output with its gradient, and so too a skip neuron's sum.
+static void find_losses(const StokerStep *step, const Workspace *space, HeadBatch batch) {
+    for (int i = 0; i < batch.size; i++) {
+        float *output = sums_of(step, space, step->depth - 1, i);
+        float *neuron = sums_of(step, space, 0, i) + step->dense[0].outputs - 1;
+        *output = add_loss(step, space->block->position[batch.first + i],
+                           step->skip == SKIP_NEURON ? *output + *neuron : *output,
+                           &space->block->loss_sum);
+        if (step->skip == SKIP_NEURON)
+            *neuron = *output;
+    }
+}
+
+// No activation is negative, so the L1 penalty is a sum, and its gradient a constant.
+static void add_penalty(const StokerStep *step, const Workspace *space, int size) {
+    const int inputs = step->dense[0].inputs;
+    Floats sums = {0};
+    float rest = 0;
+    for (int i = 0; i < size; i++) {
+        const float *row = inputs_of(step, space, 0, i);
+        int j = 0;
+        for (; j + LANES <= inputs; j += LANES)
+            sums += load(row + j);
+        for (; j < inputs; j++)
+            rest += row[j];
+    }
+    space->block->loss_sum += (double)step->l1 * (sum_of_lanes(sums) + rest) / inputs;
+}
+
+static void add_penalty_gradient(const StokerStep *step, const Workspace *space, int size) {
+    const size_t count = size * padded(step->dense[0].inputs);
+    const float gradient = step->l1 / step->dense[0].inputs / step->size;
+    float *gradients = space->activations[0];
+    for (size_t j = 0; j < count; j++)
+        gradients[j] += gradient;
+}
+
+static void forward_layers(const StokerStep *step, const Workspace *space, HeadBatch batch) {
+    if (step->l1)
+        add_penalty(step, space, batch.size);
+    for (int depth = 0; depth < step->depth; depth++) {
+        if (depth > 0)
+            activate_layer(step, space, batch.size, depth - 1);
+        if (depth == step->depth - 1 && skips_activations(step))
+            follow_skip(step, space, batch.size, false);
+        forward_layer(step, space, batch, depth);
+    }
+}
+
+static void backward_layers(const StokerStep *step, const Workspace *space, HeadBatch batch) {
+    for (int depth = step->depth - 1; depth >= 0; depth--) {
+        backward_layer(step, space, batch, depth);
+        if (depth == 1 && skips_activations(step))
+            follow_skip(step, space, batch.size, true);
+        if (depth > 0)
+            find_layer_deltas(step, space, batch.size, depth - 1);
+    }
+    if (step->l1)
+        add_penalty_gradient(step, space, batch.size);
+}
+
 INLINE void run_head(const StokerStep *step, const Workspace *space, HeadBatch batch,
                      ActivationForm form) {
     for (int tile = 0; tile < tile_count(step); tile++)
         for (int side = 0; side < 2; side++)
             activate_tile(step, space, batch, tile, side, form);
-    for (int depth = 0; depth < step->depth; depth++)
-        forward_layer(step, space, batch, depth, form);
-    for (int i = 0; i < batch.size; i++)
-        space->activations[step->depth][i * padded(1)] =
-            add_loss(step, space->block->position[batch.first + i],
-                     space->sums[step->depth - 1][i * padded(1)], &space->block->loss_sum);
+    forward_layers(step, space, batch);
+    find_losses(step, space, batch);
     if (!wants_gradients(step))
         return;
-    for (int depth = step->depth - 1; depth >= 0; depth--)
-        backward_layer(step, space, batch, depth, form);
+    backward_layers(step, space, batch);
     for (int tile = 0; tile < tile_count(step); tile++)
         for (int side = 0; side < 2; side++)
             find_tile_deltas(step, space, batch, tile, side, form);

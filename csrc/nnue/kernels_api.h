@@ -23,6 +23,15 @@ typedef struct {
 
 #define STOKER_MAX_DENSE 9
 
+// clamp(x, floor, ceiling), squared or not. Only a squared one has a floor below 0.
+typedef struct {
+    float floor, ceiling;
+    bool squared;
+} StokerDenseActivation;
+
+// How the first dense layer also reaches the output: see `model.skip`.
+typedef enum { SKIP_NONE, SKIP_NEURON, SKIP_ADD, SKIP_CONCAT } StokerSkip;
+
 // A dense layer for each head. In memory, `inputs` and `outputs` are both padded with zeros.
 typedef struct {
     int inputs, outputs;
@@ -30,6 +39,9 @@ typedef struct {
     const float *transposed;                // [heads][inputs][outputs]
     const float *bias;                      // [heads][outputs]
     float *weight_gradient, *bias_gradient; // each thread adds to a copy of its own
+    // The next layer gets each of these of the first `width` outputs, one after the other.
+    int width, activation_count;
+    StokerDenseActivation activations[2];
 } StokerDense;
 
 // The width of a dense layer's inputs or outputs in memory.
@@ -37,7 +49,7 @@ STOKER_API int stoker_padded_width(int width);
 
 // One batch through a network: outputs, loss and gradients.
 typedef struct {
-    int features; // in one bucket. `can_fuse` in fused_cpu.py checks the limits on sizes
+    int features; // in one bucket: 768, or 704 with merged kings
     int hidden, input_buckets, heads;
     StokerActivation activation;
     bool pairwise;
@@ -47,11 +59,19 @@ typedef struct {
     StokerParameters weights;
     int depth; // the number of dense layers, or 0 for a network with one hidden layer
     StokerDense dense[STOKER_MAX_DENSE];
+    StokerSkip skip;
 
     int size;
     const int16_t *indices[2]; // stm's and nstm's, [size][32], padded at the end with -1
     const float *target;       // [size]
     float power;
+    float l1;                  // times the mean of the first dense layer's inputs; 0 if `depth` is
+    float win_offset, scaling; // of the win-rate model; 0 and 1 for a sigmoid
+
+    // What other inputs add to the accumulators, [size][2][hidden], and to the outputs, [size],
+    // and the gradients of both. Any may be null.
+    const float *added_accumulators, *added_outputs;
+    float *accumulator_gradients, *output_gradients;
 
     float *output;              // [size]
     StokerParameters gradients; // of the mean loss; all null if none are wanted

@@ -42,17 +42,29 @@ INLINE Floats delta_of(Floats gradient, Floats clamped, ActivationForm form) {
     return unscaled_delta(form.squared ? gradient + gradient : gradient, clamped, form);
 }
 
-// Store a position's output, and add its loss, |sigmoid(output) - target| ** power, to `loss_sum`.
+INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// Store a position's output, and add its loss, |prediction - target| ** power, to `loss_sum`.
 // Returns the gradient of the mean loss with respect to that output.
 INLINE float add_loss(const StokerStep *step, int position, float output, double *loss_sum) {
-    const float predicted = 1 / (1 + expf(-output));
-    const float error = predicted - step->target[position];
+    if (step->added_outputs)
+        output += step->added_outputs[position];
+    const bool is_sigmoid = step->win_offset == 0 && step->scaling == 1;
+    const float win = sigmoid(is_sigmoid ? output : (output - step->win_offset) / step->scaling);
+    const float no_loss = is_sigmoid ? win : sigmoid((output + step->win_offset) / step->scaling);
+    const float error = (is_sigmoid ? win : (win + no_loss) / 2) - step->target[position];
     const float slope = step->power == 2 || error == 0
                             ? error
                             : copysignf(powf(fabsf(error), step->power - 1), error);
+    float gradient = slope * win * (1 - win);
+    if (!is_sigmoid)
+        gradient = (gradient + slope * no_loss * (1 - no_loss)) / (2 * step->scaling);
+    gradient *= step->power / step->size;
     step->output[position] = output;
+    if (step->output_gradients)
+        step->output_gradients[position] = gradient;
     *loss_sum += slope * error;
-    return slope * predicted * (1 - predicted) * (step->power / step->size);
+    return gradient;
 }
 
 typedef void Pass(const StokerStep *step, const Workspace *space, ActivationForm form);

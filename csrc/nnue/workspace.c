@@ -36,7 +36,6 @@ Workspace workspace_of(const StokerStep *step, int thread) {
             space.activations[depth] = take(&next, head_batch_bytes(step->dense[depth].inputs));
             space.sums[depth] = take(&next, head_batch_bytes(step->dense[depth].outputs));
         }
-        space.activations[step->depth] = take(&next, head_batch_bytes(1));
         space.cursors = take(&next, row_count(step) * sizeof(uint32_t));
         space.block = take(&next, sizeof(Block));
         space.unsorted = take(&next, positions * sizeof(SortEntry));
@@ -58,17 +57,9 @@ void clear_workspace(const StokerStep *step, const Workspace *space) {
     for (int tile = 0; tile < tile_count(step); tile++)
         for (int part = 0; part < 4; part++)
             memset(space->clamped[tile][part / 2][part % 2][BLOCK], 0, STRIP * sizeof(float));
-    memset(space->activations[0], 0, (char *)space->cursors - (char *)space->activations[0]);
+    if (is_deep(step))
+        memset(space->activations[0], 0, (char *)space->cursors - (char *)space->activations[0]);
     memset(space->cursors, 0, row_count(step) * sizeof(uint32_t));
-}
-
-INLINE void pack_strip(float *strip, const float *row, Columns columns) {
-    if (columns.count == STRIP) {
-        memcpy(strip, row + columns.first, STRIP * sizeof(float));
-    } else {
-        memset(strip, 0, STRIP * sizeof(float));
-        memcpy(strip, row + columns.first, columns.count * sizeof(float));
-    }
 }
 
 // Where a head's weights for one side start, in the network's own layout.

@@ -30,7 +30,8 @@ typedef struct {
     Clamped *clamped; // [tile]
     float *deltas;    // [BLOCK + 1][STRIP]
     // Each dense layer's inputs, and its outputs before activation: [HEAD_BATCH][padded width].
-    float *activations[STOKER_MAX_DENSE + 1], *sums[STOKER_MAX_DENSE];
+    // The backward pass overwrites both with their gradients.
+    float *activations[STOKER_MAX_DENSE], *sums[STOKER_MAX_DENSE];
     SortEntry *unsorted, *order;
     uint32_t *cursors;
     size_t bytes; // up to the end of this thread's part
@@ -69,6 +70,20 @@ typedef struct {
 INLINE Columns columns_of(const StokerStep *step, int tile, int strip) {
     const int half = step->hidden / 2, left = half - tile * STRIP;
     return (Columns){strip * half + tile * STRIP, left < STRIP ? left : STRIP};
+}
+
+INLINE void pack_strip(float *strip, const float *row, Columns columns) {
+    if (columns.count == STRIP) {
+        memcpy(strip, row + columns.first, STRIP * sizeof(float));
+    } else {
+        memset(strip, 0, STRIP * sizeof(float));
+        memcpy(strip, row + columns.first, columns.count * sizeof(float));
+    }
+}
+
+// Where one perspective's accumulator starts, in an array of the whole batch.
+INLINE size_t accumulator_start(const StokerStep *step, int position, int side) {
+    return (2 * (size_t)position + side) * step->hidden;
 }
 
 INLINE void store_columns(float *row, Columns columns, const Floats *strip) {

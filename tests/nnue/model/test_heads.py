@@ -98,9 +98,21 @@ def test_loss_and_gradients_match_the_float64_reference(isa, name, loss):
     network, batch = random_network(**MODERN[name]), random_batch(601)
     reference = copy.deepcopy(network).double()
     expected = gradients(reference.loss(batch, **loss), reference)
-    assert_close(gradients(network.loss(batch, **loss), network), expected, 2e-5)
+    fused = network.loss(batch, **loss)
+    assert "KnownGradients" in fused.grad_fn.name()
+    assert_close(gradients(fused, network), expected, 2e-5)
     with torch.no_grad():
         torch.testing.assert_close(network(batch).double(), reference(batch), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", MODERN)
+def test_the_layers_give_what_the_kernel_does_on_any_number_of_threads(name, monkeypatch):
+    network, batch = random_network(**MODERN[name]), random_batch(1601)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr("stoker.nnue.kernels.sparse_cpu.MIN_ADDITIONS_PER_THREAD", 1)
+    fused = gradients(network.loss(batch, **LOSSES[1]), network)
+    network.input.register_forward_hook(lambda *_: None)
+    assert_close(gradients(network.loss(batch, **LOSSES[1]), network), fused, 2e-5)
 
 
 @pytest.mark.parametrize("name", MODERN)

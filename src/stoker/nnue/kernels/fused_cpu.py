@@ -1,12 +1,13 @@
 """The fused CPU kernel: a batch's outputs, loss and gradients in one pass of C.
 
-`weights` are always the tensors of `Architecture.shapes`, in that order.
+The kernel sums the piece-squares' rows itself. Other inputs reach it as what they add to the
+accumulators and to the outputs, and it gives the gradients of those.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,8 +18,10 @@ from torch.nn import functional
 from stoker import native
 from stoker.errors import DataError
 from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.decode import c_enum
+from stoker.nnue.kernels.reference import SIGMOID, WinRate
 from stoker.nnue.kernels.sparse_cpu import contiguous, float_pointers, is_native, threads_for
-from stoker.nnue.model.architecture import Architecture
+from stoker.nnue.model.architecture import ACTIVATIONS, Activation, Architecture
 
 _SLOTS = 32  # as in csrc/nnue/block.h
 MAX_DENSE_WIDTH = 128  # wider layers are left to PyTorch's matrix products
@@ -28,12 +31,27 @@ _HUGE_PAGE = 2 << 20
 _workspaces = threading.local()
 
 
+class FusedInputs(NamedTuple):
+    weights: list[Tensor]  # of `input` and then of each of `layers`: a weight and a bias
+    added_accumulators: Tensor | None = None  # [2 * size, hidden], by position and then by side
+    added_outputs: Tensor | None = None  # [size]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        added = (self.added_accumulators, self.added_outputs)
+        return [*self.weights, *(each for each in added if each is not None)]
+
+
+class LossSettings(NamedTuple):
+    power: float = 2.0
+    l1: float = 0.0
+    win_rate: WinRate = SIGMOID
+
+
 def can_fuse(architecture: Architecture, batch: SparseBatch) -> bool:
     """Whether the kernel can run this architecture on this batch, given native weights."""
     return (
-        not (architecture.feature_sets or architecture.merged_kings or architecture.psqt)
-        and not (architecture.layer_activations or architecture.skip)
-        and max(architecture.widths[1:]) <= MAX_DENSE_WIDTH
+        max(architecture.widths[1:]) <= MAX_DENSE_WIDTH
         and is_native(batch.target)
         and not batch.target.requires_grad
         and batch.size < 1 << 31
@@ -48,22 +66,20 @@ def need_gradients(weights: Iterable[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
 
 
-def fused_output(
-    architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch
-) -> Tensor:
+def fused_output(architecture: Architecture, inputs: FusedInputs, batch: SparseBatch) -> Tensor:
     """Each position's output, with no gradient."""
-    output, _, _ = _step(architecture, weights, batch, 2.0, with_gradients=False)
+    output, _, _ = _step(architecture, inputs, batch, LossSettings(), with_gradients=False)
     return output
 
 
 def fused_loss(
-    architecture: Architecture, weights: Sequence[Tensor], batch: SparseBatch, power: float
+    architecture: Architecture, inputs: FusedInputs, batch: SparseBatch, settings: LossSettings
 ) -> Tensor:
-    """The mean loss, from which autograd can go back to `weights`."""
-    training = need_gradients(weights)
-    _, loss, gradients = _step(architecture, weights, batch, power, training)
+    """The mean loss, from which autograd can go back to `inputs`."""
+    training = need_gradients(inputs.tensors)
+    _, loss, gradients = _step(architecture, inputs, batch, settings, training)
     attach: Callable[..., Tensor] = _KnownGradients.apply
-    return attach(loss, gradients, *weights) if training else loss
+    return attach(loss, gradients, *inputs.tensors) if training else loss
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -82,19 +98,20 @@ class _KnownGradients(torch.autograd.Function):
 
 def _step(
     architecture: Architecture,
-    weights: Sequence[Tensor],
+    inputs: FusedInputs,
     batch: SparseBatch,
-    power: float,
+    settings: LossSettings,
     with_gradients: bool,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The outputs, the mean loss and, if wanted, the gradient of each weight."""
+    """The outputs, the mean loss and, if wanted, the gradient of each of the inputs."""
     if torch.compiler.is_compiling():  # which can't trace work on addresses
         untraced: Callable[..., tuple[Tensor, Tensor, list[Tensor]]] = torch.compiler.disable(_step)
-        return untraced(architecture, weights, batch, power, with_gradients)
-    weights = [weight.detach() for weight in weights]
+        return untraced(architecture, inputs, batch, settings, with_gradients)
+    weights = [weight.detach() for weight in inputs.weights]
     library = native.load()
     step = library.ffi.new("StokerStep *", _step_template(library, architecture)[0])
-    step.size, step.power = batch.size, power
+    step.size, step.power, step.l1 = batch.size, settings.power, settings.l1
+    step.win_offset, step.scaling = settings.win_rate
     step.threads = min(
         threads_for(batch.stm.numel() * architecture.hidden),
         max(1, batch.size // MIN_POSITIONS_PER_THREAD),
@@ -105,18 +122,52 @@ def _step(
     step.target, step.output = float_pointers(library, target, output)
 
     # C packs the feature transformer into tiles, and the output layer too if it is the whole head.
-    tiled = [contiguous(weight) for weight in (weights[:2] if architecture.layers else weights)]
+    has_dense = architecture.layers or settings.l1
+    tiled = [contiguous(weight) for weight in (weights[:2] if has_dense else weights)]
     gradients = [torch.empty_like(weight) for weight in tiled if with_gradients]
     step.weights = float_pointers(library, *tiled)
     step.gradients = float_pointers(library, *gradients)
     rest = weights[len(tiled) :]
     dense = [_PaddedLayer(library, step, *pair) for pair in zip(rest[::2], rest[1::2], strict=True)]
     step.depth, step.dense = len(dense), [layer.fields for layer in dense]
+    _describe_activations(step, architecture)
+    added, of_added = _point_to_added(library, step, inputs, with_gradients)
 
     loss = _run(library, step, with_gradients) / max(batch.size, 1)
     if with_gradients:
         gradients += [gradient for layer in dense for gradient in layer.gradients()]
-    return output, output.new_tensor(loss), gradients
+    del added  # which had to live until now
+    return output, output.new_tensor(loss), gradients + of_added
+
+
+def _describe_activations(step: Any, architecture: Architecture) -> None:
+    for layer, width, name in zip(
+        step.dense, architecture.layers, architecture.activations, strict=False
+    ):
+        forms = [
+            (-1.0, 1.0, True) if part == "csrelu" else (0.0, *ACTIVATIONS[cast(Activation, part)])
+            for part in name.split("+")
+        ]
+        layer.width, layer.activation_count, layer.activations = width, len(forms), forms
+
+
+def _point_to_added(
+    library: native.Library, step: Any, inputs: FusedInputs, with_gradients: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The added tensors as C reads them, and their gradients."""
+    added, gradients = [], []
+    for name, tensor in (
+        ("accumulator", inputs.added_accumulators),
+        ("output", inputs.added_outputs),
+    ):
+        if tensor is None:
+            continue
+        added.append(contiguous(tensor.detach()))
+        setattr(step, f"added_{name}s", *float_pointers(library, added[-1]))
+        if with_gradients:
+            gradients.append(torch.empty_like(added[-1]))
+            setattr(step, f"{name}_gradients", *float_pointers(library, gradients[-1]))
+    return added, gradients
 
 
 def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
@@ -130,7 +181,7 @@ def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
     if max(invalid) >= 0:
         raise DataError(
             f"Position {max(invalid)} of the batch is not valid. Expected the same number of "
-            f"features from 0 to {step.features - 1} for stm and for nstm, and then only -1."
+            "features from 0 to 767 for stm and for nstm, and then only -1."
         )
     if with_gradients:
         native.run_in_threads(lambda thread: c.stoker_step_unpack(step, thread), step.threads)
@@ -145,6 +196,7 @@ def _step_template(library: native.Library, architecture: Architecture) -> Any:
     step.king_offset, step.king_flip = zip(*features.king_table, strict=True)
     step.hidden, step.pairwise = architecture.hidden, architecture.pairwise
     step.activation = architecture.form
+    step.skip = c_enum("skip", architecture.skip or "none")
     step.heads, step.head_of = architecture.output_buckets, architecture.head_table
     return step
 

@@ -1,5 +1,6 @@
 """SparseLinear on the CPU, in C."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,6 +71,12 @@ class NativeSparseLinear(torch.autograd.Function):
             "stoker_layer_backward", ctx, indices, output, contiguous(gradient), of_weight, of_bias
         )
         return None, of_weight, of_bias, None
+
+
+def sum_rows(indices: Tensor, table: Tensor) -> Tensor:
+    """The layer with no bias and no activation."""
+    layer: Callable[..., Tensor] = NativeSparseLinear.apply
+    return layer(indices, table, table.new_zeros(table.shape[1]), None)
 
 
 def _call(function: str, ctx: Any, indices: Tensor, output: Tensor, *arrays: Tensor) -> None:

@@ -2,17 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from stoker.errors import ConfigError
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.kernels.fused_cpu import can_fuse, fused_loss, fused_output, need_gradients
+from stoker.nnue.kernels.fused_cpu import (
+    FusedInputs,
+    LossSettings,
+    can_fuse,
+    fused_loss,
+    fused_output,
+    need_gradients,
+)
 from stoker.nnue.kernels.reference import SIGMOID, WinRate, activate, position_losses
-from stoker.nnue.kernels.sparse_cpu import is_native
+from stoker.nnue.kernels.sparse_cpu import is_native, sum_rows
 from stoker.nnue.model.architecture import Activation, Architecture, LayerActivation, Skip
 from stoker.nnue.model.feature_sets import FeatureSet
 from stoker.nnue.model.features import MirrorSide
@@ -107,9 +116,9 @@ class Network(nn.Module):
 
     def forward(self, batch: SparseBatch) -> Tensor:
         """Each position's output for the side to move. Times the scale, it is the evaluation."""
-        weights = None if need_gradients(self.parameters()) else self._weights_to_fuse(batch)
-        if weights and not need_gradients(weights):
-            return fused_output(self.architecture, weights, batch)
+        inputs = None if need_gradients(self.parameters()) else self._inputs_to_fuse(batch)
+        if inputs and not need_gradients(inputs.tensors):
+            return fused_output(self.architecture, inputs, batch)
         return self._output(self._feature_transformer(batch), batch)
 
     def loss(
@@ -135,8 +144,8 @@ class Network(nn.Module):
                 "The loss needs an l1 and a win-rate offset of 0 or more, and a scaling above 0, "
                 f"not {l1} and {win_rate}."
             )
-        if not l1 and win_rate == SIGMOID and (weights := self._weights_to_fuse(batch)):
-            return fused_loss(self.architecture, weights, batch, power)
+        if inputs := self._inputs_to_fuse(batch):
+            return fused_loss(self.architecture, inputs, batch, LossSettings(power, l1, win_rate))
         values = self._feature_transformer(batch)
         losses = position_losses(self._output(values, batch), batch.target, power, win_rate)
         if l1:
@@ -195,14 +204,17 @@ class Network(nn.Module):
         rows: Tensor = self.architecture.features.rows(indices)
         return rows
 
-    def _feature_set_rows(self, batch: SparseBatch) -> Tensor:
-        """Their rows of `_joined_weight`, [size, 2, slots]. They are found on the CPU."""
-        architecture, rows = self.architecture, []
-        first = architecture.shapes["input.weight"][0]
+    def _feature_set_indices(self, batch: SparseBatch) -> dict[str, NDArray[np.int32]]:
+        """[size, 2, slots] for each feature set. They are found on the CPU."""
         pieces = torch.stack([batch.stm, batch.nstm], dim=1).cpu().numpy()
-        for name, indices in architecture.feature_set_indices(pieces).items():
+        return self.architecture.feature_set_indices(pieces)
+
+    def _feature_set_rows(self, batch: SparseBatch) -> Tensor:
+        """Their rows of `_joined_weight`."""
+        first, rows = self.architecture.shapes["input.weight"][0], []
+        for name, indices in self._feature_set_indices(batch).items():
             rows.append(np.where(indices < 0, indices, indices + first))
-            first += architecture.feature_sets[name].size
+            first += self.architecture.feature_sets[name].size
         return torch.from_numpy(np.concatenate(rows, axis=2)).to(batch.stm.device)
 
     def _joined_weight(self) -> Tensor:
@@ -211,13 +223,16 @@ class Network(nn.Module):
 
     def _output(self, values: Tensor, batch: SparseBatch) -> Tensor:
         """The head's output, plus the PSQT's."""
-        architecture = self.architecture
-        heads = architecture.heads(batch.stm) if architecture.output_buckets > 1 else None
+        heads = self._heads(batch)
         output = self._head(values, heads) if self.layers else self._call_custom_head(values, batch)
-        if architecture.psqt:
-            ours, theirs = self.psqt(self._piece_rows(batch)).unbind(1)
-            output = output + self._own_bucket((ours - theirs) / 2, heads).squeeze(1)
-        return output
+        return output + self._psqt_output(batch, heads) if self.architecture.psqt else output
+
+    def _heads(self, batch: SparseBatch) -> Tensor | None:
+        return self.architecture.heads(batch.stm) if self.architecture.output_buckets > 1 else None
+
+    def _psqt_output(self, batch: SparseBatch, heads: Tensor | None) -> Tensor:
+        ours, theirs = self.psqt(self._piece_rows(batch)).unbind(1)
+        return self._own_bucket((ours - theirs) / 2, heads).squeeze(1)
 
     def _head(self, values: Tensor, heads: Tensor | None) -> Tensor:
         """Each layer computes all output buckets, and each position keeps its own."""
@@ -261,8 +276,23 @@ class Network(nn.Module):
                 return layer
         return self.input
 
+    def _inputs_to_fuse(self, batch: SparseBatch) -> FusedInputs | None:
+        if (weights := self._weights_to_fuse(batch)) is None:
+            return None
+        architecture, accumulators, outputs = self.architecture, None, None
+        if architecture.feature_sets:
+            tables = [self.features[name] for name in architecture.feature_sets]
+            if not is_native(*tables) or any(t.shape[1:] != weights[1].shape for t in tables):
+                return None
+            pairs = zip(self._feature_set_indices(batch).values(), tables, strict=True)
+            sums = (sum_rows(torch.tensor(each).flatten(0, 1), table) for each, table in pairs)
+            accumulators = reduce(torch.add, sums)
+        if architecture.psqt:
+            outputs = self._psqt_output(batch, self._heads(batch)).float()
+        return FusedInputs(weights, accumulators, outputs)
+
     def _weights_to_fuse(self, batch: SparseBatch) -> list[Tensor] | None:
-        """The tensors of `architecture.shapes`, if the kernel would give what the layers give."""
+        """Those of `input` and `layers`, if the kernel would give what these modules give."""
         kinds = [(self.input, SparseLinear), *((layer, nn.Linear) for layer in self.layers)]
         if any(type(layer) is not kind or _is_customised(layer, kind) for layer, kind in kinds):
             return None  # parametrising a layer changes its type too
@@ -271,7 +301,9 @@ class Network(nn.Module):
             return None
         dense = [part for layer in self.layers for part in (layer.weight, layer.bias)]
         weights = cast(list[Tensor], [self.input_weight(), self.input.bias, *dense])
-        shapes = [*architecture.shapes.values()]
+        shapes = [
+            s for name, s in architecture.shapes.items() if name.startswith(("input", "layers"))
+        ]
         return weights if is_native(*weights) and [w.shape for w in weights] == shapes else None
 
 
