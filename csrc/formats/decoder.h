@@ -87,11 +87,34 @@ INLINE bool lone_position_wanted(const Decoder *d, Bitboard squares, Label label
                                                         ((uint64_t)label.result << 16)));
 }
 
-// The rules that apply even to bulletformat. This counts the position, so call it once for each.
-INLINE bool passes_basic_rules(Decoder *d, int pieces, int score) {
+// 0, 1 or 2, for the nearest of a loss, a draw and a win. It rounds alike from either perspective.
+INLINE int outcome_of(int result) {
+    return (result >= RESULT_WIN / 4) + (result > 3 * RESULT_WIN / 4);
+}
+
+// Whether the score favours a side that didn't win by more than `limit`.
+INLINE bool disagrees(Label label, int limit) {
+    if (is_unscored(label.score) || label.result == NO_RESULT)
+        return false;
+    const int outcome = outcome_of(label.result);
+    return (outcome < 2 && label.score > limit) || (outcome > 0 && label.score < -limit);
+}
+
+INLINE bool passes_rare_rules(const Decoder *d, int pieces, Label label) {
     const ChessFilter *filter = &d->options.filter;
+    const uint32_t draw = (uint32_t)mix(d->seed + d->report.seen); // skip_randomly has the top half
+    return pieces <= MAX_PIECES && draw >= filter->skip_by_pieces[pieces] &&
+           !disagrees(label, filter->max_disagreement);
+}
+
+// The rules that apply even to bulletformat. This counts the position, so call it once for each.
+INLINE bool passes_basic_rules(Decoder *d, int pieces, Label label) {
+    const ChessFilter *filter = &d->options.filter;
+    const int score = label.score;
     d->report.seen++;
     if (filter->skip_randomly && mix(d->seed + d->report.seen) >> 32 < filter->skip_randomly)
+        return false;
+    if (UNLIKELY(filter->has_rare_rules) && !passes_rare_rules(d, pieces, label))
         return false;
     return (pieces >= filter->min_pieces) & (pieces <= filter->max_pieces) &
            (score == NO_SCORE || abs(score) <= filter->max_score) &
@@ -153,16 +176,11 @@ INLINE Label stm_label_of(const ChessPosition *full) {
     return flip_label((Label){full->score, full->result}, full->black_to_move, full->black_to_move);
 }
 
-// 0, 1 or 2, for the nearest of a loss, a draw and a win. It rounds alike from either perspective.
-INLINE int outcome_of(int result) {
-    return (result >= RESULT_WIN / 4) + (result > 3 * RESULT_WIN / 4);
-}
-
 // Write a valid position to the output if it passes the filter. `label` is for the side to move.
 INLINE void emit(Decoder *d, const Position *p, Move move, Label label) {
     const ChessFilter *filter = &d->options.filter;
     bool in_plies = p->ply == NO_PLY || (p->ply >= filter->min_ply && p->ply <= filter->max_ply);
-    bool passes = passes_basic_rules(d, count_bits(occupied(p)), label.score);
+    bool passes = passes_basic_rules(d, count_bits(occupied(p)), label);
     if (!(passes & in_plies & passes_move_rules(filter, p, move)))
         return;
     size_t index = d->report.kept;

@@ -63,6 +63,9 @@ typedef struct {
     int32_t min_ply, max_ply, max_score, min_pieces, max_pieces;
     bool skip_checks, skip_captures, skip_promotions, skip_castling, skip_unscored;
     uint32_t skip_randomly; // a share of 2^32
+    bool has_rare_rules;    // whether the two below apply
+    int32_t max_disagreement;
+    uint64_t skip_by_pieces[33]; // shares of 2^32
 } ChessFilter;
 
 typedef struct {

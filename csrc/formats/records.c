@@ -54,7 +54,7 @@ INLINE Fault take_bullet(Decoder *d, const uint8_t *record, bool has_king_square
     if (UNLIKELY(d->options.full_positions | d->options.filter.skip_checks)) {
         emit_bullet_board(d, record, label);
     } else if (lone_position_wanted(d, squares, label) &&
-               passes_basic_rules(d, count_bits(squares), label.score) &&
+               passes_basic_rules(d, count_bits(squares), label) &&
                d->report.kept++ < d->capacity) {
         ChessSample *sample = (ChessSample *)d->output + d->report.kept - 1;
         memcpy(sample, record, offsetof(ChessSample, score));

@@ -121,12 +121,12 @@ def _with_one_length(root: Setting) -> Setting:
     train = root.children.get("train")
     if train is None or train.value is None:
         return replace(root, value=root.children | {"train": replace(train or root, value={})})
-    lengths = train.only(["steps", "epochs"]).children
+    lengths = train.only(["steps", "epochs", "superbatches", "stages"]).children
     layers = {key: each.origin.priority for key, each in lengths.items() if each.value is not None}
     if len(set(layers.values())) < 2:
         return root
-    earlier = min(layers, key=layers.__getitem__)
-    return replace(root, value=root.children | {"train": train.without(earlier)})
+    earlier = [key for key in layers if layers[key] < max(layers.values())]
+    return replace(root, value=root.children | {"train": train.without(*earlier)})
 
 
 def _plain(setting: Setting, keys: Keys, as_text: Collection[Keys]) -> object:

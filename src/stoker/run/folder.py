@@ -34,6 +34,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.weights = path / "model.safetensors"  # a recipe's result
         self.net = path / "quantised.bin"  # the chess recipe's export
+        self.nets = path / "nets"  # and those of `export.every`
         self.lock_file = path / ".lock"
         self._lock: BaseFileLock | None = None
 

@@ -24,7 +24,12 @@ Struct = Literal["ChessSample", "ChessPosition"]  # for training, and for the da
 CACHE_LINE = 64
 
 # The limits of a filter without rules. Every other field of ChessFilter is then zero.
-_KEEP_ALL = {"max_ply": (1 << 31) - 1, "max_score": 32767, "max_pieces": 32}
+_KEEP_ALL = {
+    "max_ply": (1 << 31) - 1,
+    "max_score": 32767,
+    "max_pieces": 32,
+    "max_disagreement": 32767,
+}
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class Decoder:
         return self.decode_into(np.empty(0, self.dtype), dialect, data, seed)
 
     def _option_fields(self, dialect: Dialect) -> dict[str, object]:
-        settings = self.settings
+        settings, by_pieces = self.settings, self.settings.filter.skip_by_pieces or ()
         return {
             "format": c_enum("format", dialect.format.name),
             "columns": c_enum("columns", dialect.columns),
@@ -94,6 +99,8 @@ class Decoder:
                 **_KEEP_ALL,
                 **filter_rules(settings.filter, dialect.format),
                 "skip_randomly": _as_32_bit_fraction(settings.filter.skip_randomly),
+                "has_rare_rules": bool(by_pieces) or settings.filter.max_disagreement is not None,
+                "skip_by_pieces": list(map(_as_32_bit_fraction, by_pieces)),
             },
             "holdout": _as_32_bit_fraction(self.holdout),
             "keep_holdout": self.part == "holdout",

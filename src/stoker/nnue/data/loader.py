@@ -77,7 +77,7 @@ class BatchLoader:
         holdout: float = 0.0,
         part: Part = "train",
         weights: Sequence[float] | None = None,
-        filter: bool | Mapping[str, float | None] | FilterSettings = True,
+        filter: bool | Mapping[str, float | Sequence[float] | None] | FilterSettings = True,
         score_view: Perspective | None = None,
         result_view: Perspective | None = None,
         skip_bad: bool = False,
@@ -276,7 +276,7 @@ class BatchLoaderState(BaseModel, strict=True):
 
 def _describe_stream(options: LoaderOptions, files: Sequence[FileIdentity]) -> dict[str, Any]:
     """The settings and files that must be the same on resuming."""
-    rules = options.filter.model_dump(exclude_defaults=True)
+    rules = options.filter.model_dump(mode="json", exclude_defaults=True)
     return {
         "number of files": len(files),
         "bytes of data": sum(file.size for file in files),

@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from stoker import limits
 from stoker.config.schema import Adjustable, InputPath, Section
@@ -11,6 +18,8 @@ Perspective = Literal["white", "stm"]
 Part = Literal["train", "holdout"]
 
 SHUFFLE_BUFFER = 1 << 21
+
+_Chance = Annotated[float, Field(ge=0, le=1)]
 
 
 class FilterSettings(Section):
@@ -39,6 +48,24 @@ class FilterSettings(Section):
     skip_randomly: float = Field(
         0.0, ge=0, lt=1, description="The share of positions to skip, drawn afresh each epoch."
     )
+    skip_by_pieces: Annotated[tuple[_Chance, ...], Field(min_length=33, max_length=33)] | None = (
+        Field(
+            None,
+            description="For 0 to 32 pieces, the share of such positions to skip in each epoch.",
+        )
+    )
+    max_disagreement: int | None = Field(
+        None, ge=0, le=32767, description="Skip when a side that didn't win is ahead by more."
+    )
+
+    @field_validator("skip_by_pieces", mode="before")
+    @classmethod
+    def _read_text(cls, value: object) -> object:
+        return value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.skip_randomly or self.skip_by_pieces)
 
     @model_validator(mode="before")
     @classmethod

@@ -155,7 +155,7 @@ class ShuffledFiles:
         self._assigned_pass = -1
         self._assignment: list[BlockNumbers] = []  # the blocks of each buffer of that pass
         # Data that fits one buffer is decoded once. Only the order of drawing differs by pass.
-        self._decodes_once = plan.buffers == 1 and not decoder.settings.filter.skip_randomly
+        self._decodes_once = plan.buffers == 1 and not decoder.settings.filter.is_random
 
     def close(self) -> None:
         """Call this after closing the threads."""

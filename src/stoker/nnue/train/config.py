@@ -5,11 +5,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -22,6 +23,7 @@ from stoker.config.schema import (
     Adjustable,
     ConfigText,
     InputPath,
+    OptimSettings,
     RecipeConfig,
     Section,
     TrainSettings,
@@ -262,12 +264,72 @@ class NnueLoss(Section):
         return self.wdl if self.final_wdl is None else self.final_wdl
 
 
+class NnueOptim(OptimSettings):
+    name: Literal["adamw", "adamw8bit", "ranger"] = Field(  # type: ignore[assignment]
+        "adamw",
+        description="The optimizer. `adamw8bit` keeps a quarter of the state. `ranger` is RAdam "
+        "with lookahead.",
+    )
+
+
+_LENGTHS = ("steps", "epochs", "superbatches")
+_Wdl = Annotated[float, Field(ge=0, le=1)]
+
+
+class Stage(Section):
+    """A length, and what the stage changes in the config's `data`, `optim` and `loss`."""
+
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    superbatches: PositiveInt | None = None
+    data: _Files | None = None
+    weights: tuple[NonNegativeFloat, ...] | None = None
+    lr: PositiveFloat | None = None
+    final_lr: NonNegativeFloat | None = None
+    schedule: Literal["constant", "step", "linear", "cosine"] | None = None
+    warmup: NonNegativeFloat | None = None
+    step_size: PositiveInt | None = None
+    gamma: Annotated[float, Field(gt=0, le=1)] | None = None
+    wdl: _Wdl | None = None
+    final_wdl: _Wdl | None = None
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if len(self.given(*_LENGTHS)) != 1:
+            raise ValueError("a stage needs exactly one of steps, epochs and superbatches")
+        return self
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return self.model_dump(include=set(names), exclude_none=True)
+
+
 class NnueTrain(TrainSettings):
     validate_every: Annotated[PositiveInt | None, Adjustable] = Field(
         None,
         description="Steps between validations. By default, a twentieth of the run or 1,000, "
         "whichever is less, but seldom enough to take little of its time.",
     )
+    superbatches: Annotated[PositiveInt | None, Adjustable] = Field(
+        None, description="The run's length in superbatches, in place of `steps`."
+    )
+    batches_per_superbatch: PositiveInt = Field(6104, description="The steps in a superbatch.")
+    stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=100)] | None = Field(
+        None,
+        description="In place of a length: [stages](nnue-long-runs.md#stages), each with its own "
+        "length, data, learning rate and `wdl`.",
+    )
+    average_from: PositiveInt | None = Field(
+        None, description="The run's result is the mean of the weights from this step on."
+    )
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        given = [f"train.{name}" for name in (*_LENGTHS, "stages") if getattr(self, name)]
+        if not given:
+            raise ValueError("the run needs a length: set train.steps or train.epochs")
+        if len(given) > 1:
+            raise ValueError(f"set {given[0]} or {given[1]}, not both")
+        return self
 
 
 class NnueExport(Section):
@@ -285,6 +347,9 @@ class NnueExport(Section):
         "already rounded, so that the others make up for it. Only for `bullet`, with no "
         "further `layers`.",
     )
+    every: PositiveInt | None = Field(
+        None, description="Also export a net after each this many steps, into the run's `nets/`."
+    )
     allow_overflow: bool = Field(
         False, description="Export a net that 16-bit sums or products can't hold, with a warning."
     )
@@ -294,10 +359,41 @@ class NnueConfig(RecipeConfig):
     data: NnueData = Field(description="The training data, and how to read it.")
     model: NnueModel = Field(default_factory=NnueModel, description="The network.")
     loss: NnueLoss = Field(default_factory=NnueLoss, description="The target and the loss.")
+    optim: NnueOptim = Field(
+        default_factory=NnueOptim, description="The optimizer and its learning rate."
+    )
     train: NnueTrain = Field(description="How long to train.")
     export: Annotated[NnueExport, Adjustable] = Field(
         default_factory=NnueExport, description="How weights become the engine's integers."
     )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for number, stage in enumerate(self.stage_configs()):
+            if stage.optim.final_lr > stage.optim.lr:
+                raise ValueError(
+                    f"train.stages.{number}: final_lr ({stage.optim.final_lr:g}) must be at most "
+                    f"lr ({stage.optim.lr:g})"
+                )
+        if self.export.every and self.model.custom_head:
+            raise ValueError("export.every: no layout holds a model.custom_head")
+        return self
+
+    def stage_configs(self) -> list[Self]:
+        """Each stage as the config of a run with no stages."""
+        return [self._as_run(*each) for each in enumerate(self.train.stages or ())] or [self]
+
+    def _as_run(self, number: int, stage: Stage) -> Self:
+        own_data = {"train": stage.data, "weights": None} if stage.data else {}
+        own_wdl = {} if stage.wdl is None else {"final_wdl": None}
+        optim = stage.given("lr", "final_lr", "schedule", "warmup", "step_size", "gamma")
+        sections = {
+            "data": self.data.model_copy(update=own_data | stage.given("weights")),
+            "loss": self.loss.model_copy(update=own_wdl | stage.given("wdl", "final_wdl")),
+            "optim": self.optim.model_copy(update=optim),
+            "train": self.train.model_copy(update={"stages": None} | stage.given(*_LENGTHS)),
+        }
+        return self.model_copy(update={**sections, "seed": self.seed + number})
 
     @property
     def layout(self) -> Layout:
@@ -317,5 +413,7 @@ class NnueConfig(RecipeConfig):
         is_plain = self.export.layout == "bullet" and not (
             self.model.layers or self.model.custom_head
         )
-        rounds = is_plain and self.optim.schedule in ("cosine", "linear")
+        rounds = (
+            is_plain and not self.train.average_from and self.optim.schedule in ("cosine", "linear")
+        )
         return total_steps - int(rounds * self.export.round_early * total_steps)

@@ -1,8 +1,12 @@
 """`recipe: nnue`: train a chess network, summarise it, and export it for an engine."""
 
+import copy
+from contextlib import closing
+
+import torch
 from torch import Tensor, nn
 
-from stoker.errors import WeightsError
+from stoker.errors import ConfigError, WeightsError
 from stoker.messages import warn
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.files import shown_path
@@ -12,6 +16,8 @@ from stoker.nnue.model.network import Network
 from stoker.nnue.train.clipping import find_clipped_weights, find_unsafe_clip, weight_limits
 from stoker.nnue.train.config import NnueConfig, NnueLoss
 from stoker.nnue.train.load import load_network, make_network, save_network
+from stoker.nnue.train.shadow_weights import ShadowWeights, look_ahead
+from stoker.nnue.train.stages import Schedule, StagedLoader
 from stoker.nnue.train.summary import (
     fit_material,
     format_evaluations,
@@ -27,7 +33,7 @@ from stoker.nnue.train.validation import (
     steps_between_validations,
 )
 from stoker.run.folder import RunFolder
-from stoker.run.optimizer import learning_rate, make_optimizer
+from stoker.run.optimizer import make_optimizer
 from stoker.run.run import Run
 from stoker.terminal import printable
 
@@ -38,23 +44,17 @@ MAX_SUMMARY_BATCHES = 256
 def train(run: Run, config: NnueConfig) -> None:
     data, loss = config.data, config.loss
     network = _starting_network(run, config)
-    with BatchLoader(
-        data.train,
-        data.batch_size,
-        wdl=lambda step: loss.wdl_at(step, total_steps),  # set below, before any batch is drawn
-        seed=config.seed,
-        rank=run.rank,
-        world_size=run.world_size,
-        holdout=data.holdout,
-        device=run.device,
-        **data.loader_options(),
-        **loss.target_options(),
-    ) as loader:
-        total_steps = config.train.steps or loader.count_batches() * (config.train.epochs or 1)
+    schedule = Schedule(run, config)
+    with closing(schedule.loader) as loader:
+        if (first := config.train.average_from or 0) > schedule.total_steps:
+            raise ConfigError(
+                f"train.average_from is {first:,}, but the run has {schedule.total_steps:,} steps. "
+                "Give a step within the run."
+            )
         validation = read_validation(config)
         if leaked := find_leaked_file(config):
             _warn(run, f"{leaked} is in data.train too, so the validation loss will look too good.")
-        _training_loop(run, config, network, loader, validation, total_steps)
+        _training_loop(run, config, network, schedule, validation)
         if run.rank == 0:
             save_network(network, run.dir, run.step)
         if data.holdout and not validation:
@@ -82,28 +82,59 @@ def _training_loop(
     run: Run,
     config: NnueConfig,
     network: Network,
-    loader: BatchLoader,
+    schedule: Schedule,
     validation: SparseBatch | None,
-    total_steps: int,
 ) -> None:
     objective = run.wrap(_Objective(network, config.loss))
-    optimizer = make_optimizer(network.parameters(), config.optim)
-    run.track(model=network, optimizer=optimizer)
+    optimizer = _make_optimizer(network, config)
+    slow = ShadowWeights(network) if config.optim.name == "ranger" else None
+    average = ShadowWeights(network) if (average_from := config.train.average_from or 0) else None
+    shadows = {"slow_weights": slow, "average": average}
+    run.track(model=network, optimizer=optimizer, **{n: s for n, s in shadows.items() if s})
+    total_steps, last_start = schedule.total_steps, schedule.starts[-1]
     validate_every = steps_between_validations(config, total_steps, len(validation or ()))
-    unrounded_steps = config.unrounded_steps(total_steps)
+    unrounded_steps = last_start + schedule.stages[-1].unrounded_steps(total_steps - last_start)
     limits = weight_limits(network, config)
 
-    for step in run.steps(loader, steps=total_steps, unit="positions"):
-        optimizer.param_groups[0]["lr"] = learning_rate(config.optim, run.step, total_steps)
+    for step in run.steps(schedule.loader, steps=total_steps, unit="positions"):
+        optimizer.param_groups[0]["lr"] = schedule.learning_rate(run.step)
         for batch in step:
             run.backward(objective(batch), count=batch.size)
         optimizer.step()
         optimizer.zero_grad()
+        if slow:
+            look_ahead(slow, step.number)
         if step.number > unrounded_steps:
             round_output_weights(network, config.constants)
         network.clip_weights(limits)
+        if average and step.number >= average_from:
+            average.move_towards_network(1 / (step.number - average_from + 1))
         if validation and step.number % validate_every == 0:
             run.log(val_loss=mean_loss(run, network, validation, config.loss))
+        if config.export.every and step.number % config.export.every == 0 and run.rank == 0:
+            _export_on_the_way(run, config, network, step.number)
+    if average:
+        average.copy_to_network()
+
+
+def _make_optimizer(network: Network, config: NnueConfig) -> torch.optim.Optimizer:
+    optim = config.optim
+    if optim.name != "ranger":
+        return make_optimizer(network.parameters(), optim)
+    settings = optim.lr, optim.betas, optim.eps, optim.weight_decay
+    return torch.optim.RAdam(network.parameters(), *settings, decoupled_weight_decay=True)
+
+
+def _export_on_the_way(run: Run, config: NnueConfig, network: Network, step: int) -> None:
+    path, settings = RunFolder(run.dir).nets / f"step-{step:08}.bin", config.export
+    path.parent.mkdir(exist_ok=True)
+    on_cpu = network if run.device.type == "cpu" else copy.deepcopy(network).cpu()
+    try:
+        export(
+            on_cpu, config.constants, settings.layout, path, allow_overflow=settings.allow_overflow
+        )
+    except WeightsError as error:
+        warn(f"No net was exported at step {step:,}. {error}")
 
 
 def _starting_network(run: Run, config: NnueConfig) -> Network:
@@ -123,7 +154,7 @@ def _warn(run: Run, message: str) -> None:
         warn(message)
 
 
-def _draw_sample(run: Run, loader: BatchLoader) -> SparseBatch:
+def _draw_sample(run: Run, loader: BatchLoader | StagedLoader) -> SparseBatch:
     """The next training positions, gathered so that every rank has them all."""
     batches: list[SparseBatch] = []
     while sum(map(len, batches)) < _SUMMARY_POSITIONS and len(batches) < MAX_SUMMARY_BATCHES:

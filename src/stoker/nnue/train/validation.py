@@ -37,7 +37,9 @@ def read_validation(config: NnueConfig) -> SparseBatch | None:
     files = data.train if isinstance(data.validation, float) else data.validation
     size = data.batch_size if data.library else data.validation_positions
     options |= config.loss.target_options()
-    with BatchLoader(files, size, wdl=config.loss.last_wdl, **options) as loader:
+    with BatchLoader(
+        files, size, wdl=config.stage_configs()[-1].loss.last_wdl, **options
+    ) as loader:
         try:
             positions = join(islice(loader, math.ceil(data.validation_positions / size)))
         except NoPositions:
@@ -51,7 +53,9 @@ def find_leaked_file(config: NnueConfig) -> Path | None:
     """A validation file that is trained on too, as when it lies in the training data's folder."""
     if isinstance(config.data.validation, float):
         return None
-    trained = set(map(Path.resolve, find_files(config.data.train)))
+    trained = {
+        file.resolve() for stage in config.stage_configs() for file in find_files(stage.data.train)
+    }
     files = find_files(config.data.validation)
     return next((file for file in files if file.resolve() in trained), None)
 

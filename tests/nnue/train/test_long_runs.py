@@ -1,0 +1,145 @@
+"""Stages, superbatches, regular exports, Ranger and weight averaging."""
+
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from stoker.nnue import BatchLoader, Network
+from stoker.nnue.train.stages import Schedule
+from stoker.run.recipe import load_recipe
+from stoker.weights import VarBuilder
+from tests.nnue.train.runs import demo_games
+from tests.run.processes import stoker_train, train_through_kills
+
+CONSTANT = "optim.schedule=constant"
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def other(tmp_path):
+    (tmp_path / "other.vf").write_bytes(b"".join(demo_games()[-40:]))
+    return tmp_path / "other.vf"
+
+
+def by_hand(make_optimizer, steps):
+    """The weights after each of `steps`, which are (batch, learning rate), and the network."""
+    network = Network(16, weights=VarBuilder.fresh(0))
+    optimizer = make_optimizer(network.parameters())
+    for batch, rate in steps:
+        optimizer.param_groups[0]["lr"] = rate
+        network.loss(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield network
+
+
+def batches(path, count, **options):
+    with BatchLoader(path, 512, holdout=0.1, **options) as loader:
+        return [loader.next_batch()[1] for _ in range(count)]
+
+
+def test_stages_change_the_data_the_rate_and_the_wdl_and_keep_the_optimizer(train, games, other):
+    stages = [
+        {"steps": 3, "schedule": "constant", "wdl": 0.25},
+        {
+            "superbatches": 2,
+            "data": str(other),
+            "lr": 0.004,
+            "schedule": "linear",
+            "final_wdl": 0.8,
+        },
+    ]
+    settings = [f"train.stages={json.dumps(stages)}", "train.batches_per_superbatch=2"]
+    run = train(*settings, "export.round_early=0", length="")
+    data = batches(games, 3, wdl=0.25) + batches(other, 4, seed=1, wdl=lambda i: 0.5 + 0.1 * i)
+    rates = [0.01] * 3 + [0.004, 0.003, 0.002, 0.001]
+    *_, network = by_hand(torch.optim.AdamW, zip(data, rates, strict=True))
+    torch.testing.assert_close(run.weights, dict(network.state_dict()), rtol=1e-4, atol=1e-5)
+    assert max(run.logged("loss")) == 7
+
+
+def test_ranger_is_radam_with_lookahead(train, games):
+    run = train("optim.name=ranger", CONSTANT, length="train.steps=14")
+    slow = Network(16, weights=VarBuilder.fresh(0)).state_dict()
+
+    def radam(parameters):
+        return torch.optim.RAdam(parameters, weight_decay=0.01, decoupled_weight_decay=True)
+
+    for step, network in enumerate(by_hand(radam, ((b, 0.01) for b in batches(games, 14))), 1):
+        if step in (6, 12):
+            slow = {name: (slow[name] + fast) / 2 for name, fast in network.state_dict().items()}
+            network.load_state_dict(slow)
+    torch.testing.assert_close(run.weights, dict(network.state_dict()), rtol=1e-4, atol=1e-6)
+
+
+def test_the_result_is_the_mean_of_the_last_steps_and_nets_are_exported_on_the_way(train):
+    plain, nets = [], []
+    for steps in (4, 5, 6):
+        run = train(CONSTANT, name="plain", length=f"train.steps={steps}")
+        plain.append(run.weights)
+        nets.append((run.dir / "quantised.bin").read_bytes())
+    settings = [CONSTANT, "train.average_from=4", "export.every=2"]
+    train(*settings, length="train.steps=5")
+    run = train(*settings, length="train.steps=6")
+    mean = {name: sum(each[name] for each in plain) / 3 for name in run.weights}
+    torch.testing.assert_close(run.weights, mean)
+    saved = sorted(run.dir.glob("nets/*.bin"))
+    assert [path.name for path in saved] == [f"step-0000000{step}.bin" for step in (2, 4, 6)]
+    assert [path.read_bytes() for path in saved[1:]] == nets[::2]
+
+
+def test_a_killed_run_of_stages_ends_with_the_same_net(games, other, tmp_path):
+    stages = [{"steps": 3}, {"steps": 4, "data": str(other)}, {"steps": 7, "wdl": 1.0}]
+    command = ["nnue-demo", f"train.stages={json.dumps(stages)}", f"data.train={games}"]
+    command += ["data.batch_size=128", "optim.name=ranger", "train.average_from=5"]
+    command += ["run.checkpoint_every=1", "run.device=cpu", "run.threads=1"]
+    stoker_train(*command, f"run.dir={tmp_path / 'unbroken'}").check()
+    train_through_kills(*command, f"run.dir={tmp_path / 'killed'}", kills=4)
+    first, second = (tmp_path / run / "model.safetensors" for run in ("unbroken", "killed"))
+    assert first.read_bytes() == second.read_bytes()
+
+
+def demo_schedule():
+    config = load_recipe("nnue-demo", "train.stages=[{steps: 2}, {steps: 3}]", "data.batch_size=4")
+    return Schedule(SimpleNamespace(rank=0, world_size=1, device="cpu"), config.config)
+
+
+def test_a_version_1_state_resumes_where_it_did():
+    stored, loader = (
+        json.loads((FIXTURES / "stages_version1.json").read_text()),
+        demo_schedule().loader,
+    )
+    loader.load_state_dict(stored["state"])
+    assert loader.next_batch()[1].stm.sum(1).tolist() == stored["next sums"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("train.stages=[{steps: 2}, {lr: 0.1}]", r"stages\.1.*exactly one of steps"),
+        ("train.stages=[{steps: 2}, {steps: 2, data: gone.vf}]", r"gone\.vf"),
+        ("train.stages=[{steps: 2, lr: 0.1, final_lr: 0.2}]", r"stages\.0.*at most lr"),
+        ("train.stages=[{steps: 2, wdl: 2}]", r"stages\.0\.wdl"),
+        ("train={steps: 2, superbatches: 1}", "not both"),
+        ("train={steps: 2, average_from: 3}", r"average_from is 3, but the run has 2 steps"),
+    ],
+)
+def test_a_bad_schedule_is_refused_before_training(train, setting, message, tmp_path):
+    assert re.search(message, train.error(setting, length=""))
+    assert not list(tmp_path.glob("run/checkpoints/*"))
+
+
+def test_the_manuals_stages_are_valid(tmp_path):
+    page = (Path(__file__).parents[3] / "docs" / "nnue-long-runs.md").read_text()
+    (tmp_path / "long.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    stages = load_recipe(tmp_path / "long.yaml").config.stage_configs()
+    assert [(each.loss.wdl, each.loss.last_wdl) for each in stages] == [
+        (0.2, 0.6),
+        (0.6, 0.6),
+        (1, 1),
+    ]
+    assert [each.data.train[0].name for each in stages] == ["all", "all", "best.vf"]
