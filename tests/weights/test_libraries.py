@@ -60,7 +60,7 @@ def test_quantised_weights(name):
     assert_holds(model, {"0.weight": true})
     assert set(report.unused) <= {"0.input_scale", "0.output_scale"}
     assert "dequantised from" in str(report)
-    assert torch.equal(VarBuilder.open(folder, dtype=torch.float32).get("0.weight"), true)
+    assert torch.equal(VarBuilder.open(folder).get("0.weight", dtype=torch.float32), true)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from stoker.errors import ConfigError, SetupError, WeightsError
 from stoker.messages import warn
 from stoker.weights.coverage import note_fallback
 from stoker.weights.files.locate import Location, locate
-from stoker.weights.files.quantised import USE_ITS_LIBRARY, Scaled, Unsupported, quantisation_of
+from stoker.weights.files.quantised import USE_ITS_LIBRARY, Unsupported, quantisation_of
 from stoker.weights.files.safetensors import SafetensorsBuffer
 from stoker.weights.files.shards import Shards
 from stoker.weights.files.weight_file import Backend, BackendFile, Request, WeightFile
@@ -198,7 +198,7 @@ class VarBuilder:
 
         `shape` is that of the whole tensor, even with `shard=(dim, rank, world_size)`. `init`
         says how `fresh` fills it: a number stands for a Constant, and the default is zeros.
-        A quantised weight that is given a floating dtype is multiplied by its scales.
+        A quantised weight that is cast to a floating dtype is multiplied by its scales.
         """
         return self._get(name, shape, init, dtype, shard, is_layer=False)
 
@@ -226,7 +226,7 @@ class VarBuilder:
                 return source.make(stored, expected, initializer, request)
             if stored in source.names:
                 as_weight = is_layer or stored != view.stored_name(name)
-                return _read(source, stored, expected, request, as_weight=as_weight)
+                return _read(source, stored, expected, request, self._files(), as_weight=as_weight)
             lacking.append((source, stored))
         raise self._missing(name)
 
@@ -265,18 +265,18 @@ def _read(
     name: str,
     expected: tuple[int, ...] | None,
     request: Request,
+    files: list[WeightFile],
     *,
     as_weight: bool,
 ) -> torch.Tensor:
-    """Quantised values are given as they are stored only if no floating dtype is asked for."""
+    """Quantised values are given as they are stored unless they are cast to a floating dtype."""
     asked = request.dtype or request.float_dtype
     quantisation = None
     if (as_weight and not request.dtype) or (asked and asked.is_floating_point):
-        quantisation = quantisation_of(source, name)
+        quantisation = quantisation_of(source, name, files=files)
     if quantisation and not as_weight:
         stored = getattr(torch, source.info(name).dtype)
-        is_cast = request.dtype_for(stored) != stored
-        if asked == stored or not (is_cast or isinstance(quantisation, Scaled)):
+        if request.dtype_for(stored) == stored:
             quantisation = None
     if isinstance(quantisation, Unsupported):
         raise WeightsError(

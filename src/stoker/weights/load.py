@@ -23,6 +23,7 @@ from stoker.weights.coverage import Share, check_shares
 from stoker.weights.files.archives import tensors_in
 from stoker.weights.files.locate import Location
 from stoker.weights.files.quantised import USE_ITS_LIBRARY, Scaled, Unsupported, quantisation_of
+from stoker.weights.files.scale_names import WIDE_DTYPES
 from stoker.weights.files.weight_file import Request, WeightFile
 from stoker.weights.initializers import Fresh
 from stoker.weights.module_state import ModuleTensor, initial_values, module_tensors
@@ -300,16 +301,18 @@ class _Loader:
     ) -> Scaled | None:
         """How to apply the tensor's scales, unless it has none or the module holds them too."""
         source = stored.source
-        found = quantisation_of(source, stored.name, self._taken) or self._scale_elsewhere(stored)
+        files = [file for _, file in self._files]
+        found = quantisation_of(source, stored.name, self._taken, files)
         if found is None:
             return None
         is_cast = dtype != getattr(torch, source.info(stored.name).dtype)
         is_float = bool(dtype and dtype.is_floating_point)
+        holds_true_values = str(dtype).removeprefix("torch.") in WIDE_DTYPES
         ignored = bool(found.companions) and all(map(self._ignores, found.companions))
         if isinstance(found, Unsupported):
             if is_float and not ignored:
                 self._unsupported[found.reason].append(name)
-        elif is_cast and is_float and not ignored and dtype and dtype.itemsize > 1:
+        elif holds_true_values and not ignored:
             self._scales.update(_StoredTensor(source, other) for other in found.companions)
             return found
         elif is_cast or not ignored:
@@ -318,14 +321,6 @@ class _Loader:
                 f"{name}: its values mean nothing without {found.names.scale}, {lack}. Load both, "
                 "or load it as float16 or wider to have the scale multiplied in."
             )
-        return None
-
-    def _scale_elsewhere(self, stored: _StoredTensor) -> Unsupported | None:
-        for _, other in self._files:
-            if other is not stored.source and stored.name not in other.names:
-                near = [n for n in other.scale_names.near(stored.name) if n not in self._taken]
-                if near and stored.source.info(stored.name).dtype.startswith("float8"):
-                    return Unsupported(f"float8 with scales in {other.label}", tuple(near))
         return None
 
     def _refuse_unsupported(self) -> None:

@@ -2,10 +2,12 @@
 
 import argparse
 import collections
+import copyreg
 import dataclasses
 import enum
 import functools
 import os
+import pickle
 import random
 import sys
 import zipfile
@@ -16,6 +18,7 @@ import pytest
 import torch
 from torch import nn
 
+from stoker import limits
 from stoker.errors import WeightsError
 from stoker.weights import VarBuilder, load_weights
 from tests.weights.files.handmade import bits
@@ -89,8 +92,10 @@ def test_tensors_beside_settings_are_those_that_were_saved(tmp_path, options):
     assert stored(tmp_path) == expected
 
 
-def test_a_checkpoint_that_was_zipped_again_opens(tmp_path):
-    torch.save({"model": (saved := tensors()), **extras()}, tmp_path / "a.pt")
+@pytest.mark.parametrize("beside", [dict, extras])
+def test_a_checkpoint_that_was_zipped_again_opens(tmp_path, beside):
+    saved = tensors() | {"last": torch.rand(999)}
+    torch.save({"model": saved, **beside()}, tmp_path / "a.pt")
     for method in zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED:
         path = tmp_path / f"{method}.pt"
         with zipfile.ZipFile(tmp_path / "a.pt") as old, zipfile.ZipFile(path, "w", method) as new:
@@ -148,6 +153,35 @@ def test_nothing_is_called_imported_or_allowed_for_later(tmp_path, monkeypatch):
     assert set(torch.serialization.get_safe_globals()) == allowed
 
 
+def test_a_function_with_an_extension_code_is_not_called(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.makedirs, (str(tmp_path / "ran"),)
+
+    copyreg.add_extension("os", "makedirs", 240)
+    try:
+        pickle.loads(pickle.dumps(os.makedirs))  # which puts it in pickle's cache
+        torch.save({"w": torch.ones(1), "x": MakesAFolder()}, tmp_path / "w.pt")
+        with pytest.raises(WeightsError, match="extension code"):
+            VarBuilder.open(tmp_path)
+    finally:
+        copyreg.remove_extension("os", "makedirs", 240)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_limits_hold_beside_objects(tmp_path, monkeypatch):
+    deep = wide = {"w": torch.ones(1)}
+    for _ in range(limits.PICKLE_DEPTH):
+        deep = argparse.Namespace(inner=deep)
+    for _ in range(20):
+        wide = Settings(a=wide, b=wide)
+    monkeypatch.setattr(limits, "PICKLE_ENTRIES", 1000)
+    for name, content in ("deep.pt", deep), ("wide.pt", wide):
+        torch.save(content, tmp_path / name)
+        with pytest.raises(WeightsError, match="pass the limit"):
+            VarBuilder.open(tmp_path / name)
+
+
 def test_a_tensor_that_needs_its_class_stops_only_a_load_that_wants_it(tmp_path):
     content = {"weight": torch.ones(1, 1), "sparse": torch.eye(2).to_sparse(), **extras()}
     torch.save(content, tmp_path / "w.pt")
@@ -157,13 +191,23 @@ def test_a_tensor_that_needs_its_class_stops_only_a_load_that_wants_it(tmp_path)
 
 
 @pytest.mark.parametrize("beside", [dict, extras])
-def test_a_flipped_bit_in_a_tensor_is_refused(tmp_path, beside):
+def test_a_flipped_bit_is_refused_when_its_tensor_is_read(tmp_path, beside):
     weight, path = torch.rand(64), tmp_path / "w.pt"
-    torch.save({"weight": weight, **beside()}, path)
+    torch.save({"weight": weight, "other": torch.ones(64)[3:5], **beside()}, path)
     content = bytearray(path.read_bytes())
     content[content.index(weight.numpy().tobytes()) + 9] ^= 1
     path.write_bytes(content)
-    with pytest.raises(WeightsError, match=r"w\.pt: 'w/data/0' is damaged \(Bad CRC"):
+    vb = VarBuilder.open(path)
+    assert vb.get("other").tolist() == [1, 1]
+    for _ in range(2):
+        with pytest.raises(WeightsError, match=r"w\.pt: 'w/data/0' is damaged \(Bad CRC"):
+            vb.get("weight")
+
+
+def test_a_flipped_bit_in_the_pickle_is_refused_at_once(tmp_path):
+    torch.save({"weight": torch.ones(1)}, path := tmp_path / "w.pt")
+    path.write_bytes(path.read_bytes().replace(b"weight", b"veight"))
+    with pytest.raises(WeightsError, match=r"'w/data\.pkl' is damaged"):
         VarBuilder.open(path)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -44,6 +45,7 @@ def loaded(source, shape=(4, 8), **options):
         ((4, 8), (1, 8)),
         ((4, 8), (4, 1)),
         ((4, 12), (1, 3)),
+        ((11, 8), (4, 4)),
         ((9, 19), (4, 4)),
         ((3, 4, 8), (1, 2, 4)),
     ],
@@ -53,10 +55,11 @@ def test_each_scale_covers_its_block_in_any_shard(monkeypatch, dtype, shape, blo
     values, scales, true = quantise(shape, block, dtype)
     stored = {"fc.weight": values, "fc.weight_scale": scales}
     assert torch.equal(loaded(stored, shape), true)
-    vb = VarBuilder.from_tensors(stored, dtype=torch.bfloat16)
+    vb = VarBuilder.from_tensors(stored)
     for dim, rank in itertools.product((0, -1), range(3)):
         part = true.bfloat16().tensor_split(3, dim)[rank]
-        assert torch.equal(vb.get("fc.weight", shape, shard=(dim, rank, 3)), part)
+        found = vb.get("fc.weight", shape, dtype=torch.bfloat16, shard=(dim, rank, 3))
+        assert torch.equal(found, part)
     assert vb.unused() == []
 
 
@@ -77,7 +80,7 @@ def test_scales_can_be_exponents(dtype):
     assert loaded(stored, (1, 4)).tolist() == [[0.5, 0.5, 8, 8]]
 
 
-def test_where_two_block_sizes_fit_the_config_decides_or_a_warning_is_given(tmp_path):
+def test_where_two_block_sizes_fit_only_the_config_decides(tmp_path):
     for block in (3, 3), (4, 4):
         values, scales, true = quantise((6, 6), block)
         save_weights({"fc.weight": values, "fc.weight_scale_inv": scales}, tmp_path)
@@ -85,8 +88,53 @@ def test_where_two_block_sizes_fit_the_config_decides_or_a_warning_is_given(tmp_
         (tmp_path / "config.json").write_text(json.dumps(config))
         assert torch.equal(loaded(tmp_path, (6, 6)), true)
     (tmp_path / "config.json").unlink()
-    with pytest.warns(StokerWarning, match=r"blocks of \[4, 4\] or of \[3, 3\]"):
-        assert torch.equal(loaded(tmp_path, (6, 6)), true)
+    with pytest.raises(WeightsError, match=r"blocks of \[3, 3\] or of \[4, 4\]"):
+        loaded(tmp_path, (6, 6))
+
+
+def test_a_block_that_is_cut_short_is_not_assumed_to_be_a_power_of_two():
+    values, scales, _ = quantise((17, 12), (6, 6))
+    with pytest.raises(WeightsError, match=r"blocks of \[6, 6\] or of \[8, 8\]"):
+        loaded({"fc.weight": values, "fc.weight_scale": scales}, (17, 12))
+
+
+def test_scales_that_contradict_the_config_are_refused(tmp_path):
+    values, scales, _ = quantise((8, 16), (4, 4))
+    save_weights({"fc.weight": values, "fc.weight_scale": scales.T}, tmp_path)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"weight_block_size": [4, 4]}}')
+    with pytest.raises(WeightsError, match="fit no declared block"):
+        loaded(tmp_path, (8, 16))
+
+
+def test_a_scale_that_two_layers_share_is_applied_to_both(tmp_path):
+    scale = 3 * ONE
+    stored = {"a.weight": VALUES, "a.weight_scale": scale}
+    save_weights(stored | {"b.weight": VALUES.clone(), "b.weight_scale": scale}, tmp_path)
+    pair = nn.ModuleDict({"a": nn.Linear(8, 4, False), "b": nn.Linear(8, 4, False)})
+    assert load_weights(pair, tmp_path).unused == []
+    assert (pair.a.weight.max(), pair.b.weight.max()) == (3, 3)
+
+
+@pytest.mark.parametrize("name", ["q", "output"])
+def test_a_weight_that_is_named_like_an_activation_gets_its_scale(name):
+    layer = nn.ParameterDict({name: VALUES.float()})
+    load_weights(layer, {name: VALUES, f"{name}_scale": 3 * ONE})
+    assert layer[name].max() == 3
+
+
+@pytest.mark.parametrize("number", [float, np.float32])
+@pytest.mark.parametrize("beside", [None, range(2)])
+def test_a_scale_can_be_a_plain_number(tmp_path, number, beside):
+    stored = {"fc.weight": VALUES, "fc.weight_scale": number(3), "loss_scale": 2.0, "x": beside}
+    torch.save(stored, tmp_path / "w.pt")
+    assert loaded(stored).max() == loaded(tmp_path).max() == 3
+
+
+def test_a_builders_dtype_leaves_int8_for_the_caller_to_scale():
+    stored = {"weight": VALUES.float().char(), "weight_scale": 3 * ONE}
+    vb = VarBuilder.from_tensors(stored, dtype=torch.float16)
+    assert vb.get("weight").dtype == torch.int8
+    assert (vb.get("weight") * vb.get("weight_scale")).max() == 3
 
 
 def test_bitsandbytes_8_bits_are_dequantised_and_its_4_bits_are_named():
@@ -147,6 +195,9 @@ def test_a_scale_that_is_kept_elsewhere_or_ignored_is_not_dropped():
     ):
         with pytest.raises(WeightsError, match=r"beside|scales in|mean nothing without"):
             load_weights(model(), source, **options)
+    split = weights.otherwise(VarBuilder.from_tensors({"fc.weight_scale": ONE}))
+    with pytest.raises(WeightsError, match="scales in"):
+        linear(split / "fc", 8, 4, bias=False)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT8, torch.float32])

@@ -4,7 +4,8 @@ import math
 import warnings
 import weakref
 import zipfile
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from stoker.errors import WeightsError
 from stoker.messages import shorten
 from stoker.weights.files.header import GET_AGAIN, TensorInfo, read_errors
 from stoker.weights.files.pickles import read_tensors
+from stoker.weights.files.scale_names import ScaleNames
 from stoker.weights.files.weight_file import (
     BackendFile,
     OpenFile,
@@ -34,9 +36,8 @@ _CHECKED_BYTES = 1 << 20  # at a time
 class TorchFile(BackendFile):
     def __init__(self, path: Path) -> None:
         self._opened = OpenFile(path)
-        if zipfile.is_zipfile(path):
-            _check_crcs(path)
-        content = _unpickle(path)
+        self._archive = _Archive(path) if zipfile.is_zipfile(path) else None
+        content = _unpickle(path, can_map=bool(self._archive and self._archive.is_uncompressed))
         if not (tensors := tensors_in(content, str(path))):
             raise WeightsError(
                 f"{path}: expected a dictionary of tensors, found a {type(content).__name__} "
@@ -46,17 +47,48 @@ class TorchFile(BackendFile):
 
     def read(self, name: str, request: Request) -> torch.Tensor:
         self._opened.require_unchanged()  # torch.save writes in place
-        return super().read(name, request)
+        tensor = self._fetch(name)
+        if self._archive:
+            self._archive.check_storage(tensor.untyped_storage())
+        return request.copy_of(tensor, name)
 
 
-def _check_crcs(path: Path) -> None:
-    """torch.load checks none. They are zero in a file that was saved with them turned off."""
-    with read_errors(path), _damage_errors(path, "its directory"), zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            if member.CRC:
-                with _damage_errors(path, repr(member.filename)), archive.open(member) as file:
-                    while file.read(_CHECKED_BYTES):
-                        pass
+class _Archive:
+    """Checks the CRCs of a `torch.save` file, which torch.load doesn't.
+
+    A storage is checked when it is first read, so an optimizer's state beside a model stays unread.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with read_errors(path), _damage_errors(path, "its directory"):
+            self._zip = zipfile.ZipFile(path)
+        weakref.finalize(self, self._zip.close)
+        members = self._zip.infolist()
+        self.is_uncompressed = all(each.compress_type == zipfile.ZIP_STORED for each in members)
+        # A CRC is zero in a file that was saved with them turned off.
+        self._unchecked = [member for member in members if member.CRC]
+        self._sizes_and_crcs = {(member.file_size, member.CRC) for member in members}
+        self._checked_addresses: set[int] = set()
+        self._check(each for each in self._unchecked if each.filename.endswith("/data.pkl"))
+
+    def check_storage(self, storage: torch.UntypedStorage) -> None:
+        """torch doesn't say which member a storage is, so it is known by its size and CRC."""
+        if not (self._unchecked and storage.nbytes()):
+            return
+        if storage.data_ptr() not in self._checked_addresses:
+            data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data
+            if (data.nbytes, zlib.crc32(data)) not in self._sizes_and_crcs:
+                # Damaged, or else converted while it was read, as a sparse tensor is.
+                self._check(self._unchecked)
+                self._unchecked = []
+            self._checked_addresses.add(storage.data_ptr())
+
+    def _check(self, members: Iterable[zipfile.ZipInfo]) -> None:
+        for member in members:
+            with _damage_errors(self._path, repr(member.filename)), self._zip.open(member) as file:
+                while file.read(_CHECKED_BYTES):
+                    pass
 
 
 @contextmanager
@@ -69,11 +101,12 @@ def _damage_errors(where: object, part: str) -> Iterator[None]:
         raise WeightsError(f"{where}: {part} is damaged ({error}). {GET_AGAIN}") from error
 
 
-def _unpickle(path: Path) -> object:
+def _unpickle(path: Path, *, can_map: bool) -> object:
+    """torch would map a compressed member too, and take its bytes for the values."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about pickle protocols and TorchScript
             # Only a path can be mapped, but torch trusts a path's suffix over its content.
-            if zipfile.is_zipfile(path) and path.suffix != ".safetensors":
+            if can_map and path.suffix != ".safetensors":
                 return torch.load(path, "cpu", weights_only=True, mmap=True)
             with path.open("rb") as file:
                 return torch.load(file, "cpu", weights_only=True, mmap=False)
@@ -111,16 +144,30 @@ def tensors_in(content: object, where: str) -> dict[str, Any]:
     """The tensors in nested dictionaries, under dotted names. Other values are left out."""
     tensors: dict[str, torch.Tensor | Unreadable] = {}
     tensor: torch.Tensor | Unreadable
+    numbers: dict[str, float] = {}
     for name, value in _flatten(content, where):
         if isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS:
             tensor = from_array(value)
         elif isinstance(value, torch.Tensor | Unreadable):
             tensor = value
         else:
+            if isinstance(value, float | np.floating):
+                numbers[name] = float(value)
             continue
         if tensors.setdefault(name, tensor) is not tensor:
             raise WeightsError(f"{where} holds two tensors under the name {name!r}.")
-    return tensors
+    return _scales_among(numbers, tensors) | tensors
+
+
+def _scales_among(numbers: dict[str, float], tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """A scale that was saved as a plain number must not be left out with the others."""
+    names = ScaleNames(numbers, {})
+    return {
+        scale: torch.tensor(numbers[scale], dtype=torch.float64, device="cpu")
+        for name, tensor in tensors.items()
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.itemsize == 1
+        for scale in names.near(name)
+    }
 
 
 def _flatten(content: object, where: str) -> Iterator[tuple[str, object]]:

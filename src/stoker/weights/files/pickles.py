@@ -2,6 +2,15 @@
 
 Nothing that the pickle names is imported or called. Each class or function becomes an empty
 stand-in that records its arguments, and tensors are built afterwards from those records.
+
+Giving such stand-ins to `weights_only`, through `safe_globals`, would not do. That loader can't
+fill a subclass of dict or list, such as a defaultdict or Lightning's hyperparameters, and reads no
+pickle protocol above 2. `get_unsafe_globals_in_checkpoint` doesn't read the format from before
+zip. And the list of safe globals is shared, so another thread's `torch.load` would get stand-ins.
+
+A pickle can call only what it has got hold of, and has three ways to get anything but plain data:
+`find_class` and `persistent_load`, which are replaced here, and copyreg's extension codes, which
+are refused.
 """
 
 import io
@@ -78,6 +87,8 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, file: BinaryIO, storages: dict[str, _Storage], origins: list[str]) -> None:
         start = file.tell()
         for opcode, index, position in pickletools.genops(file):
+            if opcode.name.startswith("EXT"):  # a cache can answer these without find_class
+                raise ValueError(f"its pickle has a copyreg extension code at byte {position}")
             # The unpickler would allocate a table as long as a damaged index says.
             if opcode.name.endswith("PUT") and int(index or 0) > (position or 0):
                 raise ValueError(f"its pickle has an impossible index at byte {position}")
@@ -156,7 +167,10 @@ def _read_old_format(
 
 
 class _Rebuilder:
-    """Turns stand-ins into tensors and dictionaries, and drops whatever holds no tensor."""
+    """Turns stand-ins into tensors and dictionaries, and drops whatever holds no tensor.
+
+    A float beside a tensor is kept, since it may be that tensor's scale.
+    """
 
     def __init__(self, data: dict[str, torch.Tensor], *, inside_objects: bool) -> None:
         self._data, self._inside_objects = data, inside_objects
@@ -164,17 +178,18 @@ class _Rebuilder:
 
     def rebuild(self, value: object) -> object:
         if not isinstance(value, dict | _StandIn):
-            return None
+            return value if isinstance(value, float) else None
         if id(value) not in self._done:
             self._done[id(value)] = None  # a config's nodes refer to their parents
             build = self._dictionary if isinstance(value, dict) else self._object
             self._done[id(value)] = build(value)  # type: ignore[arg-type]
         return self._done[id(value)]
 
-    def _dictionary(self, entries: dict[Any, Any]) -> dict[object, object] | None:
+    def _dictionary(self, entries: dict[Any, Any]) -> dict[str | int, object] | None:
         named = {key: value for key, value in entries.items() if isinstance(key, str | int)}
         rebuilt = {key: self.rebuild(value) for key, value in named.items()}
-        return {key: value for key, value in rebuilt.items() if value is not None} or None
+        kept = {key: value for key, value in rebuilt.items() if value is not None}
+        return None if all(isinstance(value, float) for value in kept.values()) else kept
 
     def _object(self, found: _StandIn) -> object:
         module, _, name = found.origin.rpartition(".")
@@ -193,6 +208,9 @@ class _Rebuilder:
                 return Unreadable(name.removeprefix("_rebuild_").replace("_", " "))
             case "numpy", "_reconstruct":
                 return _array(*found.state[1:])
+            case "numpy", "scalar" if found.args[0].args[0] in ("f2", "f4", "f8"):
+                number = _array((), found.args[0], False, found.args[1])
+                return None if number is None else number.item()
             case "numpy", "_frombuffer" if len(found.args) == 4:  # as protocol 5 pickles it
                 data, kind, shape, order = found.args
                 return _array(shape, kind, order == "F", data)

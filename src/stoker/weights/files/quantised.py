@@ -5,13 +5,13 @@ is a block of that shape.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 
 from stoker.errors import WeightsError
-from stoker.messages import warn
 from stoker.weights.files.scale_names import BITSANDBYTES, INVERSE, TORCHAO, WIDE_DTYPES, Scale
 from stoker.weights.files.weight_file import Request, WeightFile
 from stoker.weights.names import join
@@ -78,25 +78,36 @@ class Scaled:
         name = self.names.zero_point
         return self.source.read(name, Request(_CPU, dtype)).reshape(self.grid) if name else None
 
-    def _block(self, shape: tuple[int, ...]) -> list[int]:
-        """The last block may be cut short, so the shapes alone can allow two sizes."""
+    def _block(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The last block may be cut short, so the shapes alone can allow several sizes."""
         pairs = list(zip(shape, self.grid, strict=True))
-        options = [_block_sizes(size, count) for size, count in pairs]
-        if self.names.naming == TORCHAO or all(count in (1, size) for size, count in pairs):
-            return [sizes[-1] for sizes in options]
-        for declared in _declared_blocks(self.source.config()):
-            block = [1] * (len(shape) - 2) + declared
-            if [-(-size // each) for size, each in zip(shape, block, strict=False)] == [*self.grid]:
-                return block[: len(shape)]
-        block = [sizes[0] for sizes in options]
-        even = [sizes[-1] for sizes in options]
-        if even != block and not any(size % count for size, count in pairs):
-            warn(
-                f"{self.source.label}: the scales of a weight of {list(shape)} fit blocks of "
-                f"{block} or of {even}. The first was assumed. To choose, put a config.json with "
-                "quantization_config.weight_block_size beside the weights."
-            )
-        return block
+        even = tuple(max(size // count, 1) for size, count in pairs)
+        is_cut = [1 < count < size for size, count in pairs]
+        if not any(is_cut) or (self.names.naming == TORCHAO and self._fits(shape, even)):
+            return even
+        declared = [
+            (1,) * (len(shape) - 2) + block for block in _declared_blocks(self.source.config())
+        ]
+        sides = {side for pair in compress(pairs, is_cut) for side in _block_sizes(*pair)}
+        squares = [
+            tuple(side if cut else size for cut, size in zip(is_cut, even, strict=True))
+            for side in sides
+        ]
+        fitting = {block for block in declared or [even, *squares] if self._fits(shape, block)}
+        if len(fitting) == 1:
+            return fitting.pop()
+        found = "no declared block" if declared else "no usual block"
+        if fitting:
+            found = "blocks of " + " or of ".join(str(list(block)) for block in sorted(fitting))
+        raise WeightsError(
+            f"{self.source.label}: {self.name}: scales of {list(self.grid)} for a weight of "
+            f"{list(shape)} fit {found}. Give the size as quantization_config.weight_block_size, "
+            "in a config.json beside the weights."
+        )
+
+    def _fits(self, shape: tuple[int, ...], block: tuple[int, ...]) -> bool:
+        counts = (math.ceil(size / each) for size, each in zip(shape, block, strict=False))
+        return len(block) == len(shape) and tuple(counts) == self.grid
 
 
 def _spread(table: torch.Tensor, blocks: list[torch.Tensor]) -> torch.Tensor:
@@ -118,7 +129,7 @@ def _block_sizes(size: int, count: int) -> list[int]:
     return [power] * (-(-size // power) == count) + [least] * (size % count == 0)
 
 
-def _declared_blocks(config: dict[str, object]) -> Iterator[list[int]]:
+def _declared_blocks(config: dict[str, object]) -> Iterator[tuple[int, int]]:
     """The blocks in a config.json, as transformers and compressed-tensors write them."""
     settings = config.get("quantization_config")
     if not isinstance(settings, dict):
@@ -129,15 +140,29 @@ def _declared_blocks(config: dict[str, object]) -> Iterator[list[int]]:
             case {"weight_block_size": [int(rows), int(columns)]} | {
                 "weights": {"block_structure": [int(rows), int(columns)]}
             } if min(rows, columns) > 0:
-                yield [rows, columns]
+                yield rows, columns
             case {"weights": {"group_size": int(columns)}} if columns > 0:
-                yield [1, columns]
+                yield 1, columns
 
 
 def quantisation_of(
-    source: WeightFile, name: str, taken: Collection[str] = ()
+    source: WeightFile, name: str, taken: Collection[str] = (), files: Iterable[WeightFile] = ()
 ) -> Scaled | Unsupported | None:
-    """None for an ordinary tensor. `taken` are tensors that the model loads for itself."""
+    """None for an ordinary tensor.
+
+    `taken` are tensors that the model loads for itself, and `files` are all of its sources.
+    """
+    if found := _within(source, name, taken):
+        return found
+    for file in files:
+        if file is not source and name not in file.names:
+            near = [other for other in file.scale_names.near(name) if other not in taken]
+            if near and source.info(name).dtype.startswith("float8"):
+                return Unsupported(f"float8 with scales in {file.label}", tuple(near))
+    return None
+
+
+def _within(source: WeightFile, name: str, taken: Collection[str]) -> Scaled | Unsupported | None:
     index = source.scale_names
     packed, near = index.packed.get(name), index.near(name)
     if not (packed or near):

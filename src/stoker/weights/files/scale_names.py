@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from stoker.weights.names import join
@@ -60,10 +60,13 @@ class Scale(NamedTuple):
 
 
 class ScaleNames:
-    """What a checkpoint's names say about quantisation. Only a dtype can confirm it."""
+    """What a checkpoint's names say about quantisation. Only a dtype can confirm it.
 
-    def __init__(self, names: Collection[str]) -> None:
-        self._names = names
+    Layers can share a scale. `ties` gives the name under which it is stored.
+    """
+
+    def __init__(self, names: Collection[str], ties: Mapping[str, str]) -> None:
+        self._names, self._ties = names, ties
         self.stand_ins: dict[str, str] = {}  # a weight that isn't stored: what may hold it
         self.packed: dict[str, str] = {}  # a stored tensor: its format
         self._by_owner: dict[str, list[str]] = defaultdict(list)
@@ -72,6 +75,7 @@ class ScaleNames:
                 self._add_stand_in(found["layer"] + (found["torchao"] or found["quanto"]), name)
             if name.endswith((*_PACKED_VALUES, *_BESIDE_PACKED, "_blocks")):
                 self._add_packed(name)
+        for name in (*names, *ties):
             if _SCALE_WORDS.search(name):
                 self._add_scale(name)
 
@@ -83,6 +87,7 @@ class ScaleNames:
         found = []
         for naming in _NAMINGS:
             values, scale, zero_point = (join(layer, part.format(last)) for part in naming[:3])
+            scale, zero_point = self._stored(scale), self._stored(zero_point)
             if values == name and scale in self._names:
                 has_zero_point = naming.zero_point and zero_point in self._names
                 found.append(Scale(naming, scale, zero_point if has_zero_point else None))
@@ -95,7 +100,13 @@ class ScaleNames:
         in_layer = self._by_owner.get(layer, [])
         is_weight = stem in ("weight", "_weight", "_data")
         own = [other for other in in_layer if is_weight or stem in other.removeprefix(layer)]
-        return [n for n in dict.fromkeys([*self._by_owner.get(name, []), *own]) if n != name]
+        # Beside a weight named `q`, `q_scale` is its own and not that of an activation.
+        exact = [f"{name}_{part}" for part in ("scale", "scale_inv", "zero_point")]
+        found = dict.fromkeys(map(self._stored, [*self._by_owner.get(name, []), *own, *exact]))
+        return [other for other in found if other != name and other in self._names]
+
+    def _stored(self, name: str) -> str:
+        return self._ties.get(name, name)
 
     def _add_stand_in(self, weight: str, stored: str) -> None:
         if weight not in self._names:

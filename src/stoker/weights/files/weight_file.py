@@ -80,7 +80,7 @@ class WeightFile(ABC):
 
     @cached_property
     def scale_names(self) -> ScaleNames:
-        return ScaleNames(self.names)
+        return ScaleNames(self.names, self.ties)
 
     @cached_property
     def quantised_names(self) -> dict[str, str]:
