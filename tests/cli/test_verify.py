@@ -55,7 +55,8 @@ def test_a_signal_leaves_no_process_and_no_folder(tmp_path, number):
     [
         (["absent.py"], "absent.py: expected a Python script"),
         (["nnue-demo", "--steps", "5"], "Options go before nnue-demo"),
-        (["nnue-demo", "optim.lr=fast"], "optim.lr"),
+        (["nnue-demo", "--steps=5"], "Options go before nnue-demo"),
+        (["nnue-demo", "--optim.lr=fast"], "optim.lr: expected"),
     ],
 )
 def test_bad_arguments_get_a_message(tmp_path, monkeypatch, arguments, message):

@@ -131,6 +131,10 @@ trees = st.fixed_dictionaries(dict.fromkeys("abc", sections | sections | leaves)
 @example({"a": {"a": 1, "b": "${.a}"}, "b": "${a}"}, {"b": {"a": 2}})
 @example({"a": {"a": 1, "b": "${b.a}"}, "b": "${a}"}, {})
 @example({"a": 1, "b": "${a}"}, {"a": 2})
+@example({"a": {"a": 1}, "b": "${a}"}, {"a": {"a": 2}, "b": {"c": 3}})
+@example({"a": {"a": 1}, "b": "${c}", "c": {"a": 2}}, {"b": {"b": 3}, "c": {"a": 4}})
+@example({"a": "${c}", "b": {"a": 1}, "c": "${b}"}, {"a": {"c": 3}, "b": {"a": 2}, "c": {"c": 4}})
+@example({"a": "${oc.env:STOKER_UNSET}"}, {"a": {"b": 1}})
 def test_layers_and_cycles_are_resolved_as_omegaconf_does(write, first, second):
     assert_like_omegaconf(write, first, second)
 
@@ -216,6 +220,15 @@ def test_copies_that_overrides_make_are_within_the_limits(write):
         load_config(name, *(f"k{n}.{side}.v=1" for n in range(1, 41) for side in "ab"))
 
 
+def test_copies_that_layers_make_are_within_the_limits(write):
+    write(
+        f"a: {{text: {'x' * 100_000}}}\n" + "".join(f"b{n}: ${{a}}\n" for n in range(20)), "a.yaml"
+    )
+    name = write("defaults: [a]\n" + "".join(f"b{n}: {{more: 1}}\n" for n in range(20)))
+    with pytest.raises(ConfigError, match=r"^a.yaml, line 12: .* bytes in all"):
+        load_config(name)
+
+
 class Size(Enum):
     SMALL = "small"
 
@@ -247,6 +260,31 @@ def test_a_schema_checks_the_result_where_the_reference_is(write):
 def test_a_reference_may_name_a_default_of_the_schema(write):
     name = write(JOB + "name: ${seed} ${optim.lr} ${optim.eps} ${shape.size} ${shape.widths[1]}")
     assert load_config(name, "optim.lr=2", schema=Job).name == "0 2 1e-08 small 32"
+
+
+def test_a_reference_never_gives_a_default_that_the_config_replaced(write):
+    name = write(JOB + "name: ${shape.widths[1]}")
+    job = load_config(name, "shape.size=small", schema=Job)
+    assert job.name == str(job.shape.widths[1]) == "8"
+    with pytest.warns(StokerWarning, match="names no key"):
+        assert load_config(name, "shape.widths=[2]", schema=Job).name == "${shape.widths[1]}"
+
+
+@pytest.mark.parametrize(
+    ("root", "path", "expected"),
+    [
+        ("data/", "${root}x", "base/data/x"),
+        ("data/games", "${root}.bf", "base/data/games.bf"),
+        ("data", "${oc.env:STOKER_UNSET,${root}}/x", "base/data/x"),
+        ("data", "${oc.env:STOKER_UNSET,${root}/x}", "base/data/x"),
+        ("data", "${oc.env:STOKER_UNSET,'${root}/x'}", "base/data/x"),
+        ("data", "${oc.env:STOKER_UNSET,x/${root}}", "conf/x/data"),
+    ],
+)
+def test_a_folder_of_another_file_starts_there_in_any_spelling(write, root, path, expected):
+    write(JOB + f"root: {root}\n", "base/base.yaml")
+    name = write(f"defaults: [../base/base]\nfiles:\n- {path}", "conf/job.yaml")
+    assert load_config(name, schema=Job).files == (Path(expected).absolute(),)
 
 
 def test_a_path_starts_where_its_first_folder_was_written(write):

@@ -62,6 +62,7 @@ def test_a_compiler_without_vector_types_is_an_error_only_if_asked(tmp_path):
         assert (done.returncode, "Found no gcc" in done.stderr) == (status, True)
 
 
+@pytest.mark.slow
 def test_a_run_works_and_the_kernels_fall_back_with_one_warning(python, tmp_path):
     config = toy.write_config(tmp_path)
     script = f"""{KERNELS}

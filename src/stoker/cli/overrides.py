@@ -9,11 +9,10 @@ _OPTION_WITH_VALUE = re.compile(r"(--[^-=][^=]*)=")
 
 
 class ConfigCommand(click.Command):
-    """Reads --key=value as an override, unless it is one of the options or a typo for one."""
+    """Reads --key=value as an override."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = [name for parameter in self.get_params(ctx) for name in parameter.opts]
-        prefixed = [] if "--" in args else [each for each in args if _is_override(each, options)]
+        prefixed = [] if "--" in args else [each for each in args if is_override(each, ctx)]
         if not prefixed:
             return super().parse_args(ctx, args)
         rest = super().parse_args(ctx, [each for each in args if each not in prefixed])
@@ -22,6 +21,8 @@ class ConfigCommand(click.Command):
         return rest
 
 
-def _is_override(argument: str, options: list[str]) -> bool:
+def is_override(argument: str, ctx: click.Context) -> bool:
+    """Whether it is --key=value, and neither an option of the command nor a typo for one."""
+    options = [name for parameter in ctx.command.get_params(ctx) for name in parameter.opts]
     match = _OPTION_WITH_VALUE.match(argument)
     return match is not None and not get_close_matches(match[1], options, n=1, cutoff=0.85)

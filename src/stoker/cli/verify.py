@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from stoker.cli.overrides import is_override
 from stoker.errors import ConfigError, SetupError
 from stoker.run.verify.scratch import Scratch
 from stoker.run.verify.trials import Report, Verification
@@ -66,8 +67,9 @@ def _python_arguments(target: str, arguments: tuple[str, ...], scratch: Scratch)
         # The copy, so that paths which the script builds from __file__ stay in the scratch folder.
         is_copied = script.is_absolute() and script.is_relative_to(Path.cwd())
         return [str(scratch.inside(script)) if is_copied else target, *arguments]
-    if option := next((each for each in arguments if each.startswith("-")), None):
-        raise ConfigError(f"Expected KEY=VALUE, found {option}. Options go before {target}.")
+    for argument in arguments:
+        if argument.startswith("-") and not is_override(argument, click.get_current_context()):
+            raise ConfigError(f"Expected KEY=VALUE, found {argument}. Options go before {target}.")
     folder = dumps(str(scratch.inside(Path.cwd() / "stoker-verify-run")), ensure_ascii=False)
     return ["-m", "stoker", "train", "--", target, *arguments, f"run.dir={folder}"]
 

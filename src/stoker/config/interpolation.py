@@ -19,6 +19,7 @@ from stoker.messages import shorten, warn
 _MAX_WARNINGS = 5
 _OPENING = re.compile(r"(?<!\\)(\\*+)(\$\{)")
 _OPENING_OR_QUOTE = {quote: re.compile(rf"(?<!\\)(\\*+)(\$\{{|{quote})") for quote in "'\""}
+_SEPARATOR = re.compile(r"[/\\]")
 _BRACE = re.compile(r"[{}]")
 _RESOLVER = re.compile(r"[ \t]*+([A-Za-z_][\w.-]*+)[ \t]*+:")
 _NAME = r"""(?:\\[\\.\[\]:=]|[^\\{}()\[\]:.\s'"])++"""
@@ -68,7 +69,12 @@ class Resolver:
 
     def target(self, setting: Setting, keys: Keys) -> Setting:
         """What the setting at `keys` stands for. References inside a section or a list remain."""
-        return self._follow(_Node(setting, keys)).setting
+        self._followed.clear()  # more may have been merged into the config since the last call
+        target = self._follow(_Node(setting, keys)).setting
+        self._latest = setting
+        for below, each in target.walk():
+            self._count(each, len(below), is_copy=True)
+        return target
 
     def expand(self, node: _Node, depth: int = 0, *, is_copy: bool = False) -> Setting:
         """The node's value, with no reference left in it."""
@@ -208,16 +214,12 @@ class _Text:
                 self._at = self._closing_brace(match.end())
                 pieces += [before, self._text[match.start() : self._at]]
                 self._report(self._text[match.start(2) : self._at], str(error))
-        first, *rest = (piece for piece in [*pieces, self._text[self._at :]] if piece)
-        if isinstance(first, str):
-            return self._result(self._join([first, *rest]))
-        if rest:
-            text = self._join([first, *rest])
-            is_folder = isinstance(rest[0], str) and rest[0].startswith(("/", "\\"))
-            return self._result(text, start=first.setting if is_folder else None)
-        if isinstance(first.setting.value, dict | list):
-            return first
-        return self._result(first.setting.value, first.setting.text, start=first.setting)
+        pieces = [piece for piece in [*pieces, self._text[self._at :]] if piece]
+        if len(pieces) > 1 or isinstance(only := pieces[0], str):
+            return self._joined(pieces)
+        if isinstance(only.setting.value, dict | list):
+            return only
+        return self._result(only.setting.value, only.setting.text, start=only.setting)
 
     def _result(self, value: Scalar, text: str = "", start: Setting | None = None) -> _Node:
         """A resolved scalar. If it is a path that begins with `start`, it has the same folder."""
@@ -227,8 +229,15 @@ class _Text:
         text = value if isinstance(value, str) else text or str(value)
         return _Node(replace(self._setting, value=value, origin=origin, text=text), None)
 
-    def _join(self, pieces: list[str | _Node]) -> str:
-        return "".join(each if isinstance(each, str) else self._written(each) for each in pieces)
+    def _joined(self, pieces: list[str | _Node]) -> _Node:
+        """The pieces as one text. As a path, it starts from where its first folder was written."""
+        text = "".join(each if isinstance(each, str) else self._written(each) for each in pieces)
+        first = next(filter(None, pieces), "")
+        if isinstance(first, str):
+            return self._result(text)
+        end = len(first.setting.text)
+        is_start = end == len(text) or _SEPARATOR.search(text[: end + 1])
+        return self._result(text, start=first.setting if is_start else None)
 
     def _written(self, node: _Node) -> str:
         return self._resolver.written(node, self._setting)
@@ -258,20 +267,20 @@ class _Text:
             return self._reference()
 
     def _environment_variable(self) -> _Node:
-        name = str(self._argument())
-        has_default = self._skip(",")
-        default = self._argument() if has_default else None
+        name = self._argument().setting.text
+        default = self._argument() if self._skip(",") else None
         self._expect("}")
         if name.isprintable() and name in os.environ:
             return self._result(os.environ[name])
-        if not has_default:
+        if default is None:
             raise self._setting.error(
                 f"the environment variable {shorten(name)} is not set. Set it, or give a default: "
                 f"${{oc.env:{shorten(name)},DEFAULT}}."
             )
-        return self._result(None if default is None else str(default))
+        return default
 
-    def _argument(self) -> object:
+    def _argument(self) -> _Node:
+        """An argument of oc.env, which is text or null."""
         self._take(_SPACES)
         for quote in _OPENING_OR_QUOTE:
             if self._skip(quote):
@@ -285,20 +294,22 @@ class _Text:
                 pieces += [spaces, re.sub(r"\\([\\()\[\]{}:=, \t])", r"\1", text)]
             else:
                 break
-        if len(pieces) != 2:
-            return self._join(pieces)
-        if isinstance(only := pieces[1], str):
-            return _argument_value(only)
-        return None if only.setting.value is None else self._written(only)
+        match pieces:
+            case [_, str(word)]:
+                value = _argument_value(word)
+                return self._result(None if value is None else str(value))
+            case [_, _Node(Setting(value=None))]:
+                return self._result(None)
+        return self._joined(pieces)
 
-    def _quoted(self, quote: str) -> str:
+    def _quoted(self, quote: str) -> _Node:
         pieces: list[str | _Node] = []
         while match := _OPENING_OR_QUOTE[quote].search(self._text, self._at):
             pieces.append(self._text[self._at : match.start()])
             self._at = match.end()
             if match[2] == quote and len(match[1]) % 2 == 0:
                 self._take(_SPACES)
-                return self._join([*pieces, match[1][::2]])
+                return self._joined([*pieces, match[1][::2]])
             with self._resolver.deeper(self._setting):
                 pieces += self._opening(match)
         raise _UnresolvedError("lacks a closing quote")

@@ -17,6 +17,7 @@ from stoker.errors import ConfigError, StokerWarning
 from stoker.messages import shorten
 
 _SELF = "_self_"
+_KEY_REFERENCE = re.compile(r"\$\{(?![ \t]*oc\.env[ \t]*:)")
 _PREFIX = re.compile(r"--|\+\+?")  # of argparse's options and Hydra's overrides
 
 
@@ -52,10 +53,13 @@ def merge_layers(
     reader = YamlReader()
     groups: dict[Key, Path] = {}
     layers = list(_file_layers((path,), reader, groups))
-    root = replace(next(each for each in layers if each.origin.name == str(path)), value={})
+    settings: dict[Key, Setting] = {}
+    root = replace(next(each for each in layers if each.origin.name == str(path)), value=settings)
     for priority, layer in enumerate(layers):
         layer.origin.priority = priority
-        root = _merge(root, stored.as_text(layer) if as_text else layer, (), Resolver(root))
+        resolver = Resolver(root)
+        for key, new in (stored.as_text(layer) if as_text else layer).children.items():
+            _merge(settings, (key,), new, resolver)
     for priority, override in enumerate(overrides, len(layers)):
         names, value = _parse_override(override, priority, reader, root)
         hydra.warn_of_override(names, _setting_at(root, names), value, groups)
@@ -141,25 +145,29 @@ def _default_names(defaults: Setting | None) -> Iterator[tuple[Setting, Key | No
             raise entry.error(f"defaults: expected a path or `group: name`, found {entry.show()}.")
 
 
-def _merge(old: Setting | None, new: Setting, keys: Keys, resolver: Resolver) -> Setting:
-    """Sections merge key by key. Anything else, a list included, is replaced whole."""
+def _merge(section: dict[Key, Setting], keys: Keys, new: Setting, resolver: Resolver) -> None:
+    """Sections merge key by key. Anything else, a list included, is replaced whole.
+
+    `section` holds the last of `keys`. It changes in place, so `resolver` sees each key merged.
+    """
+    key = keys[-1]
+    old = section.get(key)
     if old is not None and isinstance(new.value, dict):
         old = _copy_of_target(old, keys, resolver)
     if old is None or not isinstance(old.value, dict):
-        return new
-    if new.value is None and not new.text:
-        return old  # a heading whose lines were all commented out
-    if not isinstance(new.value, dict):
-        return new
-    merged = dict(old.value)
-    for key, child in new.value.items():
-        merged[key] = _merge(merged.get(key), child, (*keys, key), resolver)
-    return replace(old, value=merged)
+        section[key] = new
+    elif isinstance(new.value, dict):
+        merged = dict(old.value)
+        section[key] = replace(old, value=merged)
+        for name, child in new.value.items():
+            _merge(merged, (*keys, name), child, resolver)
+    elif new.value is not None or new.text:  # a section with no keys left in it changes nothing
+        section[key] = new
 
 
 def _copy_of_target(old: Setting, keys: Keys, resolver: Resolver) -> Setting:
-    """Keys set below a `${section}` change a copy of that section, as the layers so far have it."""
-    if not (isinstance(old.value, str) and old.value.startswith("${")):
+    """Keys set below a `${section}` change a copy of that section, as it is merged so far."""
+    if not (isinstance(old.value, str) and _KEY_REFERENCE.match(old.value)):
         return old
     target = resolver.target(old, keys).value
     return replace(old, value=target, text="") if isinstance(target, dict | list) else old
@@ -199,7 +207,11 @@ def _apply(
 ) -> Setting:
     """Set the key path `names` below `old` to `new`. `keys` is the path to `old`."""
     if not names:
-        return _merge(old, new, keys, resolver) if old else replace(new, is_added=True)
+        if old is None:
+            return replace(new, is_added=True)
+        section = {keys[-1]: old}
+        _merge(section, keys, new, resolver)
+        return section[keys[-1]]
     if old is None or old.value is None:
         old = Setting({}, new.origin, is_added=old is None)
     old = _copy_of_target(old, keys, resolver)

@@ -54,18 +54,24 @@ def validate(root: Setting, schema: type[_Schema]) -> _Schema:
 
 def schema_defaults(root: Setting, *schemas: type[BaseModel] | None) -> Setting:
     """The schemas' default values, for references to keys that `root` doesn't set."""
-    sections = (_defaults(schema, root, _MAX_HINT_DEPTH) for schema in schemas if _is_model(schema))
-    return replace(root, value={key: each for section in sections for key, each in section.items()})
+    found: dict[Key, Setting] = {}
+    for schema in filter(_is_model, schemas):
+        found |= _defaults(schema, root.children, root, _MAX_HINT_DEPTH)
+    return replace(root, value=found)
 
 
-def _defaults(schema: type[BaseModel], root: Setting, depth: int) -> dict[Key, Setting]:
+def _defaults(
+    schema: type[BaseModel], written: dict[Key, Setting], root: Setting, depth: int
+) -> dict[Key, Setting]:
+    """A key that is `written` loses its default whole. A section then has those of its class."""
     found: dict[Key, Setting] = {}
     for name, field in schema.model_fields.items():
-        key, default = field.alias or name, field.default
+        key = field.alias or name
         is_built = field.is_required() or field.default_factory is field.annotation
-        if _is_model(field.annotation) and is_built and depth:
-            found[key] = replace(root, value=_defaults(field.annotation, root, depth - 1))
-        elif setting := _as_setting(default, root):
+        if _is_model(field.annotation) and (is_built or key in written) and depth:
+            below = written[key].children if key in written else {}
+            found[key] = replace(root, value=_defaults(field.annotation, below, root, depth - 1))
+        elif key not in written and (setting := _as_setting(field.default, root)):
             found[key] = setting
     return found
 
