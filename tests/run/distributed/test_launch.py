@@ -60,6 +60,7 @@ sys.exit(launch.launch(["train", sys.argv[1]], processes=2, max_restarts=0))
 """
 
 
+@pytest.mark.slow
 def test_nproc_starts_where_torch_has_no_libuv(tmp_path, whole):
     with started("-c", WITHOUT_LIBUV, toy.write_config(tmp_path)) as launcher:
         output = launcher.communicate()[0]
