@@ -3,7 +3,7 @@ from typing import get_args
 
 import click
 
-from stoker.cli.esm.job import hardware_options, model_option, run_job
+from stoker.cli.esm.job import hardware_options, model_option, output_option, run_job
 from stoker.esm.data.protein_file import ProteinFile
 from stoker.esm.data.sequences import LongPolicy
 from stoker.esm.model.architecture import CONTEXT, find_model
@@ -12,13 +12,7 @@ from stoker.esm.writers import EMBEDDING_SUFFIXES, check_output, check_room_for_
 
 @click.command("embed")
 @click.argument("fasta", type=click.Path(path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(path_type=Path),
-    help="A file ending in .npz, .safetensors, .h5, .csv or .tsv.",
-)
+@output_option(EMBEDDING_SUFFIXES)
 @model_option
 @click.option(
     "--layer",

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import click
@@ -42,6 +43,11 @@ _OPTIONS = [
         help="Share the work among N processes, one to a GPU.",
     ),
 ]
+
+
+def output_option(suffixes: Sequence[str]) -> Callable[[_Command], _Command]:
+    text = f"A file ending in {', '.join(suffixes[:-1])} or {suffixes[-1]}."
+    return click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help=text)
 
 
 def hardware_options(command: _Command) -> _Command:

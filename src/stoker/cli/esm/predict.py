@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from stoker.cli.esm.job import hardware_options, run_job
+from stoker.cli.esm.job import hardware_options, output_option, run_job
 from stoker.esm.data.protein_file import ProteinFile
 from stoker.esm.model.predictor_config import read_predictor_config
 from stoker.esm.writers import TABLE_SUFFIXES, check_output
@@ -11,13 +11,7 @@ from stoker.esm.writers import TABLE_SUFFIXES, check_output
 @click.command("predict")
 @click.argument("run", type=click.Path(path_type=Path))
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(path_type=Path),
-    help="A file ending in .csv or .tsv.",
-)
+@output_option(TABLE_SUFFIXES)
 @hardware_options
 def command(
     run: Path,

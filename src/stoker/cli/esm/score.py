@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from stoker.cli.esm.job import hardware_options, model_option, run_job
+from stoker.cli.esm.job import hardware_options, model_option, output_option, run_job
 from stoker.esm.data.mutants import read_mutants, read_wild_type, single_mutants
 from stoker.esm.data.sequences import InputFile
 from stoker.esm.heat_map import PLOT_SUFFIXES
@@ -14,13 +14,7 @@ from stoker.lazy import require_extra
 @click.command("score")
 @click.argument("fasta", type=click.Path(path_type=Path))
 @click.argument("mutants", required=False, type=click.Path(path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(path_type=Path),
-    help="A file ending in .csv or .tsv.",
-)
+@output_option(TABLE_SUFFIXES)
 @model_option
 @click.option(
     "--method",
