@@ -98,6 +98,7 @@ def test_schedulers_is_where_a_composite_scheduler_keeps_its_parts():
     for whole in (SequentialLR(optimizer, parts, [1]), ChainedScheduler(parts)):
         assert list(whole._schedulers) == parts
         assert whole.state_dict()["_schedulers"] == [part.state_dict() for part in parts]
+    assert SequentialLR(optimizer, parts, [3]).state_dict()["_milestones"] == [3]
 
 
 def test_initial_step_repeats_what_a_schedulers_constructor_did():

@@ -29,6 +29,7 @@ class TextLog:
     def __init__(self, path: Path, rank: int, world_size: int) -> None:
         self._path, self._is_rank_zero = path, rank == 0
         self._label = f"[rank {rank}] " if world_size > 1 else ""
+        self._said: set[str] = set()
 
     def say(self, message: str, *, force: bool = False) -> None:
         if force or self._is_rank_zero:
@@ -39,6 +40,11 @@ class TextLog:
         self.record(f"Warning: {message}")
         if self._is_rank_zero:
             warn(message)
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.say(message)
 
     def last_record(self, prefix: str) -> str | None:
         """The last message in log.txt that starts with `prefix`, from any start of the run."""

@@ -8,7 +8,8 @@ import torch
 from stoker.run.batch_source import Microbatch
 
 if TYPE_CHECKING:
-    from stoker.run.loop import LoopState, TrainingLoop
+    from stoker.run.loop import TrainingLoop
+    from stoker.run.loop_state import LoopState
 
 
 class Observer:

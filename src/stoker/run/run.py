@@ -22,7 +22,8 @@ from stoker.data.sharded_loader import LoaderStack
 from stoker.errors import ConfigError, StokerError
 from stoker.messages import first_problem
 from stoker.run.batch_source import StatefulLoader, batch_source
-from stoker.run.checkpoint.checkpointer import Checkpointer, Diverged
+from stoker.run.checkpoint.checkpointer import Checkpointer
+from stoker.run.checkpoint.snapshots import Diverged
 from stoker.run.checkpoint.store import RankZeroStore
 from stoker.run.checkpoint.tracked import TrackedObjects
 from stoker.run.devices import take_device, thread_count
@@ -32,7 +33,8 @@ from stoker.run.distributed.launch import end_with_launcher
 from stoker.run.distributed.strategy import choose_strategy
 from stoker.run.folder import RunFolder
 from stoker.run.logs import Metric, MetricsLog, TextLog
-from stoker.run.loop import LoopState, Step, TrainingLoop
+from stoker.run.loop import Step, TrainingLoop
+from stoker.run.loop_state import LoopState
 from stoker.run.verify.recorder import choose_observer
 
 T = TypeVar("T")

@@ -99,3 +99,51 @@ def test_a_parameter_of_another_shape_is_refused(tmp_path):
         opened(tmp_path) as run,
     ):
         run.track(lora={"a": nn.Parameter(torch.ones(2))})
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["model first", "model last"])
+@pytest.mark.parametrize("change", ["pop", "point at another", "append", "copy"])
+def test_a_parameter_is_never_filled_with_the_value_of_another(tmp_path, change, order):
+    def script(run):
+        model = two_layers()
+        optimizer, held = torch.optim.SGD(model.parameters(), 0.1), [model[0].weight, model[0].bias]
+        run.track(**dict([("model", model), ("held", held)][::order]), optimizer=optimizer)
+
+        def after(number):
+            if number == 2 and change == "pop":
+                held.pop(0)
+            elif number == 2 and change == "append":
+                held.append(model[1].weight)
+            elif number == 2:
+                held[0] = copy.deepcopy(held[0]) if change == "copy" else model[1].weight
+            for each in held:
+                each.data *= 0.9
+
+        take_steps(run, model, optimizer, after=after)
+        return model
+
+    resumes_exactly(script, tmp_path, [3, 5])
+
+
+def test_tensors_that_change_places_stay_the_scripts_own(tmp_path):
+    for steps in (1, 2, 3, 4):
+        first, second = torch.zeros(()), torch.zeros(())
+        with opened(tmp_path) as run:
+            run.track(state=(state := {"turns": [first, second]}))
+            for step in run.steps(run.shard([0]), steps=steps):
+                state["turns"][0] += step.number
+                state["turns"].reverse()
+    assert (first, second) == (1 + 3, 2 + 4)
+
+
+def test_a_restored_list_that_the_script_takes_out_stays_the_tracked_one(tmp_path):
+    with opened(tmp_path) as run:
+        run.track(state=(state := {"numbers": None}))
+        for _ in run.steps(run.shard([0]), steps=1):
+            state["numbers"] = [1]
+    with opened(tmp_path) as run:
+        run.track(state=(state := {"numbers": None}))
+        numbers = state["numbers"]
+        for _ in run.steps(run.shard([0]), steps=2):
+            numbers.append(2)
+    assert state == {"numbers": [1, 2]}

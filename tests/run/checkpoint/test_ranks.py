@@ -142,3 +142,42 @@ def check_version_2(run):
 def test_a_version_2_checkpoint_resumes(tmp_path):
     shutil.copytree(Path(__file__).with_name("fixtures") / "version-2", tmp_path / "checkpoints")
     run_ranks(in_a_run, check_version_2, tmp_path, world_size=2).check()
+
+
+def with_rank_zero_state(run, steps):
+    model, average = run.wrap(two_layers()), run.wrap(two_layers().requires_grad_(False))
+    optimizer, best, own = torch.optim.SGD(model.parameters()), {"step": 0}, []
+    run.track(model=model, optimizer=optimizer, average=average, best=best)
+    if run.rank == 0:
+        run.track(own=own)
+
+    def after(number):
+        if run.rank == 0:
+            average[1].bias.fill_(number)
+            best["step"] += 1
+            own.append(number)
+
+    take_steps(run, model, optimizer, steps=steps, after=after, batches_per_step=2)
+    assert run.rank or (best, own) == ({"step": steps}, list(range(1, steps + 1)))
+
+
+def with_unused_generator(run):
+    run.track(noise=torch.Generator().manual_seed(run.rank))
+    if run.rank == 1:
+        run.track(extra={})
+    for _ in run.steps(run.shard([0, 1]), steps=1):
+        pass
+
+
+def rank_zero_state_twice(folder):
+    for steps in (2, 3):
+        in_a_run(with_rank_zero_state, folder / "kept", steps)
+    in_a_run(with_unused_generator, folder / "seeded")
+
+
+def test_what_only_rank_zero_keeps_resumes_on_any_world_size(tmp_path):
+    output = run_ranks(rank_zero_state_twice, tmp_path, world_size=2).check().outputs[0]
+    assert "Only some ranks track extra, and" in output
+    in_a_run(with_rank_zero_state, tmp_path / "kept", 4)
+    with pytest.raises(CheckpointError, match="noise differed"):
+        in_a_run(with_unused_generator, tmp_path / "seeded")

@@ -94,3 +94,12 @@ def test_a_rate_that_the_script_halved_stays_halved_with_a_warning(tmp_path):
     with pytest.warns(StokerWarning, match="doesn't give the saved learning rate"):
         found = train(tmp_path, make, 0.1, 8)
     assert found[0] == pytest.approx(0.1 * (7 / 8) ** 4 / 2)
+
+
+def test_a_longer_function_inside_a_sequence_applies_at_once(tmp_path):
+    def make(optimizer, steps):
+        parts = [schedulers.ConstantLR(optimizer), SCHEDULES["lambda"](optimizer, steps)]
+        return schedulers.SequentialLR(optimizer, parts, [2])
+
+    train(tmp_path, make, 0.1, 4)
+    assert train(tmp_path, make, 0.1, 8) == pytest.approx(from_the_start(make, 0.1, 8)[8:])

@@ -110,3 +110,52 @@ def test_what_was_tracked_in_a_step_that_is_not_repeated_is_warned_of(tmp_path):
     start(2)
     with pytest.warns(StokerWarning, match="holds average, tracked in a step"):
         start(3)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, stoker.AdamW8bit])
+def test_a_group_that_leaves_the_optimizer_and_comes_back(tmp_path, kind):
+    def script(run):
+        model = two_layers()
+        optimizer = kind([{"params": layer.parameters()} for layer in model], lr=0.1)
+        run.track(model=model, optimizer=optimizer)
+
+        def change(number):
+            model.zero_grad()
+            if number == 2:
+                del optimizer.param_groups[0]
+            if number == 5:
+                optimizer.add_param_group({"params": model[0].parameters()})
+
+        take_steps(run, model, optimizer, before=change)
+        return model
+
+    resumes_exactly(script, tmp_path, [3, 4, 6])
+
+
+def test_a_new_learning_rate_finds_its_group_after_an_earlier_one_was_removed(tmp_path):
+    for rates, steps in [((0.1, 0.2), 2), ((0.3, 0.05), 3)]:
+        with opened(tmp_path) as run:
+            model = two_layers()
+            groups = [{"params": model[i].parameters(), "lr": lr} for i, lr in enumerate(rates)]
+            run.track(model=model, optimizer=(optimizer := torch.optim.SGD(groups)))
+            for step in run.steps(run.shard([0]), steps=steps):
+                if step.number == 1:
+                    del optimizer.param_groups[0]
+    assert [group["lr"] for group in optimizer.param_groups] == [0.05]
+
+
+def test_a_frozen_layer_whose_gradient_is_zero_rather_than_none(tmp_path):
+    def script(run):
+        model = two_layers()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        run.track(model=model, optimizer=optimizer)
+
+        def after(number):
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            model[0].requires_grad_(number < 2)
+
+        take_steps(run, model, after=after)
+        return model
+
+    resumes_exactly(script, tmp_path, [4])

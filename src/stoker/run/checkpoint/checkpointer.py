@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and when each part of it is restored.
+"""When each part of a checkpoint is restored. `snapshots` says what the parts are.
 
 A resume runs the user's script from its first line:
 
@@ -16,7 +16,7 @@ took the checkpoint; `replay` finds that call. Nothing here calls the training l
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,25 +24,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.data import ShardedLoader
-from stoker.errors import CheckpointError, StokerError
-from stoker.run.checkpoint.ranks import RankComparison, own_entry
-from stoker.run.checkpoint.replay import Replay, ScriptPoint, SideLoaders
+from stoker.errors import CheckpointError
+from stoker.run.checkpoint.ranks import own_entry, own_loop
+from stoker.run.checkpoint.replay import Replay, ScriptPoint
 from stoker.run.checkpoint.schedules import restore_schedules
-from stoker.run.checkpoint.serialize import Packer, same_state, unpack
-from stoker.run.checkpoint.store import Checkpoint, CheckpointStore, Snapshot
-from stoker.run.checkpoint.tracked import TrackedObject, TrackedObjects, find_diverged_weight
-from stoker.run.checkpoint.trainable import RequiresGrad
-from stoker.run.distributed.group import Group, SyncPoint
+from stoker.run.checkpoint.snapshots import Snapshots, State
+from stoker.run.checkpoint.store import Checkpoint, CheckpointStore
+from stoker.run.checkpoint.tracked import TrackedObject, TrackedObjects
+from stoker.run.distributed.group import Group
 from stoker.run.distributed.strategy import Strategy
 from stoker.run.logs import TextLog
-
-State = Mapping[str, Any]
-
-_LOADERS = "side loaders"  # beside the names of tracked objects, which are keywords
-
-
-class Diverged(StokerError):
-    """The loss or the weights are no longer finite, and must not be saved."""
 
 
 class Checkpointer:
@@ -56,9 +47,6 @@ class Checkpointer:
         seed: int,
     ) -> None:
         self._store, self._tracked, self._group, self._log = store, tracked, group, log
-        self._strategy, self._seed = strategy, seed
-        self._side_loaders, self._requires_grad = SideLoaders(), RequiresGrad()
-        self._said: set[str] = set()
         self._restored: set[str] = set()  # the names whose state has found its object
         self._resumed = store.load_newest()  # None in a new run, and after the first step
         state = self._resumed.state if self._resumed else {}
@@ -73,10 +61,11 @@ class Checkpointer:
         self.saved_at = time.monotonic()
         point = ScriptPoint(len(state.get("loops", ())), state.get("saves_after_loop", 0))
         self.replay = Replay(point)
+        self._snapshots = Snapshots(tracked, group, strategy, log, seed, self.replay)
 
     def save(self, counters: State, loops: Sequence[State], current_loader: object) -> Path:
         """Every rank calls this, with the state of each loop that has begun."""
-        snapshot = self._snapshot(counters, loops, current_loader)
+        snapshot = self._snapshots.take(counters, loops, current_loader)
         self.newest = self._store.save(counters["step"], snapshot)
         self.saved_step, self.saved_at = counters["step"], time.monotonic()
         self._log.record(f"Saved {self.newest.name}.")
@@ -85,44 +74,7 @@ class Checkpointer:
     def try_save(self, counters: State, loops: Sequence[State], current_loader: object) -> None:
         """All of a save but the writing, so that what would keep one from being taken fails now."""
         if not any(each.is_meta for each in self._tracked.parameters()):  # else it is a dry run
-            self._snapshot(counters, loops, current_loader)
-
-    def _snapshot(
-        self, counters: State, loops: Sequence[State], current_loader: object
-    ) -> Snapshot:
-        by_loop = zip(*self._group.all_gather(SyncPoint.SAVE, loops), strict=True)
-        named = self._tracked.named_tensors()
-        parameters = self._tracked.with_optimized(named)
-        if weight := find_diverged_weight(parameters):
-            raise Diverged(f"After step {counters['step']:,}, {weight} is not finite.")
-        packer = Packer()  # turns states into JSON, and collects their tensors
-        packed_loops = [packer.pack(_one_if_equal(by_rank), "data") for by_rank in by_loop]
-        side_loaders = packer.pack(self._side_loaders.state_dict(without=current_loader), "loaders")
-        entries = {name: each.pack(packer, named) for name, each in self._tracked.items()}
-        entries[_LOADERS], tensors = {"state": side_loaders}, packer.tensors
-        if self._group.world_size > 1:
-            ranks = RankComparison(self._group, self._strategy, tensors)
-            ranks.require_equal_replicas(counters["step"])
-            tensors = ranks.join(
-                entries, [n for n, each in self._tracked.items() if each.is_sharded]
-            )
-        loaders = entries.pop(_LOADERS)
-        for name in (name for name in entries if not entries[name].get("any_world_size", True)):
-            self._say_once(
-                f"{name} differs between the ranks, so each rank's is saved, and the run will "
-                f"resume only on {self._group.world_size} processes."
-            )
-        state = {
-            "seed": self._seed,
-            "progress": counters,
-            "saves_after_loop": self.replay.point.saves,
-            "loops": packed_loops,
-            "loaders": loaders["state"],
-            "loaders_of_other_ranks": [each["state"] for each in loaders.get("other_ranks", ())],
-            "requires_grad": self._requires_grad.changes(parameters),
-            "tracked": entries,
-        }
-        return Snapshot(state, tensors)
+            self._snapshots.take(counters, loops, current_loader)
 
     def track(self, name: str, obj: object) -> None:
         tracked = self._tracked.add(name, obj, loops_before=self.replay.point.loops)
@@ -137,22 +89,19 @@ class Checkpointer:
                         self._restore(other, is_final=not self.replay.is_before_checkpoint)
 
     def track_side_loader(self, loader: ShardedLoader[Any]) -> None:
-        self._side_loaders.add(loader, self.replay.point.loops)
+        self._snapshots.side_loaders.add(loader, self.replay.point.loops)
 
     def begin_loop(self, length: object) -> State | None:
         """Return this rank's saved state of the loop that is beginning, if it has one."""
         index = self.replay.point.loops
         self.replay.count_loop()
-        self._requires_grad.begin_loop(self._parameters().values())
-        for tracked in self._tracked.values():
-            if tracked.container:
-                tracked.container.begin_loop()
+        self._snapshots.begin_loop()
         if (checkpoint := self._resumed) is None:
             return None
         loops = checkpoint.state["loops"]
         if index == len(loops) - 1:
             self._check_names(checkpoint, index)
-        own = self._own_state(loops[index], checkpoint) if index < len(loops) else None
+        own = own_loop(checkpoint, index, self._group, self._tracked.device)
         if self.replay.is_at_checkpoint:
             has_new_length = own is not None and own.get("length") != length
             # A learning rate that a script sets by hand before its first loop takes precedence.
@@ -195,7 +144,7 @@ class Checkpointer:
         tracked.load(self._resumed, entry, self._tracked.named_tensors)
         self._restored.add(name)
         for change in tracked.changes:
-            self._say_once(f"Changed {change}")
+            self._log.say_once(f"Changed {change}")
         return True
 
     def _undo_changes(
@@ -208,24 +157,12 @@ class Checkpointer:
                 self._restore(each, is_final=True)
         for warning in restore_schedules(self._tracked, checkpoint, has_new_length=has_new_length):
             self._log.warn(warning)
-        state = checkpoint.state
-        if "requires_grad" in state:
-            self._requires_grad.restore(self._parameters(), state["requires_grad"])
-        by_rank = [state.get("loaders", {}), *state.get("loaders_of_other_ranks", ())]
-        saved = by_rank[self._group.rank if len(by_rank) == self._group.world_size else 0]
-        self._side_loaders.load_state_dict(unpack(saved, checkpoint.tensors, self._tracked.device))
-
-    def _parameters(self) -> dict[str, Any]:
-        return self._tracked.with_optimized(self._tracked.named_tensors())
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._log.say(message)
+        self._snapshots.restore_others(checkpoint)
 
     def _check_names(self, checkpoint: Checkpoint, loop_index: int) -> None:
         saved = checkpoint.state["tracked"]
         due = [name for name in saved if saved[name]["loops_before"] <= loop_index]
+        due = [name for name in due if not (self._group.rank and "only_rank_0" in saved[name])]
         if dropped := [name for name in due if name not in self._tracked]:
             raise CheckpointError(
                 f"{checkpoint.path} holds {', '.join(dropped)}, which would be lost. Call "
@@ -233,19 +170,3 @@ class Checkpointer:
             )
         if new := sorted(self._tracked.keys() - saved.keys()):
             self._log.warn(f"{checkpoint.path} has no state for {', '.join(new)}: starting anew.")
-
-    def _own_state(self, by_rank: list[Any], checkpoint: Checkpoint) -> State:
-        rank, world_size = self._group.rank, self._group.world_size
-        if len(by_rank) not in (1, world_size):
-            raise CheckpointError(
-                f"{checkpoint.path}: each of {len(by_rank)} ranks had its own place in the data, "
-                f"which can't be shared among {world_size}. Resume on {len(by_rank)}."
-            )
-        own: State = unpack(by_rank[rank % len(by_rank)], checkpoint.tensors, self._tracked.device)
-        return own
-
-
-def _one_if_equal(by_rank: Sequence[State]) -> list[State]:
-    """Ranks that agree store one state, which resumes on any world size."""
-    first, *others = by_rank
-    return [first] if all(same_state(first, other) for other in others) else list(by_rank)

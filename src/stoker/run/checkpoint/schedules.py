@@ -12,6 +12,7 @@ import copy
 import math
 import re
 import warnings
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -71,6 +72,8 @@ def restore_schedules(
         first = schedules[0]
         if len(schedules) == 1 and type(first.scheduler) is LambdaLR and first.old_start:
             _reevaluate(first.scheduler, saved, first.saved["_last_lr"])
+        elif len(schedules) == 1 and not is_changed and (part := _current_lambda(first)):
+            _reevaluate(part, saved, first.saved["_last_lr"])
         elif is_changed and not _reschedule(optimizer, saved, schedules):
             yield (
                 f"The schedule of {owner.name} has changed, and stepping "
@@ -109,6 +112,15 @@ def _reschedule(
             is_sure = False
             group["lr"] *= was / replayed if replayed else 1
     return is_sure
+
+
+def _current_lambda(schedule: _Schedule) -> LambdaLR | None:
+    """The part of a SequentialLR that is in charge, if it is a LambdaLR."""
+    if not isinstance(schedule.scheduler, SequentialLR):
+        return None
+    index = bisect_right(schedule.saved["_milestones"], schedule.saved["last_epoch"])
+    part = schedule.scheduler._schedulers[index]
+    return part if type(part) is LambdaLR else None
 
 
 def _reevaluate(scheduler: LambdaLR, saved: Sequence[State], last_rates: Sequence[Any]) -> None:

@@ -42,12 +42,13 @@ class TrackedObject:
         self.name, self.obj, self.loops_before = name, obj, loops_before
         self.is_sharded = strategy.is_sharded(obj)
         self.container: Container | None = None
+        self._groups: ParamGroups | None = None
         self.state, self._set_state = self._accessors(obj, strategy)
         self.hyperparameters = self._as_constructed = hyperparameters_of(obj)
-        self._groups = ParamGroups(obj) if isinstance(obj, Optimizer) else None
         # A module or a shard copies what it loads, and a second copy on the GPU might not fit.
         self._copies = isinstance(obj, nn.Module) or self.is_sharded
         self._device = device
+        self.start: str | None = None  # see `ranks.note_starts`
         # Of the last load:
         self.entry: Mapping[str, Any] = {}
         self.changes: list[str] = []  # hyperparameters that the script now sets otherwise
@@ -80,9 +81,11 @@ class TrackedObject:
             "loops_before": self.loops_before,
         }
         if self.container:
-            entry["history"] = self.container.history()
+            entry["history"] = self.container.history(parameters)
         if self._groups and (names := self._groups.changed_names(parameters)):
-            entry["groups"] = names
+            entry["groups"], removed = names, self._groups.removed()
+            states = {name: removed[p] for name, p in parameters.items() if p in removed}
+            entry["removed"] = packer.pack(states, f"{self.name} removed")
         return entry
 
     def load(
@@ -92,7 +95,7 @@ class TrackedObject:
 
         A hyperparameter that the script now sets otherwise keeps its new value.
         """
-        was_loaded, self.entry, changes = bool(self.entry), entry, []
+        was_loaded, self.entry, self.start, changes = bool(self.entry), entry, None, []
         state = unpack(entry["state"], checkpoint.tensors, _CPU if self._copies else self._device)
         try:
             if self._groups and "groups" in entry:
@@ -101,11 +104,17 @@ class TrackedObject:
                 if not self.has_saved_class:
                     changes.append(f"{self.name}: {entry['class']} -> {type(self.obj).__name__}")
                 old = unpack(entry["settings"], checkpoint.tensors, self._device)
-                state = apply_changes(state, old, self.hyperparameters, self.name, changes)
+                new = self.hyperparameters
+                if self._groups and "groups" in entry:
+                    old, new = self._groups.aligned(old), self._groups.aligned(new)
+                state = apply_changes(state, old, new, self.name, changes)
             # Loading an optimizer also casts its state to the device and dtype of its parameters.
             types = [(each.device, each.dtype) for each in parameters_of(self.obj)]
             may_skip = was_loaded and types == self._parameter_types
-            if not (may_skip and same_state(state, self.state(), any_device=self._copies)):
+            is_same = may_skip and same_state(state, self.state(), any_device=self._copies)
+            if self.container:
+                self.container.fill(state, entry.get("history", {}), parameters(), is_same=is_same)
+            elif not is_same:
                 self._set_state(state)
         except (StokerError, RuntimeError, ValueError, LookupError, TypeError) as error:
             raise CheckpointError(
@@ -116,6 +125,9 @@ class TrackedObject:
         self.changes, self._parameter_types = sorted(changes), types
         if isinstance(self.obj, Optimizer):
             self.loaded_rates = [copy.deepcopy(group.get("lr")) for group in self.obj.param_groups]
+            if removed := unpack(entry.get("removed"), checkpoint.tensors, self._device):
+                named = parameters()
+                self.obj.state.update({named[n]: removed[n] for n in removed if n in named})
 
     def _accessors(
         self, obj: Any, strategy: Strategy
@@ -125,7 +137,8 @@ class TrackedObject:
             case nn.Module():
                 return partial(module_state, obj, strategy), partial(load_module, obj, strategy)
             case Optimizer():
-                return partial(strategy.get_state, obj), partial(_load_optimizer, obj, strategy)
+                self._groups = groups = ParamGroups(obj)
+                return partial(groups.state_dict, strategy), partial(_load_optimizer, obj, strategy)
             case object(state_dict=get_state, load_state_dict=set_state):
                 return get_state, set_state
             case torch.Tensor():
@@ -137,8 +150,8 @@ class TrackedObject:
             case random.Random():
                 return obj.getstate, obj.setstate
             case dict() | list():
-                self.container = container = Container(obj)
-                return obj.copy, lambda saved: container.fill(saved, self.entry.get("history", {}))
+                self.container = Container(obj)
+                return obj.copy, lambda _: None  # `load` fills it, as that takes more than a state
         raise ConfigError(
             f"run.track: {self.name} is a {type(obj).__name__}. Expected something with state_dict "
             "and load_state_dict, a tensor, a random generator, or a dict or list, which can hold "

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from stoker.run.distributed.strategy import Strategy
+
 Named = Mapping[str, torch.Tensor]  # one parameter may have several names
 
 
@@ -33,6 +35,16 @@ class RequiresGrad:
         for parameter, requires_grad in (self._initial | changed).items():
             if parameter.is_leaf:
                 parameter.requires_grad_(requires_grad)
+
+
+def frozen_with_gradient(parameters: Named) -> list[str]:
+    """After `zero_grad(set_to_none=False)`, an optimizer goes on stepping a frozen parameter."""
+    return [n for n, p in parameters.items() if not p.requires_grad and p.grad is not None]
+
+
+def give_zero_gradients(parameters: Named, names: Iterable[str]) -> None:
+    for parameter in (parameters[name] for name in names if name in parameters):
+        parameter.grad = torch.zeros_like(parameter)
 
 
 class ParamGroups:
@@ -69,5 +81,38 @@ class ParamGroups:
             else:
                 self._optimizer.add_param_group({"params": members})
 
+    def aligned(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The `settings` of the groups as they were tracked, for the groups as they are now."""
+        groups: list[dict[str, Any]] = []
+        for index, members in enumerate(self._members()):
+            if members in self._initial and self._initial[index : index + 1] != [members]:
+                index = self._initial.index(members)
+            elif index >= len(self._initial) or not _are_related(members, self._initial[index]):
+                index = len(settings["param_groups"])  # the run added it
+            groups += settings["param_groups"][index : index + 1] or [{}]
+        return {"param_groups": groups}
+
+    def removed(self) -> dict[torch.Tensor, Any]:
+        """The state of parameters that have left the groups, and may come back."""
+        members = {each for group in self._members() for each in group}
+        states = self._optimizer.state.items()
+        return {p: state for p, state in states if torch.is_tensor(p) and id(p) not in members}
+
+    def state_dict(self, strategy: Strategy) -> dict[str, Any]:
+        try:
+            return strategy.get_state(self._optimizer)
+        except KeyError:  # torch's `state_dict` fails on the state of a removed parameter
+            removed = self.removed()
+        for parameter in removed:
+            del self._optimizer.state[parameter]
+        try:
+            return strategy.get_state(self._optimizer)
+        finally:
+            self._optimizer.state.update(removed)
+
     def _members(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self._optimizer.param_groups]
+
+
+def _are_related(members: list[int], initial: list[int]) -> bool:
+    return not initial or not set(members).isdisjoint(initial)

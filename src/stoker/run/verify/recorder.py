@@ -21,7 +21,8 @@ from stoker.run.verify.scratch import Scratch
 from stoker.weights.module_state import plain_name
 
 if TYPE_CHECKING:
-    from stoker.run.loop import LoopState, TrainingLoop
+    from stoker.run.loop import TrainingLoop
+    from stoker.run.loop_state import LoopState
 
 # Unless it is told how many steps to take, the first trial takes from 12 to 200. In between it
 # stops after 5 seconds, but not before it is 3 steps past an epoch of up to 50.
