@@ -112,6 +112,15 @@ def test_state_that_cannot_be_stored_is_warned_of_unless_it_is_a_cache():
         on_ranks(KeepsAnIterator, 1)
 
 
+def test_an_endless_iterator_that_outlives_an_epoch_is_warned_of():
+    stream = KeepsAnIterator()
+    stream.source = itertools.count()
+    sharded = stoker.shard(stream)
+    assert epoch(sharded) == [0, 1, 2]
+    with pytest.warns(StokerWarning, match="KeepsAnIterator.source is an itertools.count"):
+        epoch(sharded)
+
+
 class ShufflesItsArray:
     def __init__(self, size):
         self.indices = np.arange(size)

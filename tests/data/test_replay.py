@@ -123,6 +123,25 @@ def test_another_seed_is_warned_of_though_the_batches_so_far_match():
         epoch(resumed(after, sharded))
 
 
+def test_a_seed_that_a_stage_advances_each_epoch_is_not_warned_of():
+    class Stage:
+        def __init__(self):
+            self.seed = 0
+
+    class Staged:
+        def __init__(self):
+            self.stage = Stage()
+
+        def __iter__(self):
+            self.stage.seed += 1
+            return iter(random.Random(self.stage.seed).sample(range(9), 9))
+
+    sharded = stoker.shard(Staged())
+    epoch(sharded)
+    head = epoch(sharded, 2)
+    assert head + epoch(resumed(Staged(), sharded)) == random.Random(2).sample(range(9), 9)
+
+
 class Untouchable(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):

@@ -15,7 +15,6 @@ is heuristic, and does not tell its callers when it reaches one of these limits:
 import copy
 import dis
 import random
-import socket
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -24,10 +23,7 @@ from contextlib import suppress
 from functools import cache, partial
 from io import IOBase
 from itertools import islice
-from logging import Logger
-from multiprocessing import queues
 from numbers import Integral
-from queue import Queue, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -109,7 +105,6 @@ _MAX_OBJECTS = 50_000
 _MAX_DEPTH = 12
 _FUNCTION_DEPTH = 3  # a function counts as this many levels: code fans out faster than data
 _MAX_ITEMS = 64  # a longer list holds samples, not transforms
-_LIVE = (Queue, SimpleQueue, queues.Queue, queues.SimpleQueue, socket.socket)
 _WRAPPERS = types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, property, partial
 
 
@@ -224,32 +219,6 @@ class UserCode:
             if uses["LOAD_ATTR"] > uses["STORE_ATTR"] > 0:
                 return True
         return False
-
-
-def holds_live_source(*roots: object) -> bool:
-    """Whether the roots hold a queue or a socket, which gives each item only once."""
-    return any(issubclass(type(obj), _LIVE) for obj in _held(roots))
-
-
-def can_read_twice(*roots: object) -> bool:
-    """Whether a trial read would use up nothing that the roots hold, as far as can be seen."""
-    return not any(issubclass(type(obj), _LIVE) or _is_readable(obj) for obj in _held(roots))
-
-
-def _held(roots: Iterable[object]) -> Iterator[Any]:
-    """What the roots hold or their own code names, but not their loggers' files and queues."""
-    found = list(reachable(*roots))
-    loggers = tuple(f"{path}." for path, obj in found if issubclass(type(obj), Logger))
-    return (
-        obj for path, obj in found if path.count(".class.") < 2 and not path.startswith(loggers)
-    )
-
-
-def _is_readable(obj: Any) -> bool:
-    """Whether it is a generator, a file or such. A user's own iterator is copied instead."""
-    if issubclass(type(obj), IOBase):
-        return not obj.closed and obj.readable()
-    return is_library(type(obj)) and issubclass(type(obj), Iterator)
 
 
 def int_attributes(*roots: object) -> dict[tuple[int, str, str], int]:

@@ -6,7 +6,7 @@ Either is checked against a running checksum: a seek goes to a few batches befor
 
 import time
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import count, cycle, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe
@@ -14,14 +14,8 @@ from torch.utils.data import DataLoader, IterDataPipe
 from stoker.data.assignment import AssignedBatch, LoaderState, ReadOptions, StepSplit
 from stoker.data.changes import Snapshot, is_stage, undoing, warn_if_changed
 from stoker.data.checksums import checksum
-from stoker.data.introspection import (
-    Counters,
-    UserCode,
-    WorkingCopy,
-    can_read_twice,
-    holds_live_source,
-    length_of,
-)
+from stoker.data.introspection import Counters, UserCode, WorkingCopy, length_of
+from stoker.data.live import LOSS_NOTE, can_read_twice, holds_live_source
 from stoker.data.replay import StreamBatches, assign_stream, reaches, replay, with_checksums
 from stoker.data.rng import derive_seed
 from stoker.data.sampler import unshard_nested_samplers, warn_if_sharded
@@ -82,6 +76,8 @@ class IterableReader:
         if self._repeats is None:
             self._check(start)
         self._compare_seeds(start)
+        if start.epoch:
+            self._warn_of_endless_iterators()
         if "bookmarks" in (start.resume_info or {}) and _has_state_dict(self._stream):
             batches = self._seek(start)
         else:
@@ -104,11 +100,15 @@ class IterableReader:
     def _num_workers(self) -> int:
         return self._loader.num_workers if isinstance(self._loader, DataLoader) else 0
 
+    def _keeps_state(self) -> bool:
+        """Whether the process that reads the stream outlives an epoch."""
+        return not self._num_workers() or getattr(self._loader, "persistent_workers", False)
+
     def _check(self, start: LoaderState) -> None:
         """Find out whether a resume can replay and seek, before any work depends on it."""
         self._can_reopen = can_read_twice(self._stream)
         self._can_seek = has_state = _has_state_dict(self._stream)
-        if has_state and "checksum" in (saved := start.resume_info or {}) and "bookmarks" in saved:
+        if has_state and "bookmarks" in (saved := start.resume_info or {}):
             self._repeats = "unrepeatable" not in saved  # the saved run made the trials
             return
         if not has_state and holds_live_source(self._stream):
@@ -130,7 +130,7 @@ class IterableReader:
             warn(
                 f"{self._name} gave other batches when it was opened again with the same seed, as "
                 f"it would if it made an RNG without a seed or read the clock, so {effect}. Seed "
-                "each of its shuffles, or draw from the global RNGs."
+                f"each of its shuffles, or draw from the global RNGs. {LOSS_NOTE}"
             )
         elif has_state:
             self._can_seek = self._check_seeking(start.epoch)
@@ -140,12 +140,15 @@ class IterableReader:
         if self._is_list:
             return
         cells = Snapshot(self._stream, enters=is_stage).cells.values()
+        # A seed that the stream itself advances is carried, and not yet restored at this point.
+        earlier = self._last_snapshot.cells.values() if self._last_snapshot else ()
+        advanced = {cell.name(name) for cell in earlier for name in cell.touched}
         self._seeds = {
             cell.name(name): value
             for cell in cells
             if cell.is_object
             for name, value in cell.before.items()
-            if name.lstrip("_") == "seed" and type(value) is int
+            if name.lstrip("_") == "seed" and type(value) is int and cell.name(name) not in advanced
         }
         for path, saved in (start.resume_info or {}).get("seeds", {}).items():
             if self._seeds.get(path, saved) != saved:
@@ -154,6 +157,20 @@ class IterableReader:
                     f"{self._seeds[path]} now, so its order will differ. Pass it a seed."
                 )
                 return
+
+    def _warn_of_endless_iterators(self) -> None:
+        """One that lives on from epoch to epoch starts over in a resumed run."""
+        if self._is_list or _has_state_dict(self._stream) or not self._keeps_state():
+            return
+        for cell in Snapshot(self._stream, enters=is_stage).cells.values():
+            for name, value in cell.members().items():
+                if type(value) in (count, cycle):
+                    warn(
+                        f"{self._name}{cell.name(str(name))} is an itertools.{type(value).__name__}"
+                        ", whose place no checkpoint holds, so a resume after the first epoch may "
+                        "give other batches. Count with an int, or go by set_epoch."
+                    )
+                    return
 
     def _opens_alike(self, start: LoaderState) -> bool:
         begin = LoaderState(start.epoch, subclass_pass=start.subclass_pass)
@@ -244,10 +261,11 @@ class IterableReader:
             return batches
         del batches  # ends its workers
         untouched.undo()
-        if not self._opens_alike(start):
+        if not (self._opens_alike(start) and self._trial(LoaderState(start.epoch), 1)):
+            self._repeats = False  # live, or live and now used up: it is not checked again
             warn(
-                f"{self._name} did not repeat the batches before the stop, as if its data were "
-                "live, so this resume can't be checked. It goes on from its state_dict."
+                f"{self._name} did not repeat the batches before the stop, so this resume can't "
+                f"be checked. It goes on from its state_dict. {LOSS_NOTE}"
             )
             return self._from_bookmark(start)
         batches = replay(self._name, self._from_start(start, saves_state=False), start)
@@ -280,7 +298,7 @@ class IterableReader:
 
     def _make_pass(self, start: LoaderState, saves_state: bool) -> StreamPass:
         loader, workers, info = self._loader, max(self._num_workers(), 1), start.resume_info or {}
-        keeps_state = not self._num_workers() or getattr(loader, "persistent_workers", False)
+        can_carry = not (self._options.as_version_1 or self._is_list)
         counters = self.carryover["counters"] or [{}]
         states = info.get("bookmarks") if saves_state else None
         stream_pass = StreamPass(
@@ -292,7 +310,7 @@ class IterableReader:
             worker_states=[WorkerState(**s) if s else None for s in states or [None] * workers],
             first_worker=info["due"] if states else 0,
             saves_state=saves_state,
-            carries_changes=keeps_state and not (self._options.as_version_1 or self._is_list),
+            carries_changes=can_carry and self._keeps_state(),
             may_reopen=bool(self._can_reopen and self._repeats),
             earlier=self._last_snapshot,
         )

@@ -15,12 +15,12 @@ from stoker.data.introspection import (
     UserCode,
     WorkingCopy,
     attributes,
-    can_read_twice,
     int_attributes,
     length_of,
     nested,
     propagate_epoch,
 )
+from stoker.data.live import can_read_twice
 from stoker.data.rng import RngSet, derive_seed, preserve_rng_state
 from stoker.data.sampler import CHUNK_BATCHES, RepeatableSampler, warn_if_sharded
 from stoker.data.workers import inner_loader, needs_inner_loader
@@ -311,5 +311,6 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
                 return ""
         return (
             f"{type(self.dataset).__name__}, or its collate_fn, keeps state from one batch to the "
-            f"next, {_EFFECT}. Move that work into an IterableDataset."
+            f"next, {_EFFECT}. Move that work into an IterableDataset. If its data is live, the "
+            "batch that this check loaded is lost."
         )

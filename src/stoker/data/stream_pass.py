@@ -14,6 +14,7 @@ from stoker.data.assignment import ReadOptions
 from stoker.data.changes import Cell, Snapshot, Watch, is_stage, undoing
 from stoker.data.checksums import checksum, quick_checksum
 from stoker.data.introspection import Counters, UserCode, WorkingCopy, fields, propagate_epoch
+from stoker.data.live import LOSS_NOTE
 from stoker.data.rng import RngSet, derive_seed, seed_random
 from stoker.data.sampler import unshard_nested_samplers
 
@@ -178,8 +179,9 @@ class StreamPass(IterableDataset[WorkerOutput]):
             batch = collate(batch) if collate else batch
             watch.mark_touched()
             if number == batches_done + 1 and self.snapshot:
-                copies = (cell for cell in self.snapshot.cells.values() if not cell.is_shared)
-                self._shuffled_at_start = [cell for cell in copies if cell.is_permuted()]
+                cells = self.snapshot.cells.values()  # a touched copy has the last epoch's order
+                fresh = (cell for cell in cells if not (cell.is_shared or cell.touched))
+                self._shuffled_at_start = [cell for cell in fresh if cell.is_permuted()]
             state = None
             if self.saves_state:
                 state = WorkerState(number, own_state, self.final_counters() if ended else None)
@@ -191,7 +193,7 @@ class StreamPass(IterableDataset[WorkerOutput]):
         left_out = {*working.counters(), *self._pending_state(snapshot)}
         text, unstorable = snapshot.dump(left_out)
         counters = working.counters() | {CHANGES: text}
-        if self.may_reopen and (reshuffled := self._reshuffled_anyway(counters)):
+        if reshuffled := self._reshuffled_anyway(counters):
             text, _ = snapshot.dump(left_out | reshuffled)
         large = [
             cell.path for cell in snapshot.cells.values() if cell.touched and not cell.is_whole
@@ -204,6 +206,8 @@ class StreamPass(IterableDataset[WorkerOutput]):
                 "from those of a plain DataLoader, or after a resume. Derive that state from "
                 "set_epoch, or keep it in numbers, lists and small arrays."
             )
+            if not large:
+                self._warning += f" {LOSS_NOTE}"
         return text
 
     def _pending_state(self, snapshot: Snapshot) -> list[str]:
@@ -227,12 +231,20 @@ class StreamPass(IterableDataset[WorkerOutput]):
         paths = [cell.path for cell in self._shuffled_at_start if cell.is_permuted()]
         if not paths:
             return set()
-        orders = []
-        for attempt in range(2):
+        if not self.may_reopen:  # so go by its code: any RNG that it doesn't make is seeded anew
+            code = UserCode(self.dataset, skip_init=True)
+            return set(paths) if code.mentions("shuffle") and not code.may_seed() else set()
+        orders, openings = [], []
+        for attempt in (0, 1, 0):  # the repeat shows whether the trials used up samples
             with self._next_epoch(counters, attempt) as trial:
-                list(islice(trial.working.root, 1))
+                openings.append(quick_checksum(list(islice(trial.working.root, 1))))
                 cells = trial.snapshot.cells
                 orders.append({p: quick_checksum(cells[p].read()) for p in paths if p in cells})
+        if openings[0] != openings[2]:
+            self._warning = (
+                f"{type(self.dataset).__name__} was opened again to check how it shuffles, and "
+                f"gave other samples for the same seed. {LOSS_NOTE}"
+            )
         return {path for path, order in orders[0].items() if order != orders[1].get(path)}
 
     def _needs_more_than(self, counters: Counters, used: WorkingCopy) -> bool:

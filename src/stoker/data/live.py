@@ -1,0 +1,67 @@
+"""Tell a live source, which gives each sample only once, from data that a check may read again.
+
+This is a guess. So a check whose two reads differ must warn that it may have used up samples.
+"""
+
+import socket
+from collections import deque
+from collections.abc import Iterable, Iterator
+from io import IOBase
+from logging import Logger
+from multiprocessing import connection, queues
+from queue import Queue, SimpleQueue
+from typing import Any
+
+from stoker.data.changes import Snapshot
+from stoker.data.introspection import UserCode, is_library, reachable
+
+LOSS_NOTE = (
+    "If its data is live, the samples that this check read are lost. To prevent the check, make "
+    "the generator that reads them in __init__, and keep it in an attribute."
+)
+
+_LIVE = (Queue, SimpleQueue, queues.Queue, queues.SimpleQueue, connection.Connection, socket.socket)
+_RECEIVING_NAMES = ("create_connection", "recv", "subscribe", "consume", "get_nowait")
+
+
+def holds_live_source(*roots: object) -> bool:
+    """Whether the roots hold a queue, a pipe or a socket."""
+    return any(issubclass(type(obj), _LIVE) for obj in _held(roots))
+
+
+def can_read_twice(*roots: object) -> bool:
+    """Whether a trial read would use up nothing, as far as can be seen."""
+    held = list(_held(roots))
+    if any(issubclass(type(obj), _LIVE) or _is_readable(obj) for obj in held):
+        return False
+    consumed = {id(obj) for obj in held if _is_consumed(type(obj))}
+    # What a snapshot holds is put back after a trial. A global or a closure's variable is not.
+    if consumed and consumed - {id(cell.obj) for cell in Snapshot(*roots).cells.values()}:
+        return False
+    return not _connects(UserCode(*roots, skip_init=True))
+
+
+def _is_consumed(cls: type) -> bool:
+    return issubclass(cls, Iterator | deque) and not issubclass(cls, IOBase)
+
+
+def _connects(code: UserCode) -> bool:
+    """Whether it opens or reads a connection, other than to a database that it queries."""
+    is_query = code.mentions("execute")
+    return code.mentions(*_RECEIVING_NAMES) or (code.mentions("connect") and not is_query)
+
+
+def _held(roots: Iterable[object]) -> Iterator[Any]:
+    """What the roots hold or their own code names, but not their loggers' files and queues."""
+    found = list(reachable(*roots))
+    loggers = tuple(f"{path}." for path, obj in found if issubclass(type(obj), Logger))
+    return (
+        obj for path, obj in found if path.count(".class.") < 2 and not path.startswith(loggers)
+    )
+
+
+def _is_readable(obj: Any) -> bool:
+    """Whether it is a generator, a file or such, whose place can't be put back."""
+    if issubclass(type(obj), IOBase):
+        return not obj.closed and obj.readable()
+    return is_library(type(obj)) and issubclass(type(obj), Iterator)
