@@ -154,7 +154,7 @@ class IterableReader:
             if self._seeds.get(path, saved) != saved:
                 warn(
                     f"{self._name} had the seed {saved} in the saved run and has "
-                    f"{self._seeds[path]} now, so its order will differ. Pass it a seed."
+                    f"{self._seeds[path]} now, so its order may differ. Pass it a seed."
                 )
                 return
 
