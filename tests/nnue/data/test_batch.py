@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 from dataclasses import replace
 
 import chess
@@ -6,7 +8,7 @@ import pytest
 import torch
 
 from stoker import StokerError
-from stoker.nnue import BatchLoader
+from stoker.nnue import BatchLoader, SparseBatch
 
 LINES = [
     "4k3/8/8/8/8/8/4P3/R3K3 w - - 0 1 | 500 | 1.0",
@@ -37,3 +39,14 @@ def test_a_batch_offers_its_boards_labels_and_buckets(batch):
 def test_a_batch_made_from_another_does_not_keep_its_labels(batch):
     with pytest.raises(StokerError, match="only a target"):
         _ = replace(batch, stm=batch.stm.flip(0)).score
+
+
+def test_a_batch_can_be_sliced_through_its_attributes(batch):
+    first = SparseBatch(**{name: tensor[:2] for name, tensor in vars(batch).items()})
+    assert first.stm.tolist() == batch.stm[:2].tolist()
+
+
+def test_a_copy_of_a_batch_keeps_its_labels(batch):
+    for copied in (copy.copy(batch), copy.deepcopy(batch), pickle.loads(pickle.dumps(batch))):
+        assert copied.result.tolist() == [1, 0, 0.5]
+        assert list(vars(copied)) == ["stm", "nstm", "target"]

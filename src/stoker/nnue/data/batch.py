@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,7 +36,8 @@ class SparseBatch:
 
     # The samples' scores and results, int16 [size, 2]. It is no field, so that a batch which is
     # made from another's fields, perhaps in another order, can't carry labels that aren't its own.
-    _labels: ClassVar[Tensor | None] = None
+    # It has a slot, so that `vars(batch)` holds just the constructor's arguments.
+    __slots__ = ("__dict__", "__weakref__", "_labels")
 
     def __post_init__(self) -> None:
         shape = self.stm.shape
@@ -45,6 +46,13 @@ class SparseBatch:
                 "A SparseBatch needs stm and nstm of shape [size, slots] and a target of [size], "
                 f"not {list(shape)}, {list(self.nstm.shape)} and {list(self.target.shape)}."
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_labels": _labels_of(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
 
     @property
     def size(self) -> int:
@@ -94,12 +102,16 @@ class SparseBatch:
         return batch_from(*Transfer(tensors_of(self), device).result())
 
     def _label(self, column: int) -> Tensor:
-        if self._labels is None:
+        if (labels := _labels_of(self)) is None:
             raise DataError(
                 "This batch has only a target. A score and a result come with the batches of a "
                 "BatchLoader that reads the files itself, without a library."
             )
-        return self._labels[:, column]
+        return labels[:, column]
+
+
+def _labels_of(batch: SparseBatch) -> Tensor | None:
+    return getattr(batch, "_labels", None)  # the constructor leaves the slot empty
 
 
 def batch_from(
@@ -113,7 +125,7 @@ def batch_from(
 
 def tensors_of(batch: SparseBatch) -> list[Tensor]:
     """The arguments of `batch_from`."""
-    tensors = (batch.stm, batch.nstm, batch.target, batch._labels)
+    tensors = (batch.stm, batch.nstm, batch.target, _labels_of(batch))
     return [tensor for tensor in tensors if tensor is not None]
 
 
