@@ -213,3 +213,21 @@ def test_a_bad_argument_is_named(arguments, message, tmp_path):
     default = {"files": written(tmp_path / "data", numbered_records(0, 10)), "batch_size": 8}
     with pytest.raises(ConfigError, match=message):
         BatchLoader(**default | arguments).next_batch()
+
+
+@pytest.mark.parametrize(
+    ("start", "beside", "kind"),
+    [
+        (bytes.fromhex("20 2f f3 7a"), None, "a Stockfish net"),
+        (b"CBNF", None, "a net with a CBNF header"),
+        (b"l0w\n" + (1000).to_bytes(8, "little"), None, "bullet's float checkpoint"),
+        ((80).to_bytes(8, "little") + b'{"input.bias"', None, "safetensors weights"),
+        (b"", '{"version": 1, "architecture": {}}', "an exported net"),
+    ],
+)
+def test_a_net_is_named_as_one(tmp_path, start, beside, kind):
+    weights = bytes.fromhex("03 00 fe ff 11 00 f0 ff") * 500
+    (tmp_path / "net").write_bytes(start + weights)
+    if beside:
+        (tmp_path / "net.json").write_text(beside)
+    refused(tmp_path / "net", f": expected training data, found {kind}.*model.init")

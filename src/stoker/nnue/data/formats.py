@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from stoker.errors import DataError
+from stoker.nnue.data.net_signatures import kind_of_net
 from stoker.reading import quote_bytes
 
 if TYPE_CHECKING:
@@ -79,10 +80,18 @@ def detect(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, int]:
                 f"{path}, byte 0: expected training data, found {archive} data. Unpack it first. "
                 "Only zstd and gzip are read directly."
             )
-    # At least one byte in 32 of each binary format is a result of 0, 1 or 2.
-    if len(head) - len(head.translate(None, _CONTROL_BYTES)) <= len(head) / 40:
-        return _detect_text(path, head, decoder)
-    return _detect_binary(path, head, decoder), 0
+    try:
+        # At least one byte in 32 of each binary format is a result of 0, 1 or 2.
+        if len(head) - len(head.translate(None, _CONTROL_BYTES)) <= len(head) / 40:
+            return _detect_text(path, head, decoder)
+        return _detect_binary(path, head, decoder), 0
+    except DataError:
+        if kind := kind_of_net(path, head):  # only now, since data may start as a net does
+            raise DataError(
+                f"{path}: expected training data, found {kind}. To start from its weights, give "
+                "it as model.init."
+            ) from None
+        raise
 
 
 def _detect_binary(path: Path, head: bytes, decoder: "Decoder") -> Dialect:

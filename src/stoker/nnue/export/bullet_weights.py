@@ -1,22 +1,19 @@
 """bullet's float checkpoint, optimiser_state/weights.bin."""
 
 import math
-import re
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import WeightsError
+from stoker.nnue.data.net_signatures import BULLET_RECORD
 from stoker.nnue.export.layout import stored_shapes
 from stoker.nnue.model.architecture import Architecture
 
-# Each tensor is an id, a newline, a u64 that counts its values, and that many f32.
-_RECORD = re.compile(rb"([A-Za-z][\w./-]{0,63})\n(....)\0\0\0\0", re.DOTALL)
-
 
 def is_bullet_weights(start: bytes) -> bool:
-    return _RECORD.match(start) is not None
+    return BULLET_RECORD.match(start) is not None
 
 
 def read_bullet_weights(
@@ -53,7 +50,7 @@ def read_bullet_weights(
 def _read_records(path: Path, content: bytes) -> dict[str, NDArray[np.float32]]:
     records, offset = {}, 0
     while offset < len(content):
-        match = _RECORD.match(content, offset)
+        match = BULLET_RECORD.match(content, offset)
         count = int.from_bytes(match[2], "little") if match else 0
         if not match or match.end() + 4 * count > len(content):
             raise WeightsError(

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from stoker import limits
 from stoker.errors import WeightsError
 from stoker.messages import check_version, first_problem
+from stoker.nnue.data.net_signatures import HEADER_MAGIC, STOCKFISH_START, description_path
 from stoker.nnue.export.bullet_weights import is_bullet_weights
 from stoker.nnue.export.choice import Constants, LayoutChoice, choose_layout, stated_layout
 from stoker.nnue.export.codec import Part, decode, encode, file_sizes
@@ -28,9 +29,8 @@ FORMAT_VERSION = 2  # a net that version 1 can describe is still written as that
 FLOAT_SUFFIXES = (".safetensors", ".pt", ".pth")  # any other file is taken for a quantised net
 
 _VERSION_1_SETTINGS = 7  # the first fields of Architecture
-_STOCKFISH_MAGIC = bytes.fromhex("2f f3 7a")  # after the first byte, which differs by version
 _LONGEST_TEXT = 1 << 16  # in a net that is read
-_HEADER_MAGIC, _HEADER_BYTES = b"CBNF", 64  # some engines put this before the tensors
+_HEADER_BYTES = 64  # of a header that starts with HEADER_MAGIC
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,6 @@ class Description:
     constants: Constants
     sha256: str | None = None  # of the whole file
     layout: LayoutChoice = "bullet"
-
-
-def description_path(net: Path) -> Path:
-    return net.with_name(f"{net.name}.json")
 
 
 def write_net(net: QuantisedNet, path: Path) -> None:
@@ -96,7 +92,7 @@ def describe_net(net: Path, custom_features: Sequence[object] = ()) -> Descripti
     A file can't have code imported: `custom_features` are those that the user has named.
     """
     described = read_description(net)
-    if described is None and first_bytes(net)[1:4] == _STOCKFISH_MAGIC:
+    if described is None and STOCKFISH_START.match(first_bytes(net)):
         return assume_layout("stockfish15", Description(Architecture(), Constants()))
     named = list(described.architecture.custom_features) if described else []
     if named and named != list(custom_features):
@@ -151,7 +147,7 @@ def read_net(path: Path, description: Description) -> QuantisedNet:
             f"{path} is not the net that {description_path(path).name} describes: its checksum "
             "differs. Export it again, or delete that file and state the layout yourself."
         )
-    if content.startswith(_HEADER_MAGIC) and layout.tensors[0].name:
+    if content.startswith(HEADER_MAGIC) and layout.tensors[0].name:
         content = content[_HEADER_BYTES:]
     architecture = stated if is_sized else _fit(stated, layout, len(content))
     if architecture is None:
