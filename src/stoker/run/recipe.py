@@ -3,11 +3,9 @@
 import inspect
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from numbers import Real
 from pathlib import Path
 from pkgutil import resolve_name
@@ -19,6 +17,7 @@ from stoker.config import FreeForm
 from stoker.config.interpolation import Resolver
 from stoker.config.merge import merge_layers, resolve, warn_of_typos
 from stoker.config.schema import Adjustable, LaunchSettings, RunSettings
+from stoker.config.user_code import MissingModule, import_users_module
 from stoker.config.validate import schema_defaults, validate
 from stoker.config.yaml_io import Setting, to_yaml
 from stoker.errors import ConfigError
@@ -72,7 +71,7 @@ class Recipe:
 
     def may_add_steps(self, key: str, old: object, new: object) -> bool:
         """Whether a change of an adjustable setting could give a finished run more to do."""
-        if _LENGTH.fullmatch(key):
+        if _LENGTH.fullmatch(key) or (self.name, key) == ("nnue", "train.superbatches"):
             return not (isinstance(old, Real) and isinstance(new, Real) and new < old)
         is_known = self.name in _BUILT_IN or key.startswith("optim.")
         return not (is_known or _LEARNING_RATE.fullmatch(key))
@@ -190,15 +189,10 @@ def _schema_of(named: Setting, folder: Path) -> type[BaseModel] | None:
 def _import_function(named: Setting, folder: Path) -> Callable[..., object]:
     """The module may be installed, beside the config, or in the working folder."""
     module_name, _, name = named.text.partition(":")
-    folders = dict.fromkeys(map(str, [named.origin.folder, folder, Path.cwd()]))
-    sys.path[:0] = [each for each in folders if each not in sys.path]
     try:
-        module = import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # an import inside the user's module, whose traceback says more than we can
-        where = " or ".join(folders)
-        raise named.error(f"recipe: no module {module_name} is installed, or in {where}.") from None
+        module = import_users_module(module_name, [named.origin.folder, folder])
+    except MissingModule as error:
+        raise named.error(f"recipe: {error}") from None
     function: object = getattr(module, name, None)
     if not callable(function):
         raise named.error(f"recipe: {module.__file__} has no function {name}.")

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from stoker.nnue import BatchLoader, Network
 from stoker.nnue.train.stages import Schedule
 from stoker.run.recipe import load_recipe
 from stoker.weights import VarBuilder
-from tests.nnue.train.runs import demo_games
+from tests.nnue.train.runs import SMALL, demo_games, stoker_command
 from tests.run.processes import stoker_train, train_through_kills
 
 CONSTANT = "optim.schedule=constant"
@@ -101,6 +102,29 @@ def test_a_killed_run_of_stages_ends_with_the_same_net(games, other, tmp_path):
     train_through_kills(*command, f"run.dir={tmp_path / 'killed'}", kills=4)
     first, second = (tmp_path / run / "model.safetensors" for run in ("unbroken", "killed"))
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_two_ranks_go_through_stages_and_kills_to_the_net_of_one(games, other, tmp_path):
+    stages = [{"steps": 3}, {"steps": 7, "data": str(other), "wdl": 1.0}]
+    command = ["nnue-demo", f"train.stages={json.dumps(stages)}", f"data.train={games}"]
+    command += ["data.batch_size=128", "optim.name=ranger", "train.average_from=2"]
+    command += ["model={hidden: 8, psqt: true, pawn_pairs: true}", "export.every=5"]
+    command += ["run.checkpoint_every=1", "run.device=cpu", "run.threads=1"]
+    stoker_train(*command, f"run.dir={tmp_path / 'one'}").check()
+    train_through_kills(*command, f"run.dir={tmp_path / 'two'}", kills=2, world_size=2)
+    one, two = (load_file(tmp_path / run / "model.safetensors") for run in ("one", "two"))
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-6)
+    assert len(list(tmp_path.glob("two/nets/*.bin"))) == 2
+
+
+def test_a_finished_run_goes_on_with_more_superbatches(games, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("small.yaml").write_text(SMALL)
+    command = ["train", "small.yaml", f"data.train={games}", "train.batches_per_superbatch=2"]
+    for length in (1, 2):
+        assert stoker_command(*command, f"train.superbatches={length}").exit_code == 0
+    [folder] = Path("runs").iterdir()
+    assert (folder / "checkpoints" / "step-00000004").is_dir()
 
 
 def demo_schedule():

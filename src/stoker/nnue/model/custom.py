@@ -1,10 +1,9 @@
 """Import the feature sets and the head that a config names as `package.module:name`."""
 
 import re
-import sys
-from importlib import import_module
 from pathlib import Path
 
+from stoker.config.user_code import MissingModule, import_users_module
 from stoker.errors import ConfigError
 
 
@@ -15,16 +14,11 @@ def import_named(reference: str, folder: Path | None = None) -> object:
             f"Expected package.module:name, such as my_net:OUTPOSTS, found {reference!r}."
         )
     module_name, _, name = reference.partition(":")
-    folders = dict.fromkeys(str(each.absolute()) for each in (folder or Path(), Path()))
-    sys.path[:0] = [each for each in folders if each not in sys.path]
     try:
-        module = import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # an import inside the user's module, whose traceback says more than we can
+        module = import_users_module(module_name, [folder or Path()])
+    except MissingModule as error:
         raise ConfigError(
-            f"{reference}: no module {module_name} is installed, or in {' or '.join(folders)}. "
-            "Work in the module's folder, or add that to PYTHONPATH."
+            f"{reference}: {error} Work in the module's folder, or add that to PYTHONPATH."
         ) from None
     if not hasattr(module, name):
         raise ConfigError(f"{reference}: {module.__file__} has no {name}.")
