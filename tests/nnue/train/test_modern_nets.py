@@ -25,6 +25,7 @@ from torch import nn
 from stoker.nnue import FeatureSet
 
 OCCUPIED = FeatureSet(64, 64, lambda boards: np.where(boards < 0, -1, np.arange(64)))
+EMPTY = FeatureSet(64, 64, lambda boards: np.where(boards < 0, np.arange(64), -1))
 
 class Head(nn.Linear):
     def __init__(self, inputs):
@@ -128,6 +129,13 @@ def test_a_users_features_are_trained_and_exported_but_no_net_imports_them(train
     assert len(set(evaluations(run.dir, "--custom-features", "own_net:OCCUPIED"))) > 10
 
 
+def test_starting_from_other_custom_features_brings_a_warning(train, own_code):
+    first = train("model.custom_features=own_net:OCCUPIED", length="train.steps=1")
+    changed = ["model.custom_features=own_net:EMPTY", f"model.init={first.dir}"]
+    said = train(*changed, name="second", length="train.steps=1").result.stderr
+    assert 'was trained with model.custom_features: ["own_net:OCCUPIED"]' in said
+
+
 def test_a_users_head_is_trained_and_resumed(train, own_code, tmp_path):
     settings = ["model.custom_head=own_net:Head", "optim.schedule=constant"]
     train(*settings, length="train.steps=4")
@@ -137,6 +145,23 @@ def test_a_users_head_is_trained_and_resumed(train, own_code, tmp_path):
     assert "No layout holds a custom head" in resumed.result.stdout
     refused = stoker_command("nnue", "export", resumed.dir, "-o", tmp_path / "net")
     assert "has a model.custom_head" in refused.stderr
+
+
+def test_a_users_head_drops_out_only_in_training(train, tmp_path):
+    (tmp_path / "dropping.py").write_text(
+        "from torch import nn\n"
+        "class Head(nn.Linear):\n"
+        "    def __init__(self, inputs):\n"
+        "        super().__init__(inputs, 1)\n"
+        "    def forward(self, values, batch):\n"
+        "        return 0 * super().forward(values) + 30 * self.training\n"
+    )
+    config = tmp_path / "dropping.yaml"
+    config.write_text("defaults: [nnue-demo]\nmodel: {hidden: 8, custom_head: dropping:Head}")
+    settings = ["data.batch_size=512", "train.validate_every=1", "run.log_every=1"]
+    run = train(*settings, config=config, length="train.steps=3")
+    assert max(run.logged("val_loss").values()) < 0.2 < min(run.logged("loss").values())
+    assert "+12000" not in run.result.stdout
 
 
 BULLET = Architecture(16, mirror=True, king_buckets=MIRRORED_TABLE, output_buckets=2, layers=(4,))

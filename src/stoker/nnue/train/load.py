@@ -176,6 +176,7 @@ def _settings(description: Description) -> dict[str, object]:
     names = ("activation", "mirror", "mirror_side", "king_buckets", "threats", "skip")
     model = {f"model.{name}": getattr(architecture, name) for name in names}
     return model | {
+        "model.custom_features": architecture.custom_features,
         "model.layer_activations": architecture.activations,
         "model.output_bucket_table": architecture.head_table,
         "loss.scale": description.constants.scale,

@@ -55,6 +55,7 @@ def train(run: Run, config: NnueConfig) -> None:
         if leaked := find_leaked_file(config):
             _warn(run, f"{leaked} is in data.train too, so the validation loss will look too good.")
         _training_loop(run, config, network, schedule, validation)
+        network.eval()  # a custom head may have dropout or batch norm
         if run.rank == 0:
             save_network(network, run.dir, run.step)
         if data.holdout and not validation:
@@ -110,7 +111,8 @@ def _training_loop(
         if average and step.number >= average_from:
             average.move_towards_network(1 / (step.number - average_from + 1))
         if validation and step.number % validate_every == 0:
-            run.log(val_loss=mean_loss(run, network, validation, config.loss))
+            run.log(val_loss=mean_loss(run, network.eval(), validation, config.loss))
+            network.train()
         if config.export.every and step.number % config.export.every == 0 and run.rank == 0:
             _export_on_the_way(run, config, network, step.number)
     if average:
