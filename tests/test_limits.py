@@ -40,6 +40,7 @@ IN_LIMITS = {
     "Bytes in a config": "CONFIG_BYTES",
     "Keys and values": "CONFIG_NODES",
     "Levels of nesting": "CONFIG_DEPTH",
+    "Levels of `${...}`": "CONFIG_REFERENCE_DEPTH",
     "Files": "CONFIG_FILES",
     "Bytes in a safetensors header": "HEADER_BYTES",
     "Dimensions of a tensor": "TENSOR_DIMENSIONS",
@@ -54,6 +55,7 @@ IN_LIMITS = {
     "Bytes in a PGN game": "PGN_GAME_BYTES",
     "Residues in a sequence": "PROTEIN_RESIDUES",
     "Characters in an id": "PROTEIN_ID_LENGTH",
+    "Rows times classes of a multi-label table": "MULTI_LABEL_CELLS",
 }
 
 
