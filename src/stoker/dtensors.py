@@ -1,0 +1,62 @@
+"""DTensors: recognising one, and finding the part of it that this rank holds. No collectives."""
+
+import sys
+from typing import TYPE_CHECKING, TypeGuard
+
+import torch
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+Region = tuple[slice, ...]  # of a whole tensor: a start and a stop for each dimension
+
+
+def is_dtensor(value: object) -> "TypeGuard[DTensor]":
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import; absent if unused
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, detached and sharing its memory. Other tensors are whole."""
+    if not is_dtensor(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local().detach()
+
+
+def local_region(tensor: torch.Tensor) -> Region | None:
+    """Where `local(tensor)` lies in the whole, or None if it is no block of the whole's values.
+
+    That is so for placements other than Shard and Replicate, and on a rank outside the mesh.
+    """
+    ranges = [range(size) for size in tensor.shape]
+    if is_dtensor(tensor):
+        from torch.distributed.tensor import Shard
+
+        mesh = tensor.device_mesh
+        if (coordinate := mesh.get_coordinate()) is None:
+            return None
+        for placement, count, index in zip(tensor.placements, mesh.shape, coordinate, strict=True):
+            if type(placement) is Shard:
+                size = -(-len(ranges[placement.dim]) // count)  # as torch.chunk cuts: 7 is 3+3+1
+                ranges[placement.dim] = ranges[placement.dim][index * size : (index + 1) * size]
+            elif not placement.is_replicate():
+                return None
+    return tuple(slice(each.start, each.stop) for each in ranges)
+
+
+def distributed_like(
+    shard: torch.Tensor, like: torch.Tensor, shape: tuple[int, ...] | None = None
+) -> torch.Tensor:
+    """The inverse of `local`: `shard` as part of a tensor with the mesh and placements of `like`.
+
+    The whole has the shape of `like`, or `shape`.
+    """
+    if not is_dtensor(like):
+        return shard
+    whole = torch.empty(like.shape if shape is None else shape, device="meta")
+    result = type(like).from_local(
+        shard, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
+    )
+    # `from_local` moves a shard to the mesh's device, but FSDP can keep its shards on the CPU.
+    return result if result.device == shard.device else result.to(shard.device)
