@@ -1,12 +1,15 @@
 """Weighting each microbatch's loss, so that a step's gradient is the mean over its samples."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from stoker.dtensors import is_dtensor, local
 from stoker.errors import StokerError
 from stoker.run.distributed.group import Group, SyncPoint
+from stoker.run.distributed.sharded_models import ShardedModels, zeros_or_none
 
 
 class MeanGradient:
@@ -35,16 +38,23 @@ class MeanGradient:
         self._record_count(count, index)
         if is_last and self.total is None:
             self._rescale_to_total()
-        if not count:
-            _NoGradient.apply(loss).backward()  # type: ignore[no-untyped-call]
-            return
         if self.total is None and not self._estimate:
-            self._estimate = count * self._microbatches
-            self._set_earlier_gradients_aside()
-        weight = count / (self.total / self._group.world_size if self.total else self._estimate)
-        torch.autograd.backward(loss if weight == 1 else loss * weight)
-        if self.total is None and self._watched is None:
+            self._estimate = self._typical_count(count) * self._microbatches
+            if self._estimate:
+                self._set_earlier_gradients_aside()
+        samples = self.total / self._group.world_size if self.total else self._estimate
+        self._backward(loss, count / samples if count else 0)
+        if count and self.total is None and self._watched is None:
             self._watched = next((p for p in self._parameters() if p.grad is not None), None)
+
+    def _typical_count(self, count: float) -> float:
+        return count
+
+    def _backward(self, loss: torch.Tensor, weight: float) -> None:
+        if weight:
+            torch.autograd.backward(loss if weight == 1 else loss * weight)
+        else:
+            _NoGradient.apply(loss).backward()  # type: ignore[no-untyped-call]
 
     def finish(self) -> None:
         """Complete the mean if the user skipped the last microbatch."""
@@ -84,9 +94,51 @@ class MeanGradient:
                     "to run.wrap."
                 )
             for gradient in gradients:
-                gradient.mul_(self._estimate * self._group.world_size / self.total)
+                local(gradient).mul_(self._estimate * self._group.world_size / self.total)
         for parameter, earlier in self._earlier.items():
             parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
+
+
+class ShardedMeanGradient(MeanGradient):
+    """With a sharded model, the ranks average their gradients in every backward pass.
+
+    So they need one estimate, and a rank without samples has to send zeros.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        microbatches: int,
+        parameters: Callable[[], Iterable[torch.Tensor]],
+        sharded: ShardedModels,
+    ) -> None:
+        super().__init__(group, microbatches, parameters)
+        self._sharded = sharded
+
+    def add(self, loss: torch.Tensor, count: float, index: int, is_last: bool) -> None:
+        self._sharded.require_same_calls(SyncPoint.BACKWARD, index)
+        super().add(loss, count, index, is_last)
+        if is_last:
+            self._sharded.checks_every_call = False
+
+    def _typical_count(self, count: float) -> float:
+        (total,) = self._group.all_reduce_sum(SyncPoint.BACKWARD, count)
+        return total / self._group.world_size
+
+    def _backward(self, loss: torch.Tensor, weight: float) -> None:
+        with self._sharded.backward(has_samples=bool(weight)):
+            if weight:
+                super()._backward(loss, weight)
+            else:
+                self._backward_zeros(loss)
+
+    def _backward_zeros(self, loss: torch.Tensor) -> None:
+        """Zeros may turn into NaN on their way, so they are made anew at each parameter."""
+        replicated = [p for p in self._parameters() if p.requires_grad and not is_dtensor(p)]
+        with ExitStack() as stack:
+            for parameter in replicated:
+                stack.enter_context(parameter.register_hook(zeros_or_none))
+            torch.autograd.backward(loss, torch.zeros_like(loss))
 
 
 class _NoGradient(torch.autograd.Function):

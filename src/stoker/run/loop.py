@@ -185,7 +185,7 @@ class TrainingLoop:
         rank, world_size = self.group.rank, self.group.world_size
         step.passes += 1
         expected = math.ceil(loop.batches_per_step / world_size)
-        step.gradient = gradient = MeanGradient(self.group, expected, self.tracked.parameters)
+        step.gradient = gradient = self.strategy.mean_gradient(expected, self.tracked.parameters)
         for index in count():
             if index == len(step.microbatches):
                 step.microbatches.append(next(step.unread))
@@ -254,6 +254,7 @@ class TrainingLoop:
     def _count_step(self, loop: LoopState[Any], step: _StepState[Any]) -> None:
         """A break or an error counts a consumed step too, but never saves: it may be half done."""
         self._step = None
+        self.strategy.reshard()
         if step.is_consumed:
             loop.count_step()
             self.counters.step += 1
@@ -309,6 +310,7 @@ class TrainingLoop:
 
     def _save(self, *, with_current_step: bool = False) -> Path:
         self.metrics.flush()
+        self.strategy.reshard()
         self._reduce_loss(SyncPoint.SAVE)
         return self.checkpointer.save(*self._state(with_current_step))
 

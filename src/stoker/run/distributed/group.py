@@ -28,6 +28,7 @@ class SyncPoint(Enum):
     """Where ranks wait for each other. Ranks at different points get an error, not a hang."""
 
     START = "at the start of the run"
+    FORWARD = "running a sharded model, which all ranks must do together"
     BACKWARD = "in run.backward"
     UNFROZEN = "averaging the gradients of unfrozen parameters"
     STEP_END = "at the end of a step"

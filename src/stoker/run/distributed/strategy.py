@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -13,10 +13,20 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from stoker.errors import StokerError
+from stoker.dtensors import is_dtensor
+from stoker.errors import ConfigError, StokerError
 from stoker.run.distributed.average import average_gradients, no_rows
 from stoker.run.distributed.group import Group, SyncPoint
+from stoker.run.distributed.sharded_models import (
+    ShardedModels,
+    fsdp_modules,
+    fsdp_roots,
+    require_no_pipeline,
+)
+from stoker.run.gradients import MeanGradient, ShardedMeanGradient
 from stoker.weights.module_state import plain_name, plain_state
+
+Parameters = Callable[[], Iterable[torch.Tensor]]
 
 
 class Strategy:
@@ -34,6 +44,10 @@ class Strategy:
     def adopt(self, model: nn.Module) -> None:
         """Manage the parts of `model` that the user has distributed already."""
 
+    def mean_gradient(self, microbatches: int, parameters: Parameters) -> MeanGradient:
+        """For one pass over a step's microbatches."""
+        return MeanGradient(self._group, microbatches, parameters)
+
     def accumulate(self, *, sync: bool) -> AbstractContextManager[None]:
         """The context of a microbatch. With `sync`, its backward pass averages over the ranks."""
         return nullcontext()
@@ -44,6 +58,13 @@ class Strategy:
     def backward(self, *, sync: bool) -> AbstractContextManager[None]:
         """The context of one backward pass. With `sync`, it leaves all gradients averaged."""
         return nullcontext()
+
+    def reshard(self) -> None:
+        """Make each model hold its own parameters, and not copies that were gathered to run it."""
+
+    def stored_parameter(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The parameter that an optimizer knows, for one that is in the graph of a loss."""
+        return parameter
 
     def replicated_parameters(self) -> dict[str, nn.Parameter]:
         """Those that must be equal on all ranks, by a name for messages."""
@@ -107,14 +128,17 @@ class DDP(Strategy):
         if _wrappers_in(model):
             self.adopt(model)
             return model
-        stored = model.state_dict(keep_vars=True)
-        self._buffers += [(model, name) for name, _ in model.named_buffers() if name in stored]
-        self.sync_buffers()
+        self._share_buffers(model)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             self._frozen.append(model)
             return model
         self.adopt(wrapper := DistributedDataParallel(model, **_ddp_defaults() | options))
         return wrapper
+
+    def _share_buffers(self, model: nn.Module) -> None:
+        stored = model.state_dict(keep_vars=True)
+        self._buffers += [(model, name) for name, _ in model.named_buffers() if name in stored]
+        self.sync_buffers()
 
     def adopt(self, model: nn.Module) -> None:
         for wrapper in _wrappers_in(model):
@@ -182,17 +206,7 @@ class DDP(Strategy):
                     weight.grad = no_rows(weight)
 
     def sync_buffers(self) -> None:
-        """Broadcast the buffers of rank 0, in one message for each dtype."""
-        by_dtype = defaultdict(list)
-        for model, name in self._buffers:
-            buffer = model.get_buffer(name).detach()
-            by_dtype[buffer.dtype].append(buffer)
-        for buffers in by_dtype.values():
-            flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-            dist.broadcast(flat.view(torch.uint8), 0)
-            parts = flat.split([buffer.numel() for buffer in buffers])
-            for buffer, part in zip(buffers, parts, strict=True):
-                buffer.copy_(part.view_as(buffer))
+        _broadcast(model.get_buffer(name) for model, name in self._buffers)
 
     def count_unsynced_gradients(self, parameters: Iterable[torch.Tensor]) -> int:
         gradients = [parameter.grad for parameter in parameters]
@@ -201,10 +215,124 @@ class DDP(Strategy):
         return sum(max(each) > 1.001 * min(each) for each in zip(*by_rank, strict=False))
 
 
+class FSDP(DDP):
+    """Each rank holds a shard of the models that the user has passed through `fully_shard`.
+
+    All else is replicated, as under `DDP`: other models, and parameters that `fully_shard` left.
+    """
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        super().__init__(group, device)
+        self._sharded = ShardedModels(group)
+        self._sharded_names: dict[nn.Module, set[str]] = {}  # of each model's DTensors
+        self._is_checked = False
+
+    def wrap(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
+        if not fsdp_modules(model):
+            self._require_known(model.parameters())
+            return super().wrap(model, options)
+        if options:
+            raise ConfigError(
+                f"run.wrap: {', '.join(options)} is for DistributedDataParallel, and this model is "
+                "sharded. Leave it out."
+            )
+        if meta := [name for name, each in _named_tensors(model) if each.is_meta]:
+            raise ConfigError(
+                f"run.wrap: {meta[0]} is still on the meta device. Fill the sharded model first, "
+                "with stoker.load_weights, or with to_empty and your own initialisation."
+            )
+        self.models.append(model)
+        self._add_sharded(model)
+        return model
+
+    def adopt(self, model: nn.Module) -> None:
+        super().adopt(model)
+        for root in fsdp_roots(model):
+            if root not in self._sharded.modules:
+                self._add_sharded(root)
+        self._require_known(model.parameters())
+
+    def _add_sharded(self, model: nn.Module) -> None:
+        for root in fsdp_roots(model):
+            self._sharded.add(root)
+        self._require_known(model.parameters())
+        self._sharded_names[model] = {n for n, p in model.named_parameters() if is_dtensor(p)}
+        for _, tensor in _named_tensors(model):
+            if not is_dtensor(tensor):
+                tensor.data = tensor.data.to(self._device)
+        if self._group.world_size > 1:
+            _broadcast([each for each in model.parameters() if not is_dtensor(each)])
+            self._share_buffers(model)
+
+    def _require_known(self, parameters: Iterable[torch.Tensor]) -> None:
+        """A DTensor that is not FSDP's would silently get a wrong gradient."""
+        if any(fsdp_modules(wrapper) for wrapper in self._wrappers):
+            raise ConfigError(
+                "A sharded model is inside DistributedDataParallel. Apply fully_shard first, and "
+                "then run.wrap. For replicas of a sharded model, give fully_shard a 2D mesh."
+            )
+        known = set(self._sharded.parameters())
+        if other := [each for each in parameters if is_dtensor(each) and each not in known]:
+            raise ConfigError(
+                f"A parameter of shape {list(other[0].shape)} is a DTensor of no fully_shard model "
+                "that was passed to run.wrap. stoker gives each rank its own batches, which is "
+                "wrong for tensor parallelism. Use fully_shard alone, and call run.wrap after it."
+            )
+
+    def mean_gradient(self, microbatches: int, parameters: Parameters) -> MeanGradient:
+        if not self._is_checked:
+            self._is_checked = True
+            require_no_pipeline()
+            self._sharded.find_shards()
+            self._require_known(parameters())
+        if not self._sharded.modules:
+            return super().mean_gradient(microbatches, parameters)
+
+        def stored() -> Iterable[torch.Tensor]:
+            return dict.fromkeys(map(self._sharded.shard_of, parameters()))
+
+        return ShardedMeanGradient(self._group, microbatches, stored, self._sharded)
+
+    def accumulate(self, *, sync: bool) -> AbstractContextManager[None]:  # type: ignore[override]
+        self._sharded.find_shards()
+        return super().accumulate(sync=sync)
+
+    def reshard(self) -> None:
+        self._sharded.reshard()
+
+    def stored_parameter(self, parameter: torch.Tensor) -> torch.Tensor:
+        return self._sharded.shard_of(parameter)
+
+    def _replicas(self) -> dict[nn.Module, Collection[str]]:
+        return super()._replicas() | self._sharded_names
+
+    def count_unsynced_gradients(self, parameters: Iterable[torch.Tensor]) -> int:
+        if self._group.world_size == 1:
+            return 0
+        stored = map(self._sharded.shard_of, parameters)
+        return super().count_unsynced_gradients(each for each in stored if not is_dtensor(each))
+
+
 def choose_strategy(group: Group, device: torch.device) -> Strategy:
-    # A process group may have one rank, and still hold a DDP model that the user made.
-    in_group = dist.is_available() and dist.is_initialized()
-    return DDP(group, device) if in_group else Strategy(group, device)
+    """One process may get a process group later: `fully_shard` makes one under a launcher."""
+    return FSDP(group, device) if dist.is_available() else Strategy(group, device)
+
+
+def _named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
+def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
+    """Give every rank the values of rank 0, in one message for each dtype."""
+    by_dtype = defaultdict(list)
+    for tensor in tensors:
+        by_dtype[tensor.dtype].append(tensor.detach())
+    for alike in by_dtype.values():
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+        dist.broadcast(flat.view(torch.uint8), 0)
+        parts = flat.split([tensor.numel() for tensor in alike])
+        for tensor, part in zip(alike, parts, strict=True):
+            tensor.copy_(part.view_as(tensor))
 
 
 def _local_state(sharded: Any) -> dict[str, Any]:
