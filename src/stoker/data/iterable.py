@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterDataPipe
 
 from stoker.data.assignment import AssignedBatch, LoaderState, ReadOptions, StepSplit
-from stoker.data.changes import Snapshot, is_stage, undoing, warn_if_changed
+from stoker.data.changes import ObjectGraph, is_stage, undoing, warn_if_changed
 from stoker.data.checksums import checksum
 from stoker.data.introspection import Counters, UserCode, WorkingCopy, length_of
 from stoker.data.live import LOSS_NOTE, can_read_twice, holds_live_source
@@ -55,7 +55,7 @@ class IterableReader:
         self._can_seek: bool | None = None
         self._repeats: bool | None = None
         self._can_reopen: bool | None = None
-        self._last_snapshot: Snapshot | None = None
+        self._last_graph: ObjectGraph | None = None
         self._seeds: dict[str, int] = {}
         self._pass: StreamPass | None = None
         self._final_counters: dict[int, Counters] = {}
@@ -92,7 +92,7 @@ class IterableReader:
             return
         if not self._num_workers():
             if (final := ended.final_counters()) is not None:
-                self.carryover, self._last_snapshot = {"counters": [final]}, ended.snapshot
+                self.carryover, self._last_graph = {"counters": [final]}, ended.graph
         elif getattr(self._loader, "persistent_workers", False):  # others start afresh each epoch
             counters = [self._final_counters.get(*old) for old in enumerate(ended.counters)]
             self.carryover = {"counters": counters}
@@ -139,9 +139,9 @@ class IterableReader:
         """A seed drawn in a constructor may repeat the batches so far by chance, and no more."""
         if self._is_list:
             return
-        cells = Snapshot(self._stream, enters=is_stage).cells.values()
+        cells = ObjectGraph(self._stream, enters=is_stage).cells.values()
         # A seed that the stream itself advances is carried, and not yet restored at this point.
-        earlier = self._last_snapshot.cells.values() if self._last_snapshot else ()
+        earlier = self._last_graph.cells.values() if self._last_graph else ()
         advanced = {cell.name(name) for cell in earlier for name in cell.touched}
         self._seeds = {
             cell.name(name): value
@@ -162,7 +162,7 @@ class IterableReader:
         """One that lives on from epoch to epoch starts over in a resumed run."""
         if self._is_list or _has_state_dict(self._stream) or not self._keeps_state():
             return
-        for cell in Snapshot(self._stream, enters=is_stage).cells.values():
+        for cell in ObjectGraph(self._stream, enters=is_stage).cells.values():
             for name, value in cell.members().items():
                 if type(value) in (count, cycle):
                     warn(
@@ -255,7 +255,7 @@ class IterableReader:
             return self._from_bookmark(start)
         cursor, info = saved["earlier"]
         earlier = LoaderState(start.epoch, cursor, info, start.subclass_pass)
-        untouched = Snapshot(self._stream, self._collate)
+        untouched = ObjectGraph(self._stream, self._collate)
         batches = self._from_bookmark(earlier) if info else self._from_start(earlier, True)
         if reaches(batches, start.cursor - cursor, saved["checksum"]):
             return batches
@@ -312,7 +312,7 @@ class IterableReader:
             saves_state=saves_state,
             carries_changes=can_carry and self._keeps_state(),
             may_reopen=bool(self._can_reopen and self._repeats),
-            earlier=self._last_snapshot,
+            earlier=self._last_graph,
         )
         if isinstance(loader, DataLoader):
             stream_pass.batch_size, stream_pass.drop_last = loader.batch_size, loader.drop_last

@@ -12,7 +12,7 @@ from multiprocessing import connection, queues
 from queue import Queue, SimpleQueue
 from typing import Any
 
-from stoker.data.changes import Snapshot
+from stoker.data.changes import ObjectGraph
 from stoker.data.introspection import UserCode, is_library, reachable
 
 LOSS_NOTE = (
@@ -35,8 +35,8 @@ def can_read_twice(*roots: object) -> bool:
     if any(issubclass(type(obj), _LIVE) or _is_readable(obj) for obj in held):
         return False
     consumed = {id(obj) for obj in held if _is_consumed(type(obj))}
-    # What a snapshot holds is put back after a trial. A global or a closure's variable is not.
-    if consumed and consumed - {id(cell.obj) for cell in Snapshot(*roots).cells.values()}:
+    # What an ObjectGraph holds is put back after a trial. A global or a closure's variable is not.
+    if consumed and consumed - {id(cell.obj) for cell in ObjectGraph(*roots).cells.values()}:
         return False
     return not _connects(UserCode(*roots, skip_init=True))
 

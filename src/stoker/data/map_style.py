@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from stoker.data.assignment import AssignedBatch, LoaderState, ReadOptions, StepSplit
-from stoker.data.changes import Snapshot, undoing, warn_if_changed
+from stoker.data.changes import ObjectGraph, undoing, warn_if_changed
 from stoker.data.checksums import checksum, quick_checksum
 from stoker.data.introspection import (
     UserCode,
@@ -239,7 +239,7 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
             return self._fetch(self._rngs, seed, indices), ""
         rngs_before = self._find_rngs()
         ints_before = {} if self._is_checked else int_attributes(self.dataset, self._collate)
-        before = Snapshot() if self._is_checked else Snapshot(self.dataset, self._collate)
+        before = ObjectGraph() if self._is_checked else ObjectGraph(self.dataset, self._collate)
         batch = self._fetch(rngs_before, seed, indices)
         rngs = self._rngs = self._find_rngs()
         if len(rngs) > len(rngs_before):  # an RNG was made on first use, and so was not seeded
@@ -298,7 +298,7 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
             "one kept in an attribute."
         )
 
-    def _find_buffer(self, task: FetchTask, batch: Any, before: Snapshot) -> str:
+    def _find_buffer(self, task: FetchTask, batch: Any, before: ObjectGraph) -> str:
         """A warning if loading the first batch changed something that the next load depends on."""
         changed = [cell for cell in before.cells.values() if cell.changed()]
         owners = self.dataset, self._collate

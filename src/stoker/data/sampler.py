@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 from stoker.data.assignment import ReadOptions, StepSplit
-from stoker.data.changes import Snapshot, is_stage
+from stoker.data.changes import ObjectGraph, is_stage
 from stoker.data.checksums import checksum, state_checksum
 from stoker.data.introspection import (
     WorkingCopy,
@@ -148,8 +148,8 @@ class RepeatableSampler:
         self._helpers = set()
         working = self._working_copy(_SamplerPair(self._originals()))
         skip = [self._loader.dataset]
-        snapshot = Snapshot(working.root, copies=working.made(), enters=is_stage, skip=skip)
-        shared = [cell for cell in snapshot.cells.values() if cell.is_shared]
+        graph = ObjectGraph(working.root, copies=working.made(), enters=is_stage, skip=skip)
+        shared = [cell for cell in graph.cells.values() if cell.is_shared]
         if not any(cell.is_object for cell in shared):
             return
         self._copy = working
@@ -160,7 +160,7 @@ class RepeatableSampler:
         changed = [f"{cell.path}." for cell in shared if cell.changed()]
         holders = (cell for cell in shared if any(p.startswith(f"{cell.path}.") for p in changed))
         self._helpers = {type(cell.obj) for cell in holders if cell.is_object}
-        snapshot.undo()
+        graph.undo()
 
     def _set_epoch(self, epoch: int) -> None:
         self._epoch, self._is_started, self._is_exhausted = epoch, False, False

@@ -11,14 +11,17 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe, graph_settings
 
 from stoker.data.assignment import ReadOptions
-from stoker.data.changes import Cell, Snapshot, Watch, is_stage, undoing
+from stoker.data.changes import Cell, ObjectGraph, Watch, is_stage, undoing
 from stoker.data.checksums import checksum, quick_checksum
 from stoker.data.introspection import Counters, UserCode, WorkingCopy, fields, propagate_epoch
 from stoker.data.live import LOSS_NOTE
 from stoker.data.rng import RngSet, derive_seed, seed_random
 from stoker.data.sampler import unshard_nested_samplers
+from stoker.data.stored_changes import dump_changes, load_changes
 
-CHANGES = "changes"  # the key of a Snapshot's text among the counters, whose keys start with a dot
+CHANGES = (
+    "changes"  # the key of the stored changes among the counters, whose keys start with a dot
+)
 _TRIAL_SAMPLES = 8
 
 
@@ -58,7 +61,7 @@ class StreamPass(IterableDataset[WorkerOutput]):
     saves_state: bool  # whether to send the stream's `state_dict` with each batch
     carries_changes: bool  # as well as numbers. Under workers that don't persist, nothing is kept.
     may_reopen: bool  # whether a trial read is harmless, and its result means something
-    earlier: Snapshot | None = None  # of the last pass, if it ran in this process
+    earlier: ObjectGraph | None = None  # of the last pass, if it ran in this process
     batch_size: int | None = None
     drop_last: bool = False
     collate_fn: Callable[[Any], Any] | None = None
@@ -66,7 +69,7 @@ class StreamPass(IterableDataset[WorkerOutput]):
     in_worker: bool = False
     # The rest is set in the process that iterates.
     working: WorkingCopy | None = None
-    snapshot: Snapshot | None = None
+    graph: ObjectGraph | None = None
     _shuffled_at_start: list[Cell] = field(default_factory=list)
     _final: Counters | None = None
     _warning: str = ""
@@ -104,7 +107,7 @@ class StreamPass(IterableDataset[WorkerOutput]):
             seed_random(self.global_seed)
             self._prepare(working)
             rng_states = rngs.get_state()
-        watch = Watch(self.snapshot or Snapshot())
+        watch = Watch(self.graph or ObjectGraph())
         batches_done = saved.batches if saved else 0
         outputs = self._collated(working.root, batches_done, watch)
         for number in count(batches_done):
@@ -122,7 +125,7 @@ class StreamPass(IterableDataset[WorkerOutput]):
         """What the next epoch starts from. Call it only once this pass is over, or abandoned."""
         if self._final is None and self.working is not None:
             self._final = self.working.counters()
-            if self.snapshot and (text := self._dump_changes(self.working, self.snapshot)):
+            if self.graph and (text := self._dump_changes(self.working, self.graph)):
                 self._final[CHANGES] = text
         return self._final
 
@@ -148,13 +151,13 @@ class StreamPass(IterableDataset[WorkerOutput]):
         if self.options.presharded_rank is None:
             unshard_nested_samplers(working)
         if self.carries_changes:
-            self.snapshot = Snapshot(
+            self.graph = ObjectGraph(
                 stream, self.collate_fn, copies=working.made(), enters=is_stage
             )
             if self.earlier:
-                self.snapshot.keep_shared(self.earlier)
+                self.graph.keep_shared(self.earlier)
             self.earlier = None
-            self.snapshot.load(counters.get(CHANGES, ""))
+            load_changes(self.graph, counters.get(CHANGES, ""))
         propagate_epoch(stream, self.epoch)
         if isinstance(stream, IterDataPipe):  # a DataLoader would do this, but it sees only `self`
             generator = torch.Generator().manual_seed(self.global_seed)
@@ -178,8 +181,8 @@ class StreamPass(IterableDataset[WorkerOutput]):
             batch = taken if size else taken[0]
             batch = collate(batch) if collate else batch
             watch.mark_touched()
-            if number == batches_done + 1 and self.snapshot:
-                cells = self.snapshot.cells.values()  # a touched copy has the last epoch's order
+            if number == batches_done + 1 and self.graph:
+                cells = self.graph.cells.values()  # a touched copy has the last epoch's order
                 fresh = (cell for cell in cells if not (cell.is_shared or cell.touched))
                 self._shuffled_at_start = [cell for cell in fresh if cell.is_permuted()]
             state = None
@@ -189,15 +192,13 @@ class StreamPass(IterableDataset[WorkerOutput]):
             if ended:
                 return
 
-    def _dump_changes(self, working: WorkingCopy, snapshot: Snapshot) -> str:
-        left_out = {*working.counters(), *self._pending_state(snapshot)}
-        text, unstorable = snapshot.dump(left_out)
+    def _dump_changes(self, working: WorkingCopy, graph: ObjectGraph) -> str:
+        left_out = {*working.counters(), *self._pending_state(graph)}
+        text, unstorable = dump_changes(graph, left_out)
         counters = working.counters() | {CHANGES: text}
         if reshuffled := self._reshuffled_anyway(counters):
-            text, _ = snapshot.dump(left_out | reshuffled)
-        large = [
-            cell.path for cell in snapshot.cells.values() if cell.touched and not cell.is_whole
-        ]
+            text, _ = dump_changes(graph, left_out | reshuffled)
+        large = [cell.path for cell in graph.cells.values() if cell.touched and not cell.is_whole]
         if unstorable and (large or (self.may_reopen and self._needs_more_than(counters, working))):
             name = type(self.dataset).__name__
             self._warning = (
@@ -210,12 +211,12 @@ class StreamPass(IterableDataset[WorkerOutput]):
                 self._warning += f" {LOSS_NOTE}"
         return text
 
-    def _pending_state(self, snapshot: Snapshot) -> list[str]:
+    def _pending_state(self, graph: ObjectGraph) -> list[str]:
         """The attributes in which `load_state_dict` left its argument, for `__iter__` to find."""
         if not (saved := self.worker_states[self.worker]):
             return []
         loaded = checksum(saved.state)
-        owners = (cell for cell in snapshot.cells.values() if cell.is_object)
+        owners = (cell for cell in graph.cells.values() if cell.is_object)
         changed = ((cell, name) for cell in owners for name in cell.changed())
         return [
             cell.name(name)
@@ -238,7 +239,7 @@ class StreamPass(IterableDataset[WorkerOutput]):
         for attempt in (0, 1, 0):  # the repeat shows whether the trials used up samples
             with self._next_epoch(counters, attempt) as trial:
                 openings.append(quick_checksum(list(islice(trial.working.root, 1))))
-                cells = trial.snapshot.cells
+                cells = trial.graph.cells
                 orders.append({p: quick_checksum(cells[p].read()) for p in paths if p in cells})
         if openings[0] != openings[2]:
             self._warning = (
@@ -269,7 +270,7 @@ class StreamPass(IterableDataset[WorkerOutput]):
             seed=derive_seed(self.seed, "trial", attempt),
             counters=[counters] * len(self.counters),
             worker_states=[None] * len(self.worker_states),
-            earlier=self.snapshot,
+            earlier=self.graph,
         )
         trial.working, rngs = self._copy(), self._rngs(self.dataset)
         with undoing(self.dataset, self.collate_fn), rngs.preserve():

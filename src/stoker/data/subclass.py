@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stoker.data.assignment import SINGLE_RANK, AssignedBatch, LoaderState, ReadOptions, StepSplit
-from stoker.data.changes import Snapshot
+from stoker.data.changes import ObjectGraph
 from stoker.data.checksums import state_checksum
 from stoker.data.introspection import Counters, WorkingCopy, attributes
 from stoker.data.iterable import IterableReader
@@ -21,6 +21,7 @@ from stoker.data.map_style import MapStyleReader
 from stoker.data.overrides import Override, overrides_internals
 from stoker.data.replay import StreamBatches, assign_stream, replay, with_checksums
 from stoker.data.rng import RngSet, derive_seed
+from stoker.data.stored_changes import dump_changes, load_changes
 from stoker.data.stream_pass import CHANGES
 from stoker.errors import DataError
 from stoker.messages import warn
@@ -41,7 +42,7 @@ class SubclassReader:
         self._is_one_to_one = how in (Override.NONE, Override.ONE_TO_ONE)
         self._counters: Counters = {}
         self._working: WorkingCopy | None = None
-        self._snapshot: Snapshot | None = None
+        self._graph: ObjectGraph | None = None
 
     @property
     def carryover(self) -> dict[str, Any]:
@@ -61,8 +62,8 @@ class SubclassReader:
         loader, rank = self._working.root, self._options.presharded_rank or 0
         if not (self._is_one_to_one or self._options.as_version_1):  # all ranks change it alike
             copies = self._working.made()
-            self._snapshot = Snapshot(loader, copies=copies, skip=_parts(loader))
-            self._snapshot.load(self._counters.get(CHANGES, ""))
+            self._graph = ObjectGraph(loader, copies=copies, skip=_parts(loader))
+            load_changes(self._graph, self._counters.get(CHANGES, ""))
         rngs = RngSet(loader, labels=self._options.labels["subclass"])
         seed = derive_seed(self._options.seed, start.epoch, rank, "subclass")
         if hasattr(loader, "set_epoch"):
@@ -85,7 +86,7 @@ class SubclassReader:
         if self._working is not None:
             self._counters, self._working = self._working.counters(), None
             redirected = [*self._counters, "._get_iterator", ".persistent_workers"]
-            if self._snapshot and (text := self._snapshot.dump(redirected)[0]):
+            if self._graph and (text := dump_changes(self._graph, redirected)[0]):
                 self._counters[CHANGES] = text
 
     def _read_share(
