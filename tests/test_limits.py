@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from stoker import limits
-from stoker.cli import main, train
+from stoker.cli import main
 from stoker.esm.model.architecture import CONTEXT
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.plugin import MAX_LIBRARY_BATCH_SIZE
@@ -37,6 +37,7 @@ def test_the_page_gives_each_limit_as_the_code_has_it():
 
 IN_LIMITS = {
     "Bytes in a line": "LINE_BYTES",
+    "`--nproc`": "PROCESSES",
     "Bytes in a config": "CONFIG_BYTES",
     "Keys and values": "CONFIG_NODES",
     "Levels of nesting": "CONFIG_DEPTH",
@@ -64,7 +65,6 @@ def elsewhere():
         schema = section.model_json_schema()["properties"][key]
         return schema.get("anyOf", [schema])[0]["maximum"]
 
-    [nproc] = [option for option in train.command.params if option.name == "nproc"]
     return {
         "`data.batch_size` with `data.library`": MAX_LIBRARY_BATCH_SIZE,
         "`data.shuffle_buffer`": most(NnueData, "shuffle_buffer"),
@@ -75,7 +75,6 @@ def elsewhere():
         "Residues that the model sees at once": CONTEXT,
         "Characters in a table's cell": csv.field_size_limit(),
         "`run.threads`": most(RunSettings, "threads"),
-        "`--nproc`": nproc.type.max,
     }
 
 

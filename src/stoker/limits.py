@@ -7,6 +7,7 @@ CONFIG_NODES = 100_000
 CONFIG_REFERENCE_DEPTH = 100  # references, and the sections between them, on the way to one value
 HEADER_BYTES = 100_000_000  # of a safetensors file or its index
 LINE_BYTES = 1 << 20
+PROCESSES = 1024  # that one command starts
 BATCH_SIZE = 1 << 22  # chess positions
 HIDDEN_SIZE = 4096
 FEATURES = 1 << 24  # in one feature set

@@ -1,5 +1,6 @@
 """Atomic writes: every file is written beside its target, synced, then renamed."""
 
+import errno
 import os
 import re
 import secrets
@@ -12,6 +13,8 @@ from pathlib import Path
 from stoker.errors import ConfigError, SetupError
 
 _PARTIAL = ".partial"
+# How network and shared-folder mounts say that they don't sync folders.
+_NO_FSYNC = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EBADF}
 # `Path` drops one of the two slashes. A single letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 
@@ -77,6 +80,9 @@ def _sync(path: Path) -> None:
 
             with suppress(OSError):  # network and FAT volumes lack it
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if not (error.errno in _NO_FSYNC and path.is_dir()):
+            raise
     finally:
         os.close(descriptor)
 

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import socket
 import sys
 import tempfile
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import torch
 from stoker import StokerWarning, free_gpus, pick_device
 from stoker.errors import ConfigError, SetupError
 from stoker.run import devices
+from stoker.run.distributed.group import Group
 from stoker.run.distributed.launch import RankInfo
 from stoker.run.nvml import driver_cuda_version
 from tests.run.fake_nvml import GB, FakeCard, FakeNvml
@@ -259,3 +261,61 @@ def test_runs_started_together_take_different_cards_until_they_end(cuda):
 def test_bad_arguments(nvml, need):
     with pytest.raises(ConfigError, match=next(iter(need))):
         pick_device(**need)
+
+
+def group_of(rank, resources, **local):
+    """`rank` among processes that answer with these pairs of a host and a resource."""
+    group = Group(timeout=1)
+    group.rank, group.world_size = rank, len(resources)
+    group.ranks = RankInfo(rank, len(resources), **local)
+    names = {resources[rank][0]: socket.gethostname()}
+    group.all_gather = lambda _, own: [
+        (names.get(host, host), None if own[1] is None else resource)
+        for host, resource in resources
+    ]
+    return group
+
+
+@pytest.mark.parametrize("is_told", [False, True], ids=["no LOCAL_RANK", "LOCAL_RANK"])
+@pytest.mark.parametrize(
+    ("hosts", "visible", "expected"),
+    [
+        ("aaa", [[0], [1], [2]], [0, 0, 0]),  # --gpus-per-task=1
+        ("aaa", [[0, 1, 2]] * 3, [0, 1, 2]),
+        ("aabb", [[0, 1]] * 4, [0, 1, 0, 1]),
+        ("aaa", [[0, 1], [2], [0, 1]], [0, 0, 1]),
+    ],
+)
+def test_each_rank_gets_a_card_of_its_own(
+    cuda, nvml, monkeypatch, is_told, hosts, visible, expected
+):
+    uuids = [[nvml.cards[index].uuid[4:] for index in own] for own in visible]
+    for rank, host in enumerate(hosts):
+        local = {"local_rank": hosts[:rank].count(host), "local_world_size": hosts.count(host)}
+        if is_told:
+            monkeypatch.setenv("LOCAL_RANK", str(local["local_rank"]))
+        cuda(*visible[rank])
+        group = group_of(rank, list(zip(hosts, uuids, strict=True)), **local if is_told else {})
+        device = devices.take_device("auto", devices.ranks_on_gpus("auto", group))
+        assert device == torch.device("cuda", expected[rank])
+
+
+def test_two_ranks_are_not_put_on_the_one_card_that_both_see(cuda):
+    cuda(0)
+    ranks = devices.ranks_on_gpus("auto", group_of(1, [("a", ["aa11"])] * 2))
+    with pytest.raises(SetupError, match="needs 2 visible GPUs"):
+        devices.take_device("auto", ranks)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
+@pytest.mark.parametrize(
+    ("others", "expected"), [([], 6), ([("a", {0, 1})] * 2, 2), ([("a", {2}), ("b", {0, 1})], 6)]
+)
+def test_threads_stay_within_a_quota_and_are_shared_by_ranks_on_the_same_cores(
+    monkeypatch, others, expected
+):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(devices, "cpu_count", lambda **_: 6)
+    assert devices.thread_count("auto", group_of(0, [("a", {0, 1}), *others])) == expected

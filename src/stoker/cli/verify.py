@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from stoker import limits
 from stoker.cli.overrides import is_override
 from stoker.errors import ConfigError, SetupError
 from stoker.run.verify.scratch import Scratch
@@ -28,7 +29,7 @@ from stoker.terminal import format_table, printable
 )
 @click.option(
     "--nproc",
-    type=click.IntRange(1, 1024),
+    type=click.IntRange(1, limits.PROCESSES),
     default=2,
     metavar="N",
     help="Also try N processes; by default 2. With 1, those trials are left out.",

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stoker.errors import ConfigError, SetupError
 from stoker.messages import warn
+from stoker.run.distributed.group import Group
 from stoker.run.distributed.launch import RankInfo
 from stoker.run.nvml import Card, all_cards, find_card
 from stoker.run.signals import under_torchrun
@@ -84,6 +86,22 @@ def pick_device(
     return torch.device("cpu")
 
 
+def may_use_gpu(choice: str) -> bool:
+    """Whether a rank's `device` setting will give it a GPU, before it is known which."""
+    return choice.startswith(("auto", "cuda")) and not all(map(_missing_code, _gpu_indices()))
+
+
+def ranks_on_gpus(choice: str, group: Group) -> RankInfo:
+    """The ranks that share out this one's visible GPUs. A scheduler may show each task its own."""
+    if group.world_size == 1:
+        return group.ranks
+    indices = _gpu_indices() if choice.startswith(("auto", "cuda")) else ()
+    uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in indices]
+    sharing, on_machine = group.sharing(uuids), group.sharing(None)
+    is_told = "LOCAL_RANK" in os.environ and group.ranks.local_rank < len(uuids)
+    return group.ranks if is_told and sharing == on_machine else sharing
+
+
 def take_device(choice: str, ranks: RankInfo) -> torch.device:
     """Resolve a run's `device` setting, and make a GPU the current one."""
     if choice in ("auto", "cuda") and ranks.world_size == 1:
@@ -100,10 +118,13 @@ def take_device(choice: str, ranks: RankInfo) -> torch.device:
     return device
 
 
+def _gpu_indices() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+
+
 def _has_usable_gpu() -> bool:
     """The same for all ranks of a machine, which free memory would not be."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    problems = [_missing_code(index) for index in range(count)]
+    problems = [_missing_code(index) for index in _gpu_indices()]
     if problems and all(problems):
         warn(f"No GPU is usable: cuda:0 {problems[0]}. Using the CPU.")
     return not all(problems)
@@ -130,15 +151,20 @@ def _check_gpus(choice: str, device: torch.device, ranks: RankInfo) -> None:
             )
 
 
-def thread_count(choice: int | str, ranks: RankInfo) -> int:
-    """`auto` keeps torch's own count, unless a machine's processes must share its cores."""
+def thread_count(choice: int | str, group: Group) -> int:
+    """`auto` shares out the cores that this process's affinity and its cgroup's quota allow."""
+    affinity = os.sched_getaffinity(0) if sys.platform == "linux" else None
+    processes = group.sharing(affinity).local_world_size
     if isinstance(choice, int):
         return choice
     asked = os.environ.get("OMP_NUM_THREADS")
-    if ranks.local_world_size == 1 or (asked and not (asked == "1" and under_torchrun())):
+    # Where the user didn't, torchrun sets 1 for several processes, so that value is ignored.
+    is_torchruns = asked == "1" and under_torchrun() and group.ranks.local_world_size > 1
+    if asked and not is_torchruns:
         return torch.get_num_threads()
-    # torchrun sets OMP_NUM_THREADS=1 where the user didn't, so that value is ignored.
-    return max(1, int(cpu_count(only_physical_cores=True)) // ranks.local_world_size)
+    if processes == 1 and not is_torchruns:  # torch's own count ignores a quota
+        return min(torch.get_num_threads(), int(cpu_count()))
+    return max(1, int(cpu_count(only_physical_cores=True)) // processes)
 
 
 @dataclass(frozen=True)

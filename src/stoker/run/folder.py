@@ -5,9 +5,10 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 
 from stoker.errors import ConfigError, SetupError
+from stoker.run import lock
 from stoker.weights.files.header import read_errors, read_header
 from stoker.writing import remove_partials
 
@@ -36,6 +37,8 @@ class RunFolder:
         self.net = path / "quantised.bin"  # the chess recipe's export
         self.nets = path / "nets"  # and those of `export.every`
         self.lock_file = path / ".lock"
+        self.lease_file = path / ".lease"  # in place of the lock, where there is no flock
+        self.loggers = path / ".loggers.json"  # the trackers' id for the run, and what they have
         self._lock: BaseFileLock | None = None
 
     def __fspath__(self) -> str:
@@ -91,17 +94,17 @@ class RunFolder:
 
     def before_checkpoint(self, step: int) -> None:
         """Called on rank 0, before the checkpoint of `step` is written."""
+        if self._lock:
+            lock.require_held(self._lock, self.path)
 
     def unlock(self) -> None:
         if self._lock:
             self._lock.release()
 
     def _make_and_lock(self) -> None:
-        """The system releases the lock however the process ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(self.lock_file, thread_local=False)
-            self._lock.acquire(timeout=_LOCK_SECONDS)
+            self._lock = lock.acquire(self.lock_file, self.lease_file, _LOCK_SECONDS)
         except Timeout:
             raise SetupError(
                 f"{self} is in use by a live run, whose process the last start in its log.txt "

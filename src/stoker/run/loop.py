@@ -42,7 +42,7 @@ from stoker.run.loop_checks import LoopChecks
 from stoker.run.loop_state import LoopState
 from stoker.run.observer import Observer
 from stoker.run.repeated_steps import RepeatedSteps
-from stoker.run.signals import STOP_SIGNALS, StopRequest
+from stoker.run.signals import STOP_SIGNALS, Stopped, StopRequest
 from stoker.run.untracked import UntrackedCheck
 from stoker.terminal import Progress
 
@@ -336,7 +336,7 @@ class TrainingLoop:
                 f"Stopped by {signal.Signals(stop_signal).name} and saved at step "
                 f"{self.counters.step:,}. The same command carries on from there."
             )
-            raise SystemExit(128 + stop_signal)
+            raise Stopped(128 + stop_signal)
 
     def _count_samples(self, step: _StepState[Any], gradient: MeanGradient) -> None:
         if gradient.total and not step.samples:  # a second pass has the same samples

@@ -26,7 +26,8 @@ from stoker.run.checkpoint.checkpointer import Checkpointer
 from stoker.run.checkpoint.snapshots import Diverged
 from stoker.run.checkpoint.store import RankZeroStore
 from stoker.run.checkpoint.tracked import TrackedObjects
-from stoker.run.devices import take_device, thread_count
+from stoker.run.devices import may_use_gpu, ranks_on_gpus, take_device, thread_count
+from stoker.run.distributed import slurm
 from stoker.run.distributed.gather import gather
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.launch import end_with_launcher
@@ -35,6 +36,7 @@ from stoker.run.folder import RunFolder
 from stoker.run.logs import Metric, MetricsLog, TextLog
 from stoker.run.loop import Step, TrainingLoop
 from stoker.run.loop_state import LoopState
+from stoker.run.signals import Stopped
 from stoker.run.verify.recorder import choose_observer
 
 T = TypeVar("T")
@@ -81,9 +83,6 @@ class Run:
         # `stoker train` passes a RunFolder that also checks and stores its config.
         folder = dir if isinstance(dir, RunFolder) else RunFolder(self.dir)
         self._group = Group(self._settings.timeout)
-        self.rank, self.world_size = self._group.rank, self._group.world_size
-        self.device = take_device(self._settings.device, self._group.ranks)
-        self._log = TextLog(folder.log, self.rank, self.world_size)
         self._metrics = MetricsLog()
         self._loaders = LoaderStack()
         # What `steps` has returned. Held weakly, so that a break closes a generator at once.
@@ -96,11 +95,14 @@ class Run:
             raise
 
     def _open(self, folder: RunFolder) -> None:
-        settings, group, device, log = self._settings, self._group, self.device, self._log
+        settings, group = self._settings, self._group
         end_with_launcher()
+        group.connect(self.dir, on_gpu=group.world_size > 1 and may_use_gpu(settings.device))
+        self.rank, self.world_size = group.rank, group.world_size
+        self.device = device = take_device(settings.device, ranks_on_gpus(settings.device, group))
+        self._log = log = TextLog(folder.log, self.rank, self.world_size)
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(thread_count(settings.threads, group.ranks))
-        group.connect(device)
+        torch.set_num_threads(thread_count(settings.threads, group))
         if len(set(seeds := group.all_gather(SyncPoint.START, self.seed))) > 1:
             raise ConfigError(
                 f"seed: expected the same on every rank, found {seeds}. Don't add the rank to it: "
@@ -112,6 +114,7 @@ class Run:
             f"Started by process {os.getpid()} on {socket.gethostname()}: {self.world_size} x "
             f"{device.type}, {torch.get_num_threads()} threads, torch {torch.__version__}."
         )
+        slurm.record_job(log)
         self._strategy = strategy = choose_strategy(group, device)
         tracked = TrackedObjects(strategy, device)
         store = RankZeroStore(folder, settings.keep, group, log.warn)
@@ -266,7 +269,7 @@ class Run:
             self._log.record(f"Error: {shown}".rstrip(), force=True)
         self._is_closed = True
         self._cleanup.close()
-        self._group.close(failed=error is not None)
+        self._group.close(failed=not isinstance(error, Stopped | None))
         if explained is not None and explained is not error:
             raise explained from error
 

@@ -30,6 +30,10 @@ def signals_to_handle() -> list[signal.Signals]:
     return [*INTERRUPTS, *(n for n in _NOTICES if signal.getsignal(n) == signal.SIG_DFL)]
 
 
+class Stopped(SystemExit):
+    """All ranks have saved, and leave together."""
+
+
 class StopRequest:
     """A context that records the first stop signal. A second interrupt ends the process."""
 

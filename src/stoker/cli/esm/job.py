@@ -1,17 +1,14 @@
 """The options and process launch that `embed`, `predict` and `score` share."""
 
-import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import click
 
-from stoker.errors import ConfigError, StokerError
+from stoker.cli.processes import as_rank, nproc_option, run_in_processes
 from stoker.esm.data.sequences import InputFile
 from stoker.esm.model.architecture import DEFAULT_MODEL
-from stoker.run.distributed.launch import PeerError, RankInfo, launch
 from stoker.terminal import say
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -35,13 +32,7 @@ _OPTIONS = [
         metavar="N",
         help="The most tokens in a batch.  [default: 2048 on a CPU, 16384 on a GPU]",
     ),
-    click.option(
-        "--nproc",
-        type=click.IntRange(1, 1024),
-        default=1,
-        metavar="N",
-        help="Share the work among N processes, one to a GPU.",
-    ),
+    nproc_option("Share the work among N processes, one to a GPU."),
 ]
 
 
@@ -59,21 +50,13 @@ def hardware_options(command: _Command) -> _Command:
 def run_job(work: Callable[[], None], files: Iterable[InputFile], summary: str, nproc: int) -> None:
     """Call `work` here, or else run the current command in `nproc` new processes."""
     if nproc > 1:
-        if "RANK" in os.environ:
-            raise ConfigError("RANK is set, so a launcher has started this already. Drop --nproc.")
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # socket warnings hide the cause
-        sys.exit(launch(_arguments(click.get_current_context()), nproc, max_restarts=0))
-    rank = RankInfo.from_environment().rank
-    if rank == 0:
-        for file in files:
-            file.warn()
-        say(summary)
-    try:
+        run_in_processes(_arguments(click.get_current_context()), nproc)
+    with as_rank() as ranks:
+        if ranks.rank == 0:
+            for file in files:
+                file.warn()
+            say(summary)
         work()
-    except StokerError as error:
-        if rank and isinstance(error, PeerError):
-            sys.exit(1)  # rank 0, or the rank that failed, prints the cause
-        raise
 
 
 def _arguments(context: click.Context) -> list[str]:

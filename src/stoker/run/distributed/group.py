@@ -3,12 +3,14 @@
 import os
 import re
 import secrets
+import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from enum import Enum
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,12 +18,15 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from stoker.errors import SetupError, StokerError
-from stoker.run.distributed.launch import PeerError, RankInfo
+from stoker.run.distributed.launch import PeerError, RankInfo, use_loopback
+from stoker.run.distributed.slurm import LOOPBACK, SlurmTask
+from stoker.terminal import say
 
 T = TypeVar("T")
 _Store = Any  # torch exports its stores to Python, but not to type checkers
 
 _MAX_VALUES = 8  # in one all_reduce_sum. All have one size, so that any two can be matched.
+_separate_steps: set[SlurmTask] = set()  # whose tasks turned out to be a run each
 
 
 class SyncPoint(Enum):
@@ -35,6 +40,8 @@ class SyncPoint(Enum):
     LOOP_END = "at the end of run.steps"
     SAVE = "in run.save"
     GATHER = "in run.gather"
+    BARRIER = "in run.barrier"
+    RANK_ZERO_FIRST = "in run.rank_zero_first"
 
 
 class Group:
@@ -42,26 +49,55 @@ class Group:
 
     def __init__(self, timeout: float) -> None:
         self.ranks = RankInfo.from_environment()
+        self._task: SlurmTask | None = None  # if srun alone has given this process its rank
         if dist.is_available() and dist.is_initialized():
             self.ranks = self.ranks._replace(rank=dist.get_rank(), world_size=dist.get_world_size())
+        elif "RANK" not in os.environ:
+            self._task = SlurmTask.from_environment()
+            if self._task in _separate_steps:
+                self.ranks, self._task = RankInfo(), None
         self.rank, self.world_size = self.ranks.rank, self.ranks.world_size
         self._timeout = timedelta(seconds=timeout)
         self._gloo: dist.ProcessGroup | None = None
         self._store: _Store | None = None  # None too if the user made the process group
 
-    def connect(self, device: torch.device) -> None:
+    def connect(self, folder: Path, *, on_gpu: bool) -> None:
+        """Join the other ranks. Tasks of srun that open different folders part again."""
         if self.world_size == 1:
             return
         if not dist.is_initialized():
             self._store = self._empty_store()
             dist.init_process_group(
-                "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo",
+                "nccl" if on_gpu and dist.is_nccl_available() else "gloo",
                 store=self._store,
                 rank=self.rank,
                 world_size=self.world_size,
                 timeout=self._timeout,
             )
         self._gloo = dist.new_group(backend="gloo", timeout=self._timeout)
+        if self._task and len(set(self.all_gather(SyncPoint.START, folder.resolve()))) > 1:
+            if self.rank == 0:
+                say("The tasks of this srun opened different folders, so each is a run of its own.")
+            self.close(failed=False)
+            _separate_steps.add(self._task)
+            self.ranks, self.rank, self.world_size = RankInfo(), 0, 1
+
+    def sharing(self, resource: object) -> RankInfo:
+        """`ranks`, with as local ranks only those on this machine that pass the same `resource`."""
+        keys = self.all_gather(SyncPoint.START, own := (socket.gethostname(), resource))
+        place, count = keys[: self.rank].count(own), keys.count(own)
+        return self.ranks._replace(local_rank=place, local_world_size=count)
+
+    def barrier(self, point: SyncPoint = SyncPoint.BARRIER) -> None:
+        self.all_reduce_sum(point)
+
+    @contextmanager
+    def rank_zero_first(self) -> Iterator[None]:
+        if self.rank:
+            self.barrier(SyncPoint.RANK_ZERO_FIRST)
+        yield
+        if self.rank == 0:
+            self.barrier(SyncPoint.RANK_ZERO_FIRST)
 
     def close(self, *, failed: bool) -> None:
         gloo, self._gloo = self._gloo, None
@@ -91,7 +127,7 @@ class Group:
         if len(places) > 1:
             raise StokerError(
                 f"The ranks are out of step: {' and '.join(places)}. Every rank must make the "
-                "same calls to backward, gather and save, for fillers too."
+                "same calls to backward, gather, save and barrier, for fillers too."
             )
         return sums[: len(values)]
 
@@ -99,7 +135,7 @@ class Group:
         """Every rank's value, by rank."""
         values = [value] * self.world_size
         if self._gloo is not None:
-            self.all_reduce_sum(point)
+            self.barrier(point)
             dist.all_gather_object(values, value, group=self._gloo)
         return values
 
@@ -184,9 +220,12 @@ class Group:
         return f"rank {self.rank} failed: {kind}{error}".encode(errors="replace").decode()
 
     def _timed_out(self) -> SetupError:
+        is_meeting = self._task and self._gloo is None
         return SetupError(
             f"Waited {self._timeout.total_seconds():g} s for the other ranks. If one of them needs "
             "longer, raise the run's timeout."
+            + " If each task of srun is to run alone, set RANK=0 WORLD_SIZE=1."
+            * bool(is_meeting)
         )
 
     def _empty_store(self) -> _Store:
@@ -195,7 +234,10 @@ class Group:
         The keys of an earlier attempt would send ranks to dead addresses, and restart counts differ
         between machines. So rank 0 draws a prefix, and each rank asks for it under a random key.
         """
-        store = _prefixed("stoker", _launcher_store(self.ranks, self._timeout))
+        if self._task:  # two jobs on a node may get one port, and must not mix
+            store = _prefixed(f"stoker/{self._task.step}", _srun_store(self._task, self._timeout))
+        else:
+            store = _prefixed("stoker", _launcher_store(self.ranks, self._timeout))
         name = secrets.token_hex(8)
         if self.rank:
             store.set(f"asks/{self.rank}", name)
@@ -226,3 +268,21 @@ def _launcher_store(ranks: RankInfo, timeout: timedelta) -> _Store:
         )
     store, _, _ = next(rendezvous("env://", ranks.rank, ranks.world_size, timeout=timeout))
     return store
+
+
+@cache  # as above
+def _srun_store(task: SlurmTask, timeout: timedelta) -> _Store:
+    """srun has no store, so task 0 holds one. On one node it is closed to the network."""
+    options: dict[str, Any] = {"is_master": task.rank == 0, "timeout": timeout}
+    if task.address == LOOPBACK:
+        use_loopback()
+    try:
+        if task.rank == 0 and task.address == LOOPBACK:
+            options["master_listen_fd"] = socket.create_server((LOOPBACK, task.port)).detach()
+        return dist.TCPStore(task.address, task.port, **options)  # type: ignore[attr-defined]
+    except (OSError, dist.DistError) as error:
+        raise SetupError(
+            f"The {task.world_size} tasks of srun could not meet at {task.address}, port "
+            f"{task.port}: {str(error).partition(os.linesep)[0].rstrip('.')}. Choose another place "
+            "with MASTER_ADDR and MASTER_PORT, or set RANK=0 WORLD_SIZE=1 to run each task alone."
+        ) from error

@@ -12,6 +12,7 @@ from signal import SIGTERM
 from typing import NamedTuple, Self
 
 from stoker.errors import SetupError, StokerError
+from stoker.run.distributed.slurm import SlurmTask
 from stoker.run.signals import signals_to_handle, under_torchrun
 from stoker.terminal import say
 
@@ -34,9 +35,10 @@ class RankInfo(NamedTuple):
 
     @classmethod
     def from_environment(cls) -> Self:
-        """Read torchrun's variables. Without RANK there is one process."""
+        """Read torchrun's variables, or else srun's. With neither there is one process."""
         if "RANK" not in os.environ:
-            return cls()
+            task = SlurmTask.from_environment()
+            return cls(task.rank, task.world_size, task.local_rank) if task else cls()
         found = {name: os.environ.get(name.upper()) for name in cls._fields}
         numbers = {name: int(text) for name, text in found.items() if text and text.isdecimal()}
         if not numbers.get("rank", sys.maxsize) < numbers.get("world_size", 0):
@@ -52,6 +54,12 @@ def was_restarted() -> bool:
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
+def use_loopback() -> None:
+    """For ranks that are all on this machine, whose name may not resolve."""
+    for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+
+
 def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     """Run `stoker ARGUMENTS` under torchrun's agent on this machine. Returns an exit status."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -61,8 +69,7 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     os.environ[_LAUNCHER_PID] = str(os.getpid())
     # Stopped by a signal, the agent would kill ranks that need over 30 s for a step and a save.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_STOP))
-    for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)  # the host's name may not resolve
+    use_loopback()
     if not _HAS_LIBUV:  # the agents then meet in a file, and rank 0 makes the ranks' own store
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     config = LaunchConfig(

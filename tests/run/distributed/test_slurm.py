@@ -1,0 +1,111 @@
+"""Tasks with the variables that SLURM 22.05's srun gives them."""
+
+import os
+import socket
+
+import pytest
+from torch.testing import assert_close
+
+import stoker
+from stoker.errors import SetupError
+from stoker.run.distributed.launch import RankInfo
+from stoker.run.distributed.slurm import SlurmTask, first_host
+from tests.run import toy
+from tests.run.processes import _command, free_port, needs_fork, run_ranks, stoker_train
+
+BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+TASK = BATCH_SCRIPT | {
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NUM_TASKS": "4",
+    "SLURM_STEP_NUM_NODES": "2",
+    "SLURM_STEP_NODELIST": "gpu[08-09]",
+    "SLURM_PROCID": "3",
+    "SLURM_LOCALID": "1",
+}
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    return lambda variables: monkeypatch.setattr(os, "environ", variables)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (TASK, (3, 4, 1)),
+        (BATCH_SCRIPT, (0, 1, 0)),
+        (TASK | {"SLURM_PTY_PORT": "40000"}, (0, 1, 0)),
+        (TASK | {"RANK": "0", "WORLD_SIZE": "1"}, (0, 1, 0)),
+        (TASK | {"RANK": "9", "WORLD_SIZE": "16", "LOCAL_RANK": "5"}, (9, 16, 5)),
+    ],
+)
+def test_only_the_tasks_of_a_bare_srun_take_their_ranks_from_slurm(
+    environment, variables, expected
+):
+    environment(variables)
+    assert RankInfo.from_environment()[:3] == expected
+
+
+def test_where_tasks_meet(environment):
+    def place(**variables):
+        environment(TASK | variables)
+        return SlurmTask.from_environment()[-2:]
+
+    assert place()[0] == "gpu08"
+    assert place(SLURM_PROCID="0") == place()
+    assert len({place(), place(SLURM_JOB_ID="8"), place(SLURM_STEP_ID="1")}) == 3
+    assert place(MASTER_ADDR="head", MASTER_PORT="1234") == ("head", 1234)
+    with pytest.raises(SetupError, match="SLURM_PROCID is 'x'"):
+        place(SLURM_PROCID="x")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("n1,n2", "n1"), ("n[009-011,20],m3", "n009"), ("a,b[1-2]", "a"), ("r[2,4]-n[5-6]", "r2-n5")],
+)
+def test_the_first_host_is_the_one_that_scontrol_lists_first(nodes, first):
+    assert first_host(nodes) == first
+
+
+def srun(target, *args, port=None):
+    return run_ranks(as_task, port or free_port(), target, *args, world_size=2)
+
+
+def as_task(port, target, *args):
+    rank = os.environ["RANK"]
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
+        del os.environ[name]
+    os.environ.update(TASK, SLURM_PROCID=rank, SLURM_LOCALID=rank, MASTER_PORT=str(port))
+    os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_STEP_NUM_NODES="1")
+    target(*args)
+
+
+@needs_fork
+def test_two_tasks_train_one_run(tmp_path):
+    stoker_train(toy.write_config(tmp_path / "one")).check()
+    srun(_command, "train", str(toy.write_config(tmp_path / "two"))).check()
+    assert "2 x cpu" in (tmp_path / "two/run/log.txt").read_text()
+    one, two = (toy.weights(tmp_path / name / "run") for name in ("one", "two"))
+    assert_close(one, two, rtol=0, atol=1e-10)
+
+
+def sweep(folder):
+    task = int(os.environ["SLURM_PROCID"])
+    for trial in range(1 + task):
+        with stoker.Run(folder / f"{task}-{trial}", seed=task) as run:
+            assert (run.rank, run.world_size) == (0, 1)
+            assert list(run.shard(range(3))) == [0, 1, 2]
+
+
+@needs_fork
+def test_tasks_with_a_folder_each_stay_separate_runs(tmp_path):
+    assert "each is a run of its own" in srun(sweep, tmp_path).check().outputs[0]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-0", "1-0", "1-1"]
+
+
+def test_a_port_in_use_is_named(tmp_path, environment):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        environment(TASK | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": port})
+        with pytest.raises(SetupError, match=f"port {port}: .*in use.*MASTER_PORT"):
+            stoker.Run(tmp_path, device="cpu")
