@@ -14,21 +14,28 @@ def embeddings(count):
     return 0.3 + 0.005 * signal, signal + torch.randn(count, 12, generator=generator)
 
 
-def test_regression_is_the_ridge_with_the_lowest_validation_error():
-    x, noisy = embeddings(60)
+@pytest.mark.parametrize(("held_out", "is_tie_broken"), [(400, False), (5, True)])
+def test_regression_is_the_ridge_that_validation_and_then_leave_one_out_choose(
+    held_out, is_tie_broken
+):
+    x, noisy = embeddings(30 + held_out)
     y = noisy[:, 0].double()
     probe = fit_probe(Rows(x[:30], y[:30]), Rows(x[30:], y[30:]), Task())
     x, y = x.double().numpy()[:, :-1], y.numpy()
-    z, mean = (x - x[:30].mean(0)) / x[:30].std(0), y[:30].mean()
-    ridges = {
-        penalty: np.linalg.solve(
-            z[:30].T @ z[:30] + 30 * penalty * np.eye(11), z[:30].T @ (y[:30] - mean)
-        )
-        for penalty in PENALTIES
-    }
-    best = min(ridges, key=lambda p: np.square(z[30:] @ ridges[p] + mean - y[30:]).mean())
+    z = np.c_[(x - x[:30].mean(0)) / x[:30].std(0), np.ones(len(x))]
+
+    def ridge(penalty, without=range(0)):
+        a, b = np.delete(z[:30], without, 0), np.delete(y[:30], without)
+        return np.linalg.solve(a.T @ a + np.diag([30 * penalty] * 11 + [0]), a.T @ b)
+
+    squares = {p: np.square(z[30:] @ ridge(p) - y[30:]) for p in PENALTIES}
+    lowest = min(PENALTIES, key=lambda p: squares[p].mean())
+    excess = {p: squares[p] - squares[lowest] for p in PENALTIES}
+    tied = [p for p in PENALTIES if excess[p].mean() <= excess[p].std() / held_out**0.5]
+    best = min(tied, key=lambda p: sum((z[i] @ ridge(p, [i]) - y[i]) ** 2 for i in range(30)))
     assert PENALTIES[-1] < probe.penalty == best < PENALTIES[0]
-    np.testing.assert_allclose(probe.weight[0], [*ridges[best], 0], atol=2e-3)
+    assert (best != lowest) == is_tie_broken
+    np.testing.assert_allclose(probe.weight[0], [*ridge(best)[:-1], 0], atol=2e-3)
 
 
 @pytest.mark.parametrize("multi_label", [False, True])

@@ -1,8 +1,8 @@
 """The linear probe: ridge or logistic regression on standardised, frozen embeddings."""
 
 import math
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import compress, islice
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from stoker.esm.data.labels import Task
+from stoker.esm.model.predictor import regression_values
 from stoker.esm.train.metrics import compute_loss
 
 # Factors of the squared weights that are added to the mean loss, from 100 down to 1e-6.
@@ -33,9 +34,15 @@ class Probe(NamedTuple):
     bias: Tensor
     penalty: float
 
+    def outputs(self, rows: Rows) -> Tensor:
+        return linear((rows.embeddings - self.mean) / self.deviation, self.weight, self.bias)
+
     def loss(self, rows: Rows, task: Task) -> float:
-        outputs = linear((rows.embeddings - self.mean) / self.deviation, self.weight, self.bias)
-        return compute_loss(outputs, rows.targets, task).item()
+        return compute_loss(self.outputs(rows), rows.targets, task).item()
+
+    def errors(self, rows: Rows, task: Task) -> Tensor:
+        """[rows], of a regression."""
+        return regression_values(self.outputs(rows), task) - rows.targets
 
 
 def constant_output(targets: Tensor, task: Task) -> Tensor:
@@ -50,6 +57,7 @@ def constant_output(targets: Tensor, task: Task) -> Tensor:
 def fit_probe(training: Rows, validation: Rows | None, task: Task) -> Probe:
     """The probe with the lowest validation loss, which is less noisy than a rank or a count.
 
+    Of ridges that tie on it, the leave-one-out error of the training rows decides.
     With no validation rows, a fifth of the training rows choose the penalty, and all are fitted.
     """
     if validation is None:
@@ -67,7 +75,35 @@ def fit_probe(training: Rows, validation: Rows | None, task: Task) -> Probe:
         losses.append(probe.loss(validation, task))
         if len(losses) > _PATIENCE and min(losses[-_PATIENCE:]) > 1.01 * min(losses):
             break
-    return probes[losses.index(min(losses))]
+    if task.classes or task.per_residue:  # a residue is not left out while its neighbours stay
+        return probes[losses.index(min(losses))]
+    return _best_by_leave_one_out(_tied(probes, validation, task), training, task)
+
+
+def _tied(ridges: Sequence[Probe], validation: Rows, task: Task) -> list[Probe]:
+    """Those within a standard error of the best. A few dozen rows can't tell them apart."""
+    squares = torch.stack([ridge.errors(validation, task).square() for ridge in ridges])
+    deviation, excess = torch.std_mean(squares - squares[squares.mean(1).argmin()], 1, correction=0)
+    return list(compress(ridges, excess <= deviation / math.sqrt(len(validation.targets))))
+
+
+def _best_by_leave_one_out(ridges: Sequence[Probe], training: Rows, task: Task) -> Probe:
+    """Without a row, a ridge's error on it is its error with it, over 1 - the row's leverage."""
+    features = (training.embeddings - ridges[0].mean).div_(ridges[0].deviation)
+    variances, axes = _principal_axes(features)
+    squares = (features @ axes.float()).square_()
+
+    def left_out_loss(ridge: Probe) -> float:
+        leverage = (1 + squares @ (1 / (variances + ridge.penalty)).float()) / len(squares)
+        return float((ridge.errors(training, task) / (1 - leverage)).square().mean())
+
+    return min(ridges, key=left_out_loss)
+
+
+def _principal_axes(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The variance along each axis, and the axes as columns."""
+    variances, axes = torch.linalg.eigh((features.T @ features).double() / len(features))
+    return variances.clamp(min=0), axes
 
 
 def _probes(rows: Rows, task: Task) -> Iterator[Probe]:
@@ -75,12 +111,12 @@ def _probes(rows: Rows, task: Task) -> Iterator[Probe]:
     deviation, mean = torch.std_mean(rows.embeddings, dim=0, correction=0)
     deviation = deviation.where(deviation > _MIN_DEVIATION, 1.0)
     features = (rows.embeddings - mean).div_(deviation)
-    variances, axes = torch.linalg.eigh((features.T @ features).double() / len(features))
+    variances, axes = _principal_axes(features)
     weight, bias = torch.zeros(task.outputs, len(mean)), constant_output(rows.targets, task)
     # Roughly the loss's second derivative in an output. For regression it is exact.
     curvature = (0.1 if task.multi_label else 0.5) / task.outputs if task.classes else 2.0
     for penalty in PENALTIES:
-        scales = (curvature * variances.clamp(min=0) + 2 * penalty).rsqrt()
+        scales = (curvature * variances + 2 * penalty).rsqrt()
         preconditioner = (axes * scales).T.float(), 1 / math.sqrt(curvature)
         weight, bias = _fit(
             Rows(features, rows.targets), task, penalty, weight, bias, preconditioner
