@@ -84,8 +84,15 @@ def test_spearman_is_over_the_rows_with_a_score_and_a_measurement(score, effect)
     text = f"mutant,DMS_score,b\nA4{low},1,3\nA4{middle},3,2\nA4{high},2,1\nA4*,9,9\nA4W,NA,\n"
     rows, result = score(text)
     assert result.stdout == "Spearman 0.5000 with the 3 measurements\n"
-    assert rows[3] == ("A4*", "")
+    assert rows[3] == ("A4*", "") and "from the column 'DMS_score'" in result.stderr
     assert "Spearman -1.0000" in score(text, "--label-column", "b")[1].stdout
+
+
+def test_a_stop_is_not_scored_as_the_unknown_residue(score, effect):
+    rows, result = score("A4X\nMKTXYIAKQR\nA4G\n")
+    assert rows == [("A4X", ""), ("A4X", ""), ("A4G", pytest.approx(effect(4, "G"), abs=1e-4))]
+    assert "were given no score" in " ".join(result.stderr.split())
+    assert score(">stop\nMKT*YIAKQR\n>same\nMKTAYIAKQR\n")[0] == [("A4X", ""), ("WT", 0)]
 
 
 def test_a_long_protein_is_read_around_each_position(score, effect):
@@ -107,6 +114,7 @@ def test_a_long_protein_is_read_around_each_position(score, effect):
         (">a\nMKTAYIAKQ\n", [], "line 1: expected 10 residues"),
         ("mutant\n", [], "found none"),
         ("mutant,y\nA4G,1\n", ["--label-column", "z"], "headed 'z'"),
+        (None, ["--label-column", "z"], "give that table too"),
         ("A4G\n", ["--plot", "a.jpg"], "ending in .png"),
         ("A4G\n", ["--model", FIXTURE], "has no lm_head"),
     ],

@@ -9,6 +9,7 @@ from stoker.esm.heat_map import PLOT_SUFFIXES
 from stoker.esm.model.architecture import CONTEXT, find_model
 from stoker.esm.writers import TABLE_SUFFIXES, check_output
 from stoker.lazy import require_extra
+from stoker.messages import shorten
 
 
 @click.command("score")
@@ -66,15 +67,18 @@ def command(
     """
     inputs = [fasta, mutants] if mutants else [fasta]
     check_output(output, TABLE_SUFFIXES, *inputs)
+    if label_column and not mutants:
+        raise click.UsageError("--label-column names a column of MUTANTS, so give that table too.")
     if plot:
         check_output(plot, PLOT_SUFFIXES, *inputs)
         require_extra("plot", "Drawing a heat map")
     find_model(model)
     files = list(map(InputFile, inputs))
     wild_type = read_wild_type(files[0], offset)
-    variants = (
-        read_mutants(files[1], wild_type, label_column) if mutants else single_mutants(wild_type)
-    )
+    if mutants:
+        variants, measured_in = read_mutants(files[1], wild_type, label_column)
+    else:
+        variants, measured_in = single_mutants(wild_type), None
 
     def work() -> None:
         from stoker.esm.infer import Resources  # imports torch, which bad input needn't wait for
@@ -85,4 +89,7 @@ def command(
 
     length = len(wild_type.sequence)
     summary = f"{len(variants):,} mutant{'s' * (len(variants) > 1)} of {length:,} residues"
-    run_job(work, files, summary + f", read in windows of {CONTEXT:,}" * (length > CONTEXT), nproc)
+    summary += f", read in windows of {CONTEXT:,}" * (length > CONTEXT)
+    if measured_in is not None:
+        summary += f"; measurements from the column {shorten(measured_in, 40)!r}"
+    run_job(work, files, summary, nproc)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,23 +76,43 @@ def single_mutants(wild_type: WildType) -> list[Mutant]:
     return [Mutant(wild_type.name(change), change) for change in changes]
 
 
-def read_mutants(file: InputFile, wild_type: WildType, label_column: str | None) -> list[Mutant]:
-    """From a table, from FASTA, or from a list with a name or a sequence on each line."""
+def read_mutants(
+    file: InputFile, wild_type: WildType, label_column: str | None
+) -> tuple[list[Mutant], str | None]:
+    """From a table, from FASTA, or from a list with a name or a sequence on each line.
+
+    Also returns the header of the measurements, if there are any.
+    """
+    measured_in = None
     if first_line(file.path)[1].startswith(">"):
         header, mutants = None, [_of_sequence(each, wild_type, file) for each in read_fasta(file)]
     else:
         header, rows = open_table(file, (*_NAME_HEADERS, *_SEQUENCE_HEADERS))
         if header:
-            mutants = _of_table(header, list(rows), wild_type, label_column, file)
+            column = _measurement_column(header, label_column, file)
+            table = list(rows)
+            measured = _measurements(header, table, column, file, is_named=bool(label_column))
+            mutants = _of_table(header, table, wild_type, measured, file)
+            measured_in = header.cells[column] if measured and column is not None else None
         else:
             mutants = list(_of_lines(wild_type, file))
     if label_column and not header:
         raise DataError(f"{file.path}: expected a table, as --label-column is given, found none.")
+    _check_letters(mutants, wild_type, file)
+    mutants = [_unless_unknown(mutant, file) for mutant in mutants]
     if all(mutant.substitutions is None for mutant in mutants):
         file.warn()
         raise DataError(f"{file.path}: expected substitutions such as A24G, found none.")
-    _check_letters(mutants, wild_type, file)
-    return mutants
+    return mutants, measured_in
+
+
+def _unless_unknown(mutant: Mutant, file: InputFile) -> Mutant:
+    """Many scans write a stop as X, and a `*` within a sequence is read as X."""
+    if all(new != "X" or old == "X" for _, old, new in mutant.substitutions or ()):
+        return mutant
+    warning = "changes to X, a stop or an unknown residue, were given no score."
+    file.note(mutant.line, warning, mutant.name)
+    return mutant._replace(substitutions=None)
 
 
 def _of_lines(wild_type: WildType, file: InputFile) -> Iterator[Mutant]:
@@ -112,12 +132,11 @@ def _of_table(
     header: Header,
     rows: list[tuple[int, list[str]]],
     wild_type: WildType,
-    label_column: str | None,
+    measured: Mapping[int, float],
     file: InputFile,
 ) -> list[Mutant]:
     names, sequences = header.find(_NAME_HEADERS), header.find(_SEQUENCE_HEADERS)
     mutated = header.find(["mutated_sequence"])
-    measured = _measurements(header, rows, label_column, file)
     mutants = []
     for line, cells in rows:
         if names is not None and cells[names]:
@@ -133,28 +152,36 @@ def _of_table(
     return mutants
 
 
-def _measurements(
-    header: Header, rows: list[tuple[int, list[str]]], name: str | None, file: InputFile
-) -> dict[int, float]:
-    """By line. A column that was not asked for is no reason to give no scores."""
-    column = header.find([name] if name else _MEASUREMENT_HEADERS)
-    if column is None and name:
+def _measurement_column(header: Header, name: str | None, file: InputFile) -> int | None:
+    if (column := header.find([name] if name else _MEASUREMENT_HEADERS)) is not None:
+        return column
+    if name:
         found = shorten(", ".join(header.cells), 200)
         raise file.error(header.line, f"expected a column headed {name!r}, found {found}.")
     used = {header.find(each) for each in (_NAME_HEADERS, _SEQUENCE_HEADERS, DEFAULT_HEADERS["id"])}
     others = [index for index, cell in enumerate(header.cells) if cell and index not in used]
-    if column is None and len(others) != 1:
-        if others:
-            file.note(header.line, "to compare the scores with a column, give --label-column.")
+    if len(others) > 1:
+        file.note(header.line, "to compare the scores with a column, give --label-column.")
+    return others[0] if len(others) == 1 else None
+
+
+def _measurements(
+    header: Header,
+    rows: list[tuple[int, list[str]]],
+    column: int | None,
+    file: InputFile,
+    *,
+    is_named: bool,
+) -> dict[int, float]:
+    """By line. A column that was not asked for is no reason to give no scores."""
+    if column is None:
         return {}
-    cells = (
-        (line, unless_missing(row[others[0] if column is None else column])) for line, row in rows
-    )
+    cells = ((line, unless_missing(row[column])) for line, row in rows)
     labels = [Label(text, line, file, header.separator) for line, text in cells if text]
     try:
         _, values = read_labels(labels, "regression")
     except DataError:
-        if name:
+        if is_named:
             raise
         file.note(header.line, "the measurements are not all numbers, so they were not used.")
         return {}

@@ -22,6 +22,7 @@ Target = float | tuple[float, ...]
 
 _LIST_SEPARATORS = ";|, "
 _MISSING_VALUES = {"", "na", "nan", "none", "null"}
+_IGNORED = "-100"  # among the numbers of classes: the ignore_index of PyTorch and transformers
 _MIN_RESIDUES = 4  # in a shorter sequence, a label of the same length is chance
 _MAX_DIGITS = 12  # of a label that is one number, and not a digit for each residue
 _MIN_ROWS_TO_JUDGE = 10
@@ -41,6 +42,7 @@ def read_targets(examples: Sequence[Example], name: TaskName) -> tuple[Task, lis
     separator = _class_separator(labels, is_stated=name == "multi_label")
     if name == "auto":
         _refuse_vectors(labels)
+        _refuse_digit_strings(examples)
     if name == "multi_label" or (name == "auto" and separator):
         return _class_sets(labels, separator or ";")
     classes, targets = read_labels(labels, name)
@@ -93,13 +95,15 @@ def _residue_targets(examples: Sequence[Example], kind: str) -> tuple[Task, list
     for example, row in zip(examples, rows, strict=True):
         for text in dict.fromkeys(row).keys() - firsts.keys() - {""}:
             firsts[text] = example.label._replace(text=text)
+    if kind != "regression" and all(text == _IGNORED or text.isdigit() for text in firsts):
+        firsts.pop(_IGNORED, None)
     texts = sorted(firsts, key=lambda text: (firsts[text].line, text))
     if kind != "regression" and all(len(text) == 1 for text in texts):
         classes = tuple(sorted(texts))  # case counts: H and h are two classes of topology
         values = [float(classes.index(text)) for text in texts]
     else:
         classes, values = read_labels([firsts[text] for text in texts], kind)
-    value_of = dict(zip(texts, values, strict=True)) | {"": math.nan}
+    value_of = {"": math.nan, _IGNORED: math.nan} | dict(zip(texts, values, strict=True))
     targets: list[Target] = [tuple(map(value_of.__getitem__, row)) for row in rows]
     return Task(classes=classes, per_residue=True), targets
 
@@ -180,6 +184,25 @@ def _refuse_vectors(labels: Sequence[Label]) -> None:
                 f"expected one label, or one for each residue, found {len(items):,} numbers in "
                 f"{shorten(label.text, 40)!r}. Several targets at once are not supported: train a "
                 "model for each, or list each row's classes by name, as in `Cytoplasm;Nucleus`.",
+            )
+
+
+def _refuse_digit_strings(examples: Sequence[Example]) -> None:
+    """Flags written together, one for each class or residue, would be read as one number."""
+    texts = {example.label.text for example in examples}
+    if not all(map(str.isdigit, texts)):
+        return
+    is_binary = set("".join(texts)) <= {"0", "1"}
+    is_padded = any(text[0] == "0" and text[1:] for text in texts)
+    for label, residues, _ in examples:
+        text = label.text
+        has_several_flags = is_binary and is_padded and text.count("1") > 1
+        if has_several_flags or (len(text) > _MAX_DIGITS and (is_binary or is_padded)):
+            raise label.file.error(
+                label.line,
+                f"expected a number, or a digit for each of the {residues:,} residues, found "
+                f"{len(text):,} digits in {shorten(text, 40)!r}. List a row's classes by name, as "
+                "in `Cytoplasm;Nucleus`, or set data.task.",
             )
 
 
