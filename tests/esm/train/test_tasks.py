@@ -102,6 +102,17 @@ def test_transformers_predicts_the_same_with_the_runs_tokenizer(settings, tmp_pa
         assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("task", ["classes"])
+def test_transformers_refuses_a_head_that_it_would_start_at_random(settings, tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    folder = tmp_path / "run"
+    stoker("train", *settings, f"run.dir={folder}", "model.tune=head", "train.epochs=1")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        AutoModelForSequenceClassification.from_pretrained(folder)
+    AutoModelForSequenceClassification.from_pretrained(folder, ignore_mismatched_sizes=True)
+
+
 @pytest.mark.parametrize("task", ["value"])
 def test_the_probe_is_kept_when_fine_tuning_does_harm(tiny, settings, tmp_path):
     folder = tmp_path / "run"
@@ -119,7 +130,17 @@ def test_the_probe_is_kept_when_fine_tuning_does_harm(tiny, settings, tmp_path):
     errors = [[found[id] - labels[id], mean - labels[id]] for id in ids_of_test_rows(folder)]
     model, constant = np.sqrt(np.square(errors).mean(axis=0))
     assert [float(row[3]) for row in table[3:]] == pytest.approx([model, model, constant], 1e-3)
-    assert model < constant / 5
+    assert model < constant / 5 and "a constant has a better" not in result.stderr
+
+
+@pytest.mark.parametrize("task", ["value"])
+def test_a_model_that_is_worse_than_a_constant_gets_a_warning(settings, tmp_path):
+    rows = [f"{row[1]},{15 + row[3]}\n" for row in labelled_rows(75)[60:]]  # the ranks still hold
+    (table := tmp_path / "shifted.csv").write_text("".join(["sequence,label\n", *rows]))
+    more = [f"data.test={table}", "model.tune=head", "train.epochs=1"]
+    said = " ".join(stoker("train", *settings, *more, f"run.dir={tmp_path / 'run'}").stderr.split())
+    assert "on the test rows, a constant has a better rmse than" in said
+    assert "on the validation rows" not in said
 
 
 @pytest.mark.parametrize("task", ["value"])

@@ -61,6 +61,9 @@ class Predictor(nn.Module):
             "head.bias": bias,
             "classifier.weight": weight * task.deviation,  # in the labels' own unit
             "classifier.bias": bias * task.deviation + task.mean,
+            # transformers' sequence classifier has another kind of head, which it would start at
+            # random. A tensor of the wrong shape makes it refuse the run instead.
+            "classifier.out_proj.bias": torch.empty(0),
         }
         names = task.classes or ("value",)
         config = config_of(self.esm.architecture) | {

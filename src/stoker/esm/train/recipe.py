@@ -30,7 +30,7 @@ from stoker.weights import VarBuilder
 _MAX_GRADIENT_NORM = 1.0
 _USUAL_VARIANCE_SHARE = 0.1  # of the embeddings' mean square; unrelated proteins have more
 _SPLITS_NAME = "splits_used.csv"
-_PROBE = "linear probe"
+_PROBE, _CONSTANT = "linear probe", "constant"
 
 
 def train(run: Run, config: EsmConfig) -> None:
@@ -121,9 +121,8 @@ class _Best:
         if not self.scores:
             return True
         probe = self.start["baselines"]["validation"][_PROBE] if self.start else {}
-        for name in probe.keys() - {"loss"}:
-            if scores[name] > probe[name] if name == "rmse" else scores[name] < probe[name]:
-                return False
+        if _worse_in(scores, probe):
+            return False
         [key] = scores.keys() & {"mcc", "spearman", "auprc"}
         return (scores[key], -scores["loss"]) > (self.scores[key], -self.scores["loss"])
 
@@ -133,6 +132,15 @@ class _Best:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.scores, self.weights = state["step"], state["scores"], state["weights"]
         self.start = state.get("start")
+
+
+def _worse_in(scores: Scores, others: Scores) -> list[str]:
+    """The names of the scores, besides the loss, in which `others` are better."""
+    return [
+        name
+        for name, other in others.items()
+        if name != "loss" and (scores[name] > other if name == "rmse" else scores[name] < other)
+    ]
 
 
 def _refuse_overwriting_inputs(run: Run, config: EsmConfig) -> None:
@@ -222,7 +230,7 @@ def _start_from_probe(
         scores = split.score(embeddings)
         best.start["baselines"][split.name] = {
             _PROBE: scores,
-            "constant": split.score_outputs(constant),
+            _CONSTANT: split.score_outputs(constant),
         }
         if split is validation:
             _keep_if_best(run, 0, predictor, scores, best)
@@ -281,3 +289,9 @@ def _finish(run: Run, predictor: Predictor, test: SplitData, best: _Best) -> Non
         header = ["", *rows[0][1]]
         cells = [[name, *(f"{x:.4g}" for x in scores.values())] for name, scores in rows]
         print(format_table([header, *cells], right=range(1, len(header))))
+    for split, others in baselines.items():
+        if worse := _worse_in(results[split], others[_CONSTANT]):
+            run.print(
+                f"Warning: on the {split} rows, a constant has a better {' and '.join(worse)} than "
+                "the model. They may be unlike the training rows, or there may be too few of those."
+            )
