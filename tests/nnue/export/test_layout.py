@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.errors import ConfigError, WeightsError
+from stoker.errors import ConfigError, StokerWarning, WeightsError
 from stoker.nnue.export.choice import Constants, choose_layout, stated_layout
+from stoker.nnue.export.exporter import export
 from stoker.nnue.export.file import Description, read_description, read_net, write_net
 from stoker.nnue.export.layout import Layout
 from stoker.nnue.export.net import quantise
-from stoker.nnue.export.overflow import find_overflow
+from stoker.nnue.export.overflow import find_overflow, largest_safe_weights
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.features import features_of
 from stoker.nnue.train.load import network_of
@@ -181,7 +182,7 @@ def test_a_layout_that_does_not_fit_says_why(layout, changes, message):
     ("name", "change", "message"),
     [
         ("input.bias", {"factor": 254.0}, "the same factor for input.weight, input.bias"),
-        ("layers.0.weight", {"factor": 128.0}, "power of two.*layers.0"),
+        ("layers.0.weight", {"factor": 128.0}, r"power of two.*A factor of 129\.00589 for layers"),
         ("layers.1.bias", {"factor": 64.0 * 3000}, "power of two.*layers.1"),
         ("layers.2.weight", {"type": "f32"}, "integer types for layers.2"),
         ("layers.1.weight", {"interleave": 4}, "6 inputs"),
@@ -232,9 +233,9 @@ def test_other_bytes_are_refused(damage, message, tmp_path):
         read_net(path, Description(DUAL, Constants(), layout=layout))
 
 
-def zero_net(architecture):
+def zero_net(architecture, layout="integer-tail"):
     zeros = {name: np.zeros(shape) for name, shape in architecture.shapes.items()}
-    return quantise(zeros, architecture, Constants(), "integer-tail")
+    return quantise(zeros, architecture, Constants(), layout)
 
 
 def test_the_accumulators_bound_counts_every_feature_set():
@@ -253,3 +254,53 @@ def test_an_integer_tails_sums_must_fit_32_bits():
     assert find_overflow(net) is None
     net.arrays["layers.2.bias"][1] += 1
     assert "layers.2.weight[1] may reach 2,147,483,648" in find_overflow(net)
+
+
+def float_tail(shift, **first_layer):
+    layout = stated_layout("float-tail")
+    tensors = [
+        each.model_copy(update=first_layer) if each.name == "layers.0.weight" else each
+        for each in layout.tensors
+    ]
+    return layout.model_copy(update={"shift": shift, "tensors": tensors})
+
+
+def test_two_adjacent_products_of_bytes_must_fit_16_bits():
+    net = zero_net(DUAL, float_tail(8))  # whose activations reach 254
+    net.arrays["layers.0.weight"][4, 1:6] = 127, 64, 65, 127, -128
+    assert find_overflow(net) is None
+    net.arrays["layers.0.weight"][4, 2] += 1
+    assert "layers.0.weight[4, 2] and the weight after it" in find_overflow(net)
+    assert largest_safe_weights(DUAL, net.layout)["layers.0.weight"] == 1
+
+
+def test_the_first_layers_sum_must_fit_32_bits():
+    net = zero_net(DUAL, float_tail(1, type="i16"))  # whose activations reach 32,512
+    net.arrays["layers.0.weight"][2, :4] = 32767, 32767, -9, 518
+    assert find_overflow(net) is None
+    net.arrays["layers.0.weight"][2, 3] += 1
+    assert "layers.0.weight[2] may reach 2,147,515,136" in find_overflow(net)
+
+
+def test_rows_of_bytes_that_no_game_has_together_bring_only_a_warning(tmp_path):
+    network = network_of(zero_net(replace(DUAL, threats=59808, pawn_pairs=True)))
+    arguments = network, Constants(), "integer-tail", tmp_path / "net"
+    weights = network.state_dict()
+    weights["input.weight"][:, 0] = 0.6  # 32 rows of 153, beside 128 + 96 rows of 127
+    weights["features.threats"][:128, 0] = weights["features.pawn_pairs"][:96, 0] = 127 / 255
+    with pytest.warns(StokerWarning, match=r"may reach 33,344.*no accumulator passes 5,"):
+        export(*arguments, allow_overflow=False)
+    weights["features.threats"][:, 0] = 127 / 255
+    with pytest.raises(WeightsError, match="may reach 33,344"):
+        export(*arguments, allow_overflow=False)
+
+
+def test_a_layouts_choices_are_read_in_any_letter_case(tmp_path):
+    model = "model: {activation: CReLU, layers: [3, 5], layer_activations: [CReLU + CSReLU, CRELU]}"
+    assert net_in(written(tmp_path, model + OWN)).layout.model["activation"] == "crelu"
+
+
+def test_wide_padding_does_not_change_the_hidden_size(tmp_path):
+    layout = written(tmp_path, OWN.replace("  - text: né\n", "")[:-2] + ", pad_to: 65536}")
+    write_net(net_in(layout), tmp_path / "net")
+    assert read_net(tmp_path / "net", read_description(tmp_path / "net")).architecture == DUAL

@@ -29,8 +29,19 @@ from stoker.writing import refuse_overwriting
     metavar="NAME|FILE.yaml",
     help="bullet, float, float-transposed, float-tail, integer-tail, stockfish15, or your own.",
 )
+@click.option(
+    "--custom-features",
+    multiple=True,
+    metavar="MODULE:NAME",
+    help="Import a feature set of your own that a net to convert has. Repeat it for more.",
+)
 def command(
-    run: Path, output: Path, allow_overflow: bool, layout: str | None, **chosen: int | None
+    run: Path,
+    output: Path,
+    allow_overflow: bool,
+    layout: str | None,
+    custom_features: tuple[str, ...],
+    **chosen: int | None,
 ) -> None:
     """Write a run's network as an engine loads it: by default, in the layout of bullet.
 
@@ -45,7 +56,7 @@ def command(
 
     weights = find_weights(run)
     folder = RunFolder.containing(weights)
-    if not folder.config.is_file() and (described := describe_net(weights)):
+    if not folder.config.is_file() and (described := describe_net(weights, custom_features)):
         network = network_of(read_net(weights, described))
         constants, choice = described.constants, described.layout
     else:

@@ -30,18 +30,27 @@ class Evaluator:
     def __call__(self, stm: ArrayLike, nstm: ArrayLike) -> int:
         architecture, indices = self._architecture, np.array([stm, nstm], np.int64)
         rows, bucket = architecture.features.rows(indices), int(architecture.heads(indices[0]))
-        accumulators = self._sum("input.weight", rows) + self._values("input.bias", slice(None))
-        if "factoriser" in self._arrays:
-            shared = np.where(rows < 0, rows, rows % architecture.features.num_features)
-            accumulators += self._sum("factoriser", shared)
-        for name, active in architecture.feature_set_indices(indices).items():
-            accumulators += self._sum(f"features.{name}", active)
-        output = self._head(accumulators, bucket)
+        output = self._head(self._accumulate(indices, rows), bucket)
         if architecture.psqt:
             ours, theirs = self._sum("psqt.weight", rows)[:, bucket, None]
             half = self._arithmetic.halve(ours - theirs)
             output += self._arithmetic.as_output(half, "psqt.weight")
         return self._arithmetic.evaluation(output, self._scale)
+
+    def accumulators(self, stm: ArrayLike, nstm: ArrayLike) -> Values:
+        """[2, hidden], with no limit on their width."""
+        indices = np.array([stm, nstm], np.int64)
+        return self._accumulate(indices, self._architecture.features.rows(indices))
+
+    def _accumulate(self, indices: Values, rows: Values) -> Values:
+        architecture = self._architecture
+        sums: Values = self._sum("input.weight", rows) + self._values("input.bias", slice(None))
+        if "factoriser" in self._arrays:
+            shared = np.where(rows < 0, rows, rows % architecture.features.num_features)
+            sums += self._sum("factoriser", shared)
+        for name, active in architecture.feature_set_indices(indices).items():
+            sums += self._sum(f"features.{name}", active)
+        return sums
 
     def _head(self, accumulators: Values, bucket: int) -> Values:
         arithmetic, skip = self._arithmetic, self._architecture.skip
@@ -216,7 +225,7 @@ class _ShiftedInputs(_Arithmetic):
         form, self.qa = architecture.form, self.accumulator_one()
         if not (self.last and form.clipped and weight.is_integer):
             raise self.refusal("further layers, crelu or screlu, and an integer layers.0.weight")
-        largest = self.qa ** ((1 + form.squared) * (1 + architecture.pairwise))
+        largest = _activated_one(architecture, self.qa)
         highest = 255 if weight.type == "i8" else 32767  # engines multiply a byte by a byte
         if not 0 < (top := largest >> self.layout.shift) <= highest:
             raise self.refusal(
@@ -271,9 +280,11 @@ class _IntegerTail(_ShiftedInputs):
     def _shift(self, one: float, wanted: int, layer: int, tolerance: float) -> int:
         shift = round(math.log2(one / wanted))
         if not math.isclose(one / wanted, 2**shift, rel_tol=tolerance):
+            factor = self.saved["layers.0.weight"].factor * wanted * 2**shift / one
+            advice = "" if layer else f". A factor of {factor:.8g} for layers.0.weight would do"
             raise self.refusal(
                 f"factors that differ by a power of two, but those of layers.{layer} make it "
-                f"turn {one:.8g} into {wanted}"
+                f"turn {one:.8g} into {wanted}{advice}"
             )
         return shift
 
@@ -284,6 +295,16 @@ _FAMILIES: dict[str, type[_Arithmetic]] = {
     "float-tail": _FloatTail,
     "integer-tail": _IntegerTail,
 }
+
+
+def largest_first_input(architecture: Architecture, layout: Layout) -> int:
+    """In a tail, the largest input of layer 0."""
+    return _activated_one(architecture, int(layout.saved["input.weight"].factor)) >> layout.shift
+
+
+def _activated_one(architecture: Architecture, qa: int) -> int:
+    one: int = qa ** ((1 + architecture.form.squared) * (1 + architecture.pairwise))
+    return one
 
 
 def input_one(layout: Layout, layer: int) -> int:

@@ -212,6 +212,8 @@ def _fit(architecture: Architecture, layout: Layout, size: int) -> Architecture 
     def sizes(hidden: int) -> tuple[int, int]:
         return file_sizes(layout, replace(architecture, hidden=hidden))
 
+    if size in sizes(architecture.hidden):  # with wide padding, a larger one may fit too
+        return architecture
     choices = range(8, limits.HIDDEN_SIZE + 1, 8)
     hidden = choices[bisect_right(choices, size, key=lambda hidden: sizes(hidden)[0]) - 1]
     return replace(architecture, hidden=hidden) if size in sizes(hidden) else None

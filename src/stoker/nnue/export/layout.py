@@ -45,6 +45,13 @@ def _read_factor(value: object) -> object:
     return float(min(factor, Fraction(1 << 64)))
 
 
+def as_choice(value: object) -> object:
+    """A choice, or a list of them, in any letter case and with any spaces: `CReLU + CSReLU`."""
+    if isinstance(value, list | tuple):
+        return list(map(as_choice, value))
+    return value.lower().replace(" ", "") if isinstance(value, str) else value
+
+
 class Entry(Section):
     """A part of the file: a tensor, fixed bytes, a text, or entries that repeat for each bucket."""
 
@@ -124,11 +131,13 @@ class Layout(Section):
         known = [field.name for field in fields(Architecture) if field.name != "custom_features"]
         if unknown := model.keys() - known:
             raise ValueError(f"unknown key {min(unknown)}. The keys here are {', '.join(known)}")
-        tables = model.keys() & {"king_buckets", "output_bucket_table"}
+        tables = ("king_buckets", "output_bucket_table")
+        stated = {
+            key: join_rows(value) if key in tables else as_choice(value)
+            for key, value in model.items()
+        }
         try:
-            whole = TypeAdapter(Architecture).validate_python(
-                model | {key: join_rows(model[key]) for key in tables}
-            )
+            whole = TypeAdapter(Architecture).validate_python(stated)
         except ValidationError as error:
             problem = first_problem(error)
             raise ValueError(f"{problem.key}: {problem.message}") from None

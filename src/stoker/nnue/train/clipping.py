@@ -3,7 +3,7 @@
 import math
 
 from stoker.nnue.export.exporter import engine_weights
-from stoker.nnue.export.overflow import largest_safe_weight
+from stoker.nnue.export.overflow import largest_safe_weights
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig, NnueModel
 
@@ -37,14 +37,23 @@ def find_unsafe_clip(config: NnueConfig) -> str | None:
     layout = config.layout
     if layout.arithmetic == "float" or config.export.allow_overflow:
         return None
-    safe = largest_safe_weight(model.architecture, layout)
-    if config.export.layout == "bullet":  # whose limits training doesn't apply
-        safe = min(safe, *(tensor.limits[1] for tensor in layout.saved.values()))
-    if not model.clip or model.clip <= safe:
+    is_bullet, unsafe = config.export.layout == "bullet", []
+    safe_weights = largest_safe_weights(model.architecture, layout)
+    for name, tensor in layout.saved.items():
+        safe, stored = safe_weights.get(name, math.inf), tensor.limits[1]
+        if is_bullet:  # whose limits training doesn't apply
+            safe, stored = min(safe, stored), math.inf
+        if (clip := _clip_of(name, model)) and min(clip, stored) > safe:
+            unsafe.append((safe, name, clip))
+    if not unsafe:
         return None
+    safe, name, clip = min(unsafe)
+    key = "layer_clips" if name.startswith("layers.") and model.layer_clips else "clip"
     return (
-        f"Weights above {safe:.3g} may not fit the constants under export, and model.clip is "
-        f"{model.clip:g}. Lower one or the other, or the export may be refused."
+        f"Weights above {safe:.3g} may not fit the "
+        f"{'constants under export' if is_bullet else 'arithmetic of export.layout'}, and "
+        f"model.{key} allows {clip:g} in {name}. Lower one or the other, or the export may be "
+        "refused."
     )
 
 
