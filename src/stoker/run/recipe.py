@@ -73,6 +73,8 @@ class Recipe:
         """Whether a change of an adjustable setting could give a finished run more to do."""
         if _LENGTH.fullmatch(key) or (self.name, key) == ("nnue", "train.superbatches"):
             return not (isinstance(old, Real) and isinstance(new, Real) and new < old)
+        if (self.name, key) == ("nnue", "train.stages"):
+            return _stage_lengths(old) != _stage_lengths(new)
         is_known = self.name in _BUILT_IN or key.startswith("optim.")
         return not (is_known or _LEARNING_RATE.fullmatch(key))
 
@@ -141,6 +143,10 @@ def flatten(settings: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _stage_lengths(stages: Any) -> list[list[object]]:
+    return [list(map(stage.get, ("steps", "epochs", "superbatches"))) for stage in stages or ()]
 
 
 def _is_about_training(key: str) -> bool:

@@ -167,3 +167,34 @@ def test_the_manuals_stages_are_valid(tmp_path):
         (1, 1),
     ]
     assert [each.data.train[0].name for each in stages] == ["all", "all", "best.vf"]
+
+
+def stages(*each):
+    return f"train.stages={json.dumps(each)}"
+
+
+def test_a_finished_run_gains_stages_and_a_longer_last_one(train, other):
+    tuning = {"data": str(other), "lr": 0.001, "wdl": 1.0}
+    whole = stages({"steps": 3}, {"steps": 4, **tuning}, {"steps": 2})
+    train(CONSTANT, length="train.steps=2")
+    train(CONSTANT, stages({"steps": 3}, {"steps": 2, **tuning}), length="")
+    grown, unbroken = (train(CONSTANT, whole, name=name, length="") for name in ("run", "unbroken"))
+    assert "Resum" in grown.result.stderr
+    torch.testing.assert_close(grown.weights, unbroken.weights, rtol=0, atol=0)
+
+
+def test_steps_that_were_taken_cannot_change(train, other):
+    first, second, third = {"steps": 2}, {"steps": 2}, {"steps": 5}
+    run = train(stages(first, second), length="")
+    before = (run.dir / "config.yaml").read_text()
+    for changed, message in [
+        (stages(first | {"lr": 0.5}, second, third), "stages.0.lr from not set to 0.5"),
+        (stages(first, second | {"wdl": 1}, third), "stages.1.wdl from not set to 1.0"),
+        (stages(first, third | {"data": str(other)}), "stages.1.data from not set to ['other.vf']"),
+        (stages(first, {"steps": 1}, third), "stages.1.steps from 2 to 1"),
+        (stages({"steps": 9}, second), "began at the steps [0, 2], and would now begin at [0, 9]"),
+        (stages(first, second | {"lr": 0.5}), "has no step left for these settings"),
+        ("train.steps=9", "has train.stages, and the config has none"),
+    ]:
+        assert message in train.error(changed, length="")
+    assert (run.dir / "config.yaml").read_text() == before

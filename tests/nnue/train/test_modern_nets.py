@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from stoker.nnue import BatchLoader, Network
 from stoker.nnue.model.architecture import Architecture
+from stoker.nnue.train.clipping import find_unsafe_clip
 from stoker.run.recipe import load_recipe
 from tests.nnue.export.nets import MIRRORED_TABLE, random_fens, random_weights
 from tests.nnue.train.runs import stoker_command
@@ -21,6 +22,7 @@ TAIL = ["model.layers=[4, 4]", "model.pairwise=true", "model.activation=crelu"]
 FROZEN = "optim.lr=1e-30"
 OWN_CODE = """
 import numpy as np
+import torch
 from torch import nn
 from stoker.nnue import FeatureSet
 
@@ -33,6 +35,19 @@ class Head(nn.Linear):
 
     def forward(self, values, batch):
         return super().forward(values.tanh())
+
+class Normed(Head):
+    def __init__(self, inputs):
+        super().__init__(inputs)
+        self.norm = nn.BatchNorm1d(inputs)
+        self.register_buffer("ceiling", torch.tensor(torch.inf))
+
+    def forward(self, values, batch):
+        return super().forward(self.norm(values).minimum(self.ceiling), batch)
+
+class Scored(Head):
+    def forward(self, values, batch):
+        return super().forward(values, batch)[:, 0] + batch.score / 400
 """
 
 
@@ -129,6 +144,18 @@ def test_a_users_features_are_trained_and_exported_but_no_net_imports_them(train
     assert len(set(evaluations(run.dir, "--custom-features", "own_net:OCCUPIED"))) > 10
 
 
+def test_a_net_with_a_users_features_goes_to_another_layout(train, own_code, tmp_path):
+    run, named = (
+        train("model.custom_features=own_net:OCCUPIED"),
+        "--custom-features=own_net:OCCUPIED",
+    )
+    stoker_command("nnue", "export", run.dir, "-o", "exact.bin", "--layout", "float")
+    command = ["nnue", "export", "exact.bin", "-o", "again.bin", "--layout", "bullet"]
+    assert "only if you name them too" in stoker_command(*command).stderr
+    stoker_command(*command, named)
+    assert Path("again.bin").read_bytes() == (run.dir / "quantised.bin").read_bytes()
+
+
 def test_starting_from_other_custom_features_brings_a_warning(train, own_code):
     first = train("model.custom_features=own_net:OCCUPIED", length="train.steps=1")
     changed = ["model.custom_features=own_net:EMPTY", f"model.init={first.dir}"]
@@ -145,6 +172,35 @@ def test_a_users_head_is_trained_and_resumed(train, own_code, tmp_path):
     assert "No layout holds a custom head" in resumed.result.stdout
     refused = stoker_command("nnue", "export", resumed.dir, "-o", tmp_path / "net")
     assert "has a model.custom_head" in refused.stderr
+
+
+def test_a_users_head_may_read_the_scores(train, own_code):
+    run = train("model.custom_head=own_net:Scored", "loss.wdl=0")
+    assert run.last("val_loss") < run.last("material_val_loss") / 5
+
+
+def test_a_users_heads_buffers_are_averaged_with_its_weights(train, own_code):
+    settings = ["model.custom_head=own_net:Normed", "optim.schedule=constant"]
+    plain = [train(*settings, name="plain", length=f"train.steps={n}").weights for n in (2, 3, 4)]
+    for steps in (3, 4):
+        found = train(*settings, "train.average_from=2", length=f"train.steps={steps}").weights
+    assert found.pop("custom_head.norm.num_batches_tracked") == 4
+    torch.testing.assert_close(found, {name: sum(w[name] for w in plain) / 3 for name in found})
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ([], None),
+        (["model.layer_clips=[null, 1, 9]"], r"above 3\.88 .*layer_clips allows 9 in layers\.2"),
+        (["model.layer_clips=[9, 1, 1]"], None),  # the layout's own limit is applied
+        (["export.layout=bullet", "model.layer_clips=[1, 40, 1]"], r"above 32 .*40 in layers\.1"),
+        (["export.layout=bullet", "model.clip=4"], r"above 3\.89 .*model\.clip allows 4 in input"),
+    ],
+)
+def test_a_clip_that_may_overflow_is_warned_of_at_the_start(settings, warning):
+    found = find_unsafe_clip(load_recipe("nnue-threats", *settings).config)
+    assert re.search(warning, found) if warning else found is None
 
 
 def test_a_users_head_drops_out_only_in_training(train, tmp_path):
@@ -223,4 +279,6 @@ def test_the_manuals_configs_and_code_work(train, games, tmp_path, own_code):
     train("model.custom_features=own_net:OPEN_FILES", "model.custom_head=own_net:Head", name="own")
     assert load_recipe("nnue-threats", "export.layout=my-engine.yaml").config.layout.shift == 9
     for config in ["multilayer.yaml", *docs.parent.glob("examples/engines/*[!t].yaml")]:
-        assert load_recipe(config).config.layout.saved["layers.0.weight"].type == "i8"
+        config = load_recipe(config).config
+        assert config.layout.saved["layers.0.weight"].type == "i8"
+        assert find_unsafe_clip(config) is None

@@ -30,7 +30,7 @@ from stoker.config.schema import (
 )
 from stoker.nnue.data.settings import LoaderSettings
 from stoker.nnue.export.choice import BUNDLED, Constants, choose_layout, name_or_path
-from stoker.nnue.export.layout import INT16, Layout
+from stoker.nnue.export.layout import INT16, Layout, as_choice
 from stoker.nnue.model.architecture import (
     MAX_LAYERS,
     Activation,
@@ -67,6 +67,7 @@ def _import_early(value: object) -> object:
 _Layout = Annotated[str, BeforeValidator(_resolve_layout)]
 _Code = Annotated[str, BeforeValidator(_import_early)]
 _Files = Annotated[tuple[InputPath, ...], Field(min_length=1), BeforeValidator(_as_paths)]
+_Activations = Annotated[tuple[LayerActivation, ...], BeforeValidator(as_choice)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Bucket = Annotated[int, Field(ge=0, lt=MAX_KING_BUCKETS)]
 _Width = Annotated[int, Field(ge=1, le=limits.HIDDEN_SIZE)]
@@ -145,7 +146,7 @@ class NnueModel(Section):
     layers: tuple[_Width, ...] = Field(
         (), max_length=MAX_LAYERS, description="The widths of further layers, such as `[16, 32]`."
     )
-    layer_activations: tuple[LayerActivation, ...] | None = Field(
+    layer_activations: _Activations | None = Field(
         None, description="The activation of each of `layers`. Two with a `+` are a dual one."
     )
     skip: Skip | None = Field(
@@ -303,6 +304,9 @@ class Stage(Section):
         return self.model_dump(include=set(names), exclude_none=True)
 
 
+_Stages = Annotated[tuple[Stage, ...], Field(min_length=1, max_length=100)]
+
+
 class NnueTrain(TrainSettings):
     validate_every: Annotated[PositiveInt | None, Adjustable] = Field(
         None,
@@ -313,7 +317,7 @@ class NnueTrain(TrainSettings):
         None, description="The run's length in superbatches, in place of `steps`."
     )
     batches_per_superbatch: PositiveInt = Field(6104, description="The steps in a superbatch.")
-    stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=100)] | None = Field(
+    stages: Annotated[_Stages | None, Adjustable] = Field(
         None,
         description="In place of a length: [stages](nnue-long-runs.md#stages), each with its own "
         "length, data, learning rate and `wdl`.",

@@ -1,14 +1,14 @@
 """`recipe: nnue`: train a chess network, summarise it, and export it for an engine."""
 
 import copy
-from contextlib import closing
+from contextlib import closing, suppress
 
 import torch
 from torch import Tensor, nn
 
-from stoker.errors import ConfigError, WeightsError
+from stoker.errors import ConfigError, DataError, WeightsError
 from stoker.messages import warn
-from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.batch import SparseBatch, batch_from, tensors_of
 from stoker.nnue.data.files import shown_path
 from stoker.nnue.data.loader import BatchLoader
 from stoker.nnue.export.exporter import export, round_output_weights
@@ -16,8 +16,8 @@ from stoker.nnue.model.network import Network
 from stoker.nnue.train.clipping import find_clipped_weights, find_unsafe_clip, weight_limits
 from stoker.nnue.train.config import NnueConfig, NnueLoss
 from stoker.nnue.train.load import load_network, make_network, save_network
-from stoker.nnue.train.shadow_weights import ShadowWeights, look_ahead
-from stoker.nnue.train.stages import Schedule, StagedLoader
+from stoker.nnue.train.shadow_weights import AveragedBuffers, ShadowWeights, look_ahead
+from stoker.nnue.train.stages import Schedule, StagedLoader, refuse_changes_to_past_steps
 from stoker.nnue.train.summary import (
     fit_material,
     format_evaluations,
@@ -46,6 +46,7 @@ def train(run: Run, config: NnueConfig) -> None:
     network = _starting_network(run, config)
     schedule = Schedule(run, config)
     with closing(schedule.loader) as loader:
+        refuse_changes_to_past_steps(run, config, schedule)
         if (first := config.train.average_from or 0) > schedule.total_steps:
             raise ConfigError(
                 f"train.average_from is {first:,}, but the run has {schedule.total_steps:,} steps. "
@@ -90,7 +91,8 @@ def _training_loop(
     optimizer = _make_optimizer(network, config)
     slow = ShadowWeights(network) if config.optim.name == "ranger" else None
     average = ShadowWeights(network) if (average_from := config.train.average_from or 0) else None
-    shadows = {"slow_weights": slow, "average": average}
+    buffers = AveragedBuffers(network) if average else None
+    shadows = {"slow_weights": slow, "average": average, "average_of_buffers": buffers}
     run.track(model=network, optimizer=optimizer, **{n: s for n, s in shadows.items() if s})
     total_steps, last_start = schedule.total_steps, schedule.starts[-1]
     validate_every = steps_between_validations(config, total_steps, len(validation or ()))
@@ -109,7 +111,9 @@ def _training_loop(
             round_output_weights(network, config.constants)
         network.clip_weights(limits)
         if average and step.number >= average_from:
-            average.move_towards_network(1 / (step.number - average_from + 1))
+            average.move_towards_network(share := 1 / (step.number - average_from + 1))
+            if buffers:
+                buffers.move_towards_network(share, run)
         if validation and step.number % validate_every == 0:
             run.log(val_loss=mean_loss(run, network.eval(), validation, config.loss))
             network.train()
@@ -117,6 +121,8 @@ def _training_loop(
             _export_on_the_way(run, config, network, step.number)
     if average:
         average.copy_to_network()
+    if buffers:
+        buffers.copy_to_network()
 
 
 def _make_optimizer(network: Network, config: NnueConfig) -> torch.optim.Optimizer:
@@ -161,7 +167,7 @@ def _draw_sample(run: Run, loader: BatchLoader | StagedLoader) -> SparseBatch:
     batches: list[SparseBatch] = []
     while sum(map(len, batches)) < _SUMMARY_POSITIONS and len(batches) < MAX_SUMMARY_BATCHES:
         _, own = loader.next_batch("cpu")
-        batches.append(SparseBatch(*run.gather((own.stm, own.nstm, own.target))))
+        batches.append(batch_from(*run.gather(tuple(tensors_of(own)))))
     return join(batches)
 
 
@@ -186,14 +192,10 @@ def _summarise_and_export(
     run: Run, config: NnueConfig, network: Network, losses: dict[str, tuple[float, float]]
 ) -> None:
     positions, seconds = (float(run.metrics.get(name) or 0) for name in ("samples", "seconds"))
-    print(
-        format_totals(network.architecture, positions, seconds),
-        format_losses(losses),
-        format_evaluations(network, config.loss.scale),
-        sep="\n\n",
-        end="\n\n",
-        flush=True,
-    )
+    parts = [format_totals(network.architecture, positions, seconds), format_losses(losses)]
+    with suppress(DataError):  # a custom head may read scores, which these positions lack
+        parts.append(format_evaluations(network, config.loss.scale))
+    print(*parts, sep="\n\n", end="\n\n", flush=True)
     folder = shown_path(run.dir)
     if config.model.custom_head:
         print(

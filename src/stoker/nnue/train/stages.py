@@ -3,7 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import Any
+from pathlib import PurePath
+from typing import Any, cast
 
 import torch
 
@@ -11,11 +12,14 @@ from stoker.errors import CheckpointError
 from stoker.messages import check_version
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.loader import BatchLoader
-from stoker.nnue.train.config import NnueConfig
+from stoker.nnue.train.config import NnueConfig, Stage
+from stoker.run.folder import RunFolder
 from stoker.run.optimizer import learning_rate
+from stoker.run.recipe_record import RunRecord
 from stoker.run.run import Run
 
 VERSION = 1  # of a StagedLoader's state
+_FIXED_ONCE_BEGUN = ("data", "weights", "wdl", "final_wdl")  # as they are in a run with no stages
 
 
 class Schedule:
@@ -69,6 +73,35 @@ def _count_steps(stage: NnueConfig, loader: BatchLoader) -> int:
     return train.steps or loader.count_batches() * (train.epochs or 1)
 
 
+def refuse_changes_to_past_steps(run: Run, config: NnueConfig, schedule: Schedule) -> None:
+    """A resume may change the stages to come, and the current one's length and learning rate."""
+    record = RunRecord(RunFolder(run.dir))
+    if not (run.step and record.exists):
+        return
+    stored = cast(list[dict[str, Any]] | None, record.settings.get("train.stages"))
+    remedy = "Change it back, set another run.dir, or pass --restart to move the run aside."
+    if stored and not config.train.stages:
+        raise CheckpointError(f"{run.dir} has train.stages, and the config has none. {remedy}")
+    current = schedule.stage_at(run.step - 1)
+    begun = zip(stored or [{}], (config.train.stages or ())[: current + 1], strict=False)
+    for number, (was, stage) in enumerate(begun):
+        before, now = _comparable(was), _comparable(stage.model_dump(mode="json"))
+        for key in Stage.model_fields if number < current else _FIXED_ONCE_BEGUN:
+            if before.get(key) != now.get(key):
+                raise CheckpointError(
+                    f"{run.dir} is at step {run.step:,}, too late to change train.stages.{number}."
+                    f"{key} from {before.get(key, 'not set')} to {now.get(key, 'not set')}. Only "
+                    "later stages may change, and the current one's length and learning rate. "
+                    f"{remedy}"
+                )
+
+
+def _comparable(stage: Mapping[str, Any]) -> dict[str, Any]:
+    """Data is compared by name, since it may have moved with the run."""
+    given = {key: value for key, value in dict(stage).items() if value is not None}
+    return given | ({"data": [PurePath(p).name for p in given["data"]]} if "data" in given else {})
+
+
 class StagedLoader:
     """The stages' batches in turn, as one endless epoch. One stage's files are open at a time."""
 
@@ -100,12 +133,16 @@ class StagedLoader:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "stage" not in state:  # of a run that had no stages, and is now the first
+            self._current.load_state_dict(state)
+            self._batches = self._current.state_dict()["batches"]
+            return
         check_version("The stages' state", state.get("version"), VERSION, CheckpointError)
         begun = slice(state["stage"] + 1)
         if (before := list(state["starts"][begun])) != (now := self._schedule.starts[begun]):
             raise CheckpointError(
                 f"The stages began at the steps {before}, and would now begin at {now}. Use the "
-                "same data and lengths, or start a new run."
+                "same data and lengths for those that have ended, or start a new run."
             )
         self._enter(state["stage"])
         self._current.load_state_dict(state["loader"])
