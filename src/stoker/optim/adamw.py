@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from stoker import native
+from stoker.dtensors import is_dtensor, local
 from stoker.errors import ConfigError
-from stoker.optim import convert, gpu, moments
+from stoker.optim import convert, gpu, moments, shards
 from stoker.optim.moments import Moments, State
 from stoker.optim.options import ParamGroup, check_options, check_tensors
 from stoker.optim.step import Coefficients, Update, cpu_step, reference_step, split_update
@@ -22,7 +23,7 @@ class AdamW8bit(Optimizer):
 
     Tensors of fewer than 4,096 elements keep float32 state, as do groups with `state_bits=32`.
     `foreach` and `fused` are accepted and change nothing, since the step is always fused.
-    `amsgrad`, `capturable` and `differentiable` are refused.
+    `amsgrad`, `capturable` and `differentiable` are refused. Parameters may be DTensors.
     """
 
     def __init__(
@@ -86,13 +87,13 @@ class AdamW8bit(Optimizer):
                 "step's learning rate, bias correction and dither. Call it outside the graph."
             )
         pending = [each for group in self.param_groups for each in self._updates(group)]
-        _dispatch([update for _, update in pending])
-        for state, _ in pending:
-            state["step"] += 1
+        _dispatch([part for update in pending for part in _local_parts(update)])
+        for update in pending:
+            self.state[update.weights]["step"] += 1
         # Autograd did not see the kernels write, and must still notice a graph that is now stale.
-        torch.autograd.graph.increment_version([update.weights for _, update in pending])
+        torch.autograd.graph.increment_version([update.weights for update in pending])
 
-    def _updates(self, group: ParamGroup) -> Iterator[tuple[State, Update]]:
+    def _updates(self, group: ParamGroup) -> Iterator[Update]:
         coefficients_at = cache(partial(Coefficients.of, group))
         # A parameter that is listed twice must not be given to two threads.
         for parameter in {id(each): each for each in group["params"]}.values():
@@ -100,7 +101,19 @@ class AdamW8bit(Optimizer):
                 check_tensors(group, parameter, gradient)
                 state = self.state[parameter]
                 stored = _moments_for(group, parameter, state)
-                yield state, Update(parameter, gradient, stored, coefficients_at(state["step"] + 1))
+                yield Update(parameter, gradient, stored, coefficients_at(state["step"] + 1))
+
+    def state_dict(self) -> StateDict:
+        """For a DTensor, the state is DTensors whose shapes don't depend on the number of ranks."""
+
+        def convert_scales(_: Optimizer, saved: StateDict) -> None:
+            for saved_group, group in zip(saved["param_groups"], self.param_groups, strict=True):
+                for key, parameter in zip(saved_group["params"], group["params"], strict=True):
+                    if key in saved["state"]:
+                        saved["state"][key] = shards.with_row_scales(saved["state"][key], parameter)
+
+        with self.register_state_dict_post_hook(convert_scales, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load the state of this class, of `torch.optim.AdamW` or of bitsandbytes' AdamW.
@@ -131,14 +144,35 @@ class AdamW8bit(Optimizer):
 
 def _moments_for(group: ParamGroup, parameter: Tensor, state: State) -> Moments:
     """The state's tensors, as the kernels need them. Users can edit state; C can't check it."""
-    layout, device = moments.layout_of(parameter, group["state_bits"]), parameter.device
+    layout = shards.layout_of(parameter, group["state_bits"])
     if not state:
-        state.update(step=0, **moments.zeros(layout, device))
-    elif not moments.fits(state, layout, device):
+        state.update(step=0, **shards.zeros(layout, parameter))
+    elif not shards.fits(state, layout, parameter):
         converted = convert.convert_state(state, group, parameter)
         state.clear()
         state.update(converted)
     return [state[key] for key in layout]
+
+
+def _local_parts(update: Update) -> Iterator[Update]:
+    """The update of this rank's shard. The rest of a block that it begins in is a separate part."""
+    parameter, gradient = update.weights, update.gradient
+    if not is_dtensor(parameter):
+        yield update
+        return
+    if is_dtensor(gradient) and gradient.placements != parameter.placements:
+        gradient = gradient.redistribute(placements=parameter.placements)
+    weights, gradient, start = local(parameter), local(gradient), shards.start_of(parameter)
+    stored = list(map(local, update.moments))
+    if moments.is_8bit(stored) and start % moments.BLOCK:
+        weights, gradient = weights.view(-1), gradient.reshape(-1)
+        for part in moments.chunks(len(weights), start, longest=len(weights)):
+            own = moments.chunk_of(stored, part, start)
+            yield Update(
+                weights[part], gradient[part], own, update.coefficients, start + part.start
+            )
+    elif weights.numel():
+        yield Update(weights, gradient, stored, update.coefficients, start)
 
 
 def _dispatch(updates: Sequence[Update]) -> None:

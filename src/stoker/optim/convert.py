@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
+from stoker.dtensors import is_dtensor, local
 from stoker.errors import CheckpointError, ConfigError
-from stoker.optim import moments
-from stoker.optim.moments import FORMAT_VERSION, State, StateLayout
+from stoker.optim import moments, shards
+from stoker.optim.moments import FORMAT_VERSION, Moments, State, StateLayout
 from stoker.optim.options import ParamGroup, check_options, describe
 from stoker.optim.step import flat_chunk
 
@@ -28,6 +29,7 @@ _IGNORED_OPTIONS = (
 _ADVICE = "Build the optimizer as it was when the state was saved, or start with a fresh one."
 
 MomentReader = Callable[[slice], tuple[Tensor, Tensor]]  # m and v of a chunk, in float32
+CodeReader = Callable[[slice], tuple[Moments, Moments]]  # its codes, and each element's scales
 
 _BITSANDBYTES_WRAPPER = "__bnb_optimizer_quant_state__"  # holds all but the step, from 0.49.2
 _BITSANDBYTES_BLOCKS = (256, 2048)  # from 0.44.0, and before. The size is not stored.
@@ -55,7 +57,7 @@ def convert_state(state: object, group: ParamGroup, parameter: Tensor) -> State:
     try:
         if not isinstance(state, Mapping):
             raise CheckpointError(f"expected a dict, but found {type(state).__name__}")
-        layout = moments.layout_of(parameter, group["state_bits"])
+        layout = shards.layout_of(parameter, group["state_bits"])
         return {**_copy_moments(state, parameter, layout), "step": _step_of(state)}
     except CheckpointError as error:
         where = f"The optimizer state does not fit {describe(group, parameter)}"
@@ -114,23 +116,62 @@ def _settings(saved: ParamGroup, ours: ParamGroup) -> ParamGroup:
 def _copy_moments(
     state: Mapping[str, Any], parameter: Tensor, layout: StateLayout
 ) -> dict[str, Tensor]:
-    read = _reader_for(state, parameter)
-    copy = moments.zeros(layout, parameter.device)
-    # Codes are copied as they are: decoding and encoding again need not give the same bits.
-    same_form = layout.keys() <= state.keys()
-    for chunk in moments.chunks(parameter.numel()):
+    """Codes are copied as they are: decoding and encoding again need not give the same bits."""
+    copy, device = shards.zeros(layout, parameter), parameter.device
+    own, start = list(map(local, copy.values())), shards.start_of(parameter)
+    read_codes = _sharded_codes(state, parameter)
+    read = _decoding(read_codes) if read_codes else _reader_for(state, parameter)
+    same_codes = moments.is_8bit(own) and layout.keys() <= state.keys() and not read_codes
+    for chunk in moments.chunks(own[0].numel(), start):
         m, v = read(chunk)
         if not (m.is_meta or (m.isfinite() & v.isfinite() & (v >= 0)).all()):
             raise CheckpointError(
                 "expected finite moments, but found NaN, inf or a negative square"
             )
-        if not same_form:
-            part = moments.chunk_of(list(copy.values()), chunk)
-            moments.write(part, m.to(parameter.device), v.to(parameter.device))
-    if same_form:
+        part = moments.chunk_of(own, chunk, start)
+        if read_codes and moments.is_8bit(own):
+            codes, scales = ([each.to(device) for each in pair] for pair in read_codes(chunk))
+            moments.write_codes(part, codes, scales)
+        elif not same_codes:
+            moments.write(part, m.to(device), v.to(device))
+    if same_codes:
         for key, tensor in copy.items():
             tensor.copy_(state[key].detach())
     return copy
+
+
+def _sharded_codes(state: Mapping[str, Any], parameter: Tensor) -> CodeReader | None:
+    """For the 8-bit state of a parameter that is sharded now, or was when the state was saved."""
+    keys, code_keys = set(state) - {"step"}, moments.KEYS_8BIT[:2]
+    by_row = keys == {*code_keys, *shards.ROW_SCALES.values()}
+    is_sharded = is_dtensor(parameter) or is_dtensor(state.get("m_codes"))
+    if not (by_row or (is_sharded and keys == set(moments.KEYS_8BIT))):
+        return None
+    layout = moments.layout_8bit(parameter.shape)
+    codes = [_elements(state, key, parameter, layout[key][0]) for key in code_keys]
+    shape, first_block = layout["m_scales"][1], 0
+    if by_row:
+        shape = shards.row_scales_shape(parameter)
+    elif getattr(state["m_scales"], "shape", None) == (len(own := shards.blocks_of(parameter)),):
+        shape, first_block = (len(own),), own.start  # as in `optimizer.state`
+    scale_keys = shards.ROW_SCALES.values() if by_row else shards.ROW_SCALES.keys()
+    tables = [_tensor(state, key, shape, torch.float32) for key in scale_keys]
+
+    def read(chunk: slice) -> tuple[Moments, Moments]:
+        indices = shards.indices_of(parameter, chunk, tables[0].device)
+        scales = [
+            shards.scales_at(indices, table, parameter)
+            if by_row
+            else table[indices // moments.BLOCK - first_block]
+            for table in tables
+        ]
+        return [flat_chunk(each, chunk).to(indices.device) for each in codes], scales
+
+    return read
+
+
+def _decoding(read_codes: CodeReader) -> MomentReader:
+    return lambda chunk: moments.read_codes(*read_codes(chunk))
 
 
 def _step_of(state: Mapping[str, Any]) -> int:
@@ -158,7 +199,7 @@ def _reader_for(state: Mapping[str, Any], parameter: Tensor) -> MomentReader:
         ]
         return lambda chunk: moments.read(moments.chunk_of(stored, chunk))
     if keys == set(moments.KEYS_FLOAT32):
-        return _floats(*(_tensor(state, key, parameter.shape) for key in moments.KEYS_FLOAT32))
+        return _floats(*(_elements(state, key, parameter) for key in moments.KEYS_FLOAT32))
     if keys >= {"state1", "state2"}:
         return _bitsandbytes(state, parameter)
     raise CheckpointError(
@@ -177,7 +218,7 @@ def _bitsandbytes(state: Mapping[str, Any], parameter: Tensor) -> MomentReader:
             "expected blockwise state, but found bitsandbytes' per-tensor form (block_wise=False)"
         )
     if "qmap1" not in state:
-        return _floats(*(_tensor(state, key, parameter.shape) for key in ("state1", "state2")))
+        return _floats(*(_elements(state, key, parameter) for key in ("state1", "state2")))
     m, v = (_bitsandbytes_moment(state, number, parameter) for number in (1, 2))
     return lambda chunk: (m(chunk), v(chunk))
 
@@ -186,7 +227,7 @@ def _bitsandbytes_moment(
     state: Mapping[str, Any], number: int, parameter: Tensor
 ) -> Callable[[slice], Tensor]:
     """Element i is qmap[codes[i]] * absmax[i // block]."""
-    codes = _tensor(state, f"state{number}", parameter.shape, torch.uint8)
+    codes = _elements(state, f"state{number}", parameter, torch.uint8)
     qmap = _tensor(state, f"qmap{number}", (256,)).to(codes.device, torch.float32)
     blocks = {(-(-parameter.numel() // block),): block for block in _BITSANDBYTES_BLOCKS}
     found = tuple(getattr(state.get(f"absmax{number}"), "shape", ()))
@@ -194,10 +235,17 @@ def _bitsandbytes_moment(
     absmax = _tensor(state, f"absmax{number}", shape).to(codes.device, torch.float32)
 
     def read(chunk: slice) -> Tensor:
-        index = torch.arange(chunk.start, chunk.stop, device=codes.device)
+        index = shards.indices_of(parameter, chunk, codes.device)
         return qmap[flat_chunk(codes, chunk).int()] * absmax[index // blocks[shape]]
 
     return read
+
+
+def _elements(
+    state: Mapping[str, Any], key: str, parameter: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
+    """This rank's part of a tensor with the parameter's shape."""
+    return shards.shard_of(_tensor(state, key, parameter.shape, dtype), parameter)
 
 
 def _tensor(

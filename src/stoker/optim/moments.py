@@ -70,13 +70,18 @@ def fits(state: State, layout: StateLayout, device: torch.device) -> bool:
     return type(state.get("step")) is int
 
 
-def chunks(size: int) -> Iterator[slice]:
-    return (slice(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
+def chunks(size: int, start: int = 0, longest: int | None = None) -> Iterator[slice]:
+    """Of a shard that begins at `start`. If that is inside a block, its rest is the first chunk."""
+    head, longest = min(-start % BLOCK, size), longest or CHUNK
+    if head:
+        yield slice(0, head)
+    yield from (slice(first, min(first + longest, size)) for first in range(head, size, longest))
 
 
-def chunk_of(moments: Moments, chunk: slice) -> Moments:
-    """Flat views of the moments of a chunk, which must start at a block boundary."""
-    blocks = slice(chunk.start // BLOCK, block_count(chunk.stop))
+def chunk_of(moments: Moments, chunk: slice, start: int = 0) -> Moments:
+    """Flat views of the moments of one of `chunks`."""
+    offset = start % BLOCK
+    blocks = slice((offset + chunk.start) // BLOCK, block_count(offset + chunk.stop))
     return [each.view(-1)[chunk] for each in moments[:2]] + [each[blocks] for each in moments[2:]]
 
 
@@ -102,6 +107,26 @@ def write(moments: Moments, m: Tensor, v: Tensor, dither: Tensor | float = 0.5) 
     m_codes.copy_(_encode(magnitude, m_scales, MAX_M_CODE, dither).copysign_(m))
     # An r that was rounded to zero beside an m that was not would make a huge step.
     r_codes.copy_(_encode(r, r_scales, MAX_R_CODE, dither).clamp_(min=r.sign()))
+
+
+def read_codes(codes: Moments, scales: Moments) -> tuple[Tensor, Tensor]:
+    """As `read`, from the codes of m and r, and a scale for each element."""
+    m, r = (
+        each.float().mul_(each.float().abs()).mul_(scale * (1 / max_code**2))
+        for each, scale, max_code in zip(codes, scales, (MAX_M_CODE, MAX_R_CODE), strict=True)
+    )
+    return m, r.square_()
+
+
+def write_codes(moments: Moments, codes: Moments, scales: Moments) -> None:
+    """Store what `read_codes` reads. A code changes only if its block has a larger scale too."""
+    for old, old_scales, new, new_scales in zip(
+        codes, scales, moments[:2], moments[2:], strict=True
+    ):
+        new_scales.copy_(_blocks(old_scales).amax(dim=1))
+        ratios = (_blocks(old_scales) / new_scales[:, None]).nan_to_num_(1).view(-1)[: len(old)]
+        new.copy_(ratios.sqrt_().mul_(old).round_())
+    moments[1].clamp_(min=codes[1].sign().to(moments[1].device))  # as in `write`
 
 
 def _decode(codes: Tensor, scales: Tensor, max_code: int) -> Tensor:

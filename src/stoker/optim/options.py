@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker.dtensors import is_dtensor
 from stoker.errors import ConfigError
 from stoker.optim.step import TYPE_NUMBERS
 
@@ -50,10 +51,10 @@ def check_tensors(group: ParamGroup, parameter: Tensor, gradient: Tensor) -> Non
             f"has shape {list(gradient.shape)} on {gradient.device}. "
             "Call zero_grad() after resizing or moving a parameter."
         )
-    if hasattr(parameter, "placements"):
+    if is_dtensor(parameter) != is_dtensor(gradient):
         raise ConfigError(
-            f"AdamW8bit does not support DTensor, and {describe(group, parameter)} is one. "
-            f"Keep it whole, as DistributedDataParallel does, {_ALTERNATIVE}."
+            f"AdamW8bit found that only one of {describe(group, parameter)} and its gradient is a "
+            "DTensor. Build the optimizer after sharding the model."
         )
 
 
