@@ -1,7 +1,7 @@
 """DTensors: recognising one, and finding the part of it that this rank holds. No collectives."""
 
 import sys
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
@@ -14,6 +14,12 @@ Region = tuple[slice, ...]  # of a whole tensor: a start and a stop for each dim
 def is_dtensor(value: object) -> "TypeGuard[DTensor]":
     module = sys.modules.get("torch.distributed.tensor")  # slow to import; absent if unused
     return module is not None and isinstance(value, module.DTensor)
+
+
+def fsdp_modules(model: torch.nn.Module) -> list[Any]:
+    """The parts of `model` that `fully_shard` was applied to, outermost first."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import; absent if unused
+    return [each for each in model.modules() if isinstance(each, fsdp.FSDPModule)] if fsdp else []
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import nn
 
+from stoker.dtensors import distributed_like, is_dtensor, local_region
 from stoker.errors import WeightsError
 from stoker.messages import warn
 from stoker.terminal import printable
@@ -99,6 +100,7 @@ def load_weights(
     `rename` turns the module's names into stored ones, as in `VarBuilder.rename`. `ignore` holds
     names, prefixes or glob patterns of tensors to leave out, in the module or the checkpoint.
     `dtype` and `device` default to a builder's, and then to those of the module's own tensors.
+    Of a DTensor, as after `fully_shard`, each rank reads only its own shard.
     """
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     builder = _builder_for(source).to(device, dtype)
@@ -255,25 +257,36 @@ class _Loader:
         for name in names[1:]:
             one, other = self._found[names[0]], self._found[name]
             if one != other and _declares_untied(other.source) and not _equal(one, other):
+                if is_dtensor(target.tensor):
+                    return  # FSDP would tie them again, so they are reported as ambiguous
                 self._targets.append(target.untie(self._module, name))
                 self._record(f"untied from {names[0]}, as the checkpoint's config.json says", name)
 
     def _plan(self, target: ModuleTensor) -> Callable[[], torch.Tensor]:
         """Record any problem with the target, and return a function that gives its new value."""
-        empty = target.tensor.is_meta
-        device = self._builder.device or (CPU if empty else target.tensor.device)
+        tensor = target.tensor
+        device = self._builder.device or _default_device(tensor)
         cast = Request(device, float_dtype=self._builder.dtype if target.names else None)
-        request = Request(device, cast.dtype_for(target.tensor.dtype))
+        request = Request(device, cast.dtype_for(tensor.dtype))
+        if is_dtensor(tensor) and (problem := _shard_problem(tensor, request)):
+            self._problems.append(f"{target.path}: {problem}")
         if found := {name: self._found[name] for name in target.names if name in self._found}:
-            return self._plan_reading(target, found, request)
-        value = self._fallback_value(target)
-        if nn.parameter.is_lazy(value):
+            read = self._plan_reading(target, found, request)
+        elif nn.parameter.is_lazy(value := self._fallback_value(target)):
             return lambda: value
-        return lambda: value.to(request.device, request.dtype)
+        elif is_dtensor(value) or not is_dtensor(tensor):
+            return lambda: value.to(request.device, request.dtype)
+        else:
+            read = partial(Request.copy_of, tensor=value, name=target.path)
+        return (
+            partial(_read_shard, read, request, tensor)
+            if is_dtensor(tensor)
+            else partial(read, request)
+        )
 
     def _plan_reading(
         self, target: ModuleTensor, found: dict[str, _StoredTensor], request: Request
-    ) -> Callable[[], torch.Tensor]:
+    ) -> Callable[[Request], torch.Tensor]:
         name, first = next(iter(found.items()))
         scaled = self._dequantising(name, first, request.dtype)
         for stored in dict.fromkeys(found.values()):
@@ -289,7 +302,7 @@ class _Loader:
             self._report.loaded[tied] = found.get(tied, first).name
             if tied != name:
                 self._record(f"tied to {name}", tied)
-        return partial(scaled.read if scaled else partial(first.source.read, first.name), request)
+        return scaled.read if scaled else partial(first.source.read, first.name)
 
     @cached_property
     def _taken(self) -> set[str]:
@@ -419,6 +432,37 @@ class _Loader:
             if not (share.given or share.unused):  # the builder's prefix may leave it no names
                 share.unused = [name for name in share.source.names if not self._ignores(name)]
         check_shares(list(shares.values()), {each.path: _size(each) for each in self._filled})
+
+
+def _default_device(tensor: torch.Tensor) -> torch.device:
+    if not tensor.is_meta:
+        return tensor.device
+    return torch.device(tensor.device_mesh.device_type) if is_dtensor(tensor) else CPU
+
+
+def _shard_problem(tensor: torch.Tensor, request: Request) -> str | None:
+    if local_region(tensor) is None:
+        return "a DTensor, but only the placements Shard and Replicate can be loaded"
+    is_moved = (request.device.type, request.dtype) != (tensor.device.type, tensor.dtype)
+    if is_moved and not tensor.is_meta:
+        return (
+            f"sharded as {tensor.dtype} on {tensor.device}, which can't change now. Leave out "
+            "dtype and device, or build the model under empty_weights()."
+        )
+    return None
+
+
+def _read_shard(
+    read: Callable[[Request], torch.Tensor], request: Request, like: torch.Tensor
+) -> torch.Tensor:
+    """A file is read along one dimension, and any other that is sharded is cut afterwards."""
+    region = local_region(like) or ()
+    parts = [(dim, each.start, each.stop - each.start) for dim, each in enumerate(region)]
+    cuts = [part for part, size in zip(parts, like.shape, strict=True) if part[2] < size]
+    shard = read(request._replace(part=cuts[0] if cuts else None))
+    for cut in cuts[1:]:
+        shard = shard.narrow(*cut).clone(memory_format=torch.contiguous_format)
+    return distributed_like(shard, like)
 
 
 def _unplaced_adapters(unused: Mapping[WeightFile, list[str]]) -> Iterator[str]:

@@ -19,6 +19,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stoker.dtensors import fsdp_modules, is_dtensor, local
 from stoker.errors import WeightsError
 from stoker.messages import shorten
 from stoker.weights.names import WRAPPER_PARTS, join
@@ -81,7 +82,8 @@ class ModuleTensor:
             self._replace(value)
         elif (old.dtype, old.device) == (value.dtype, value.device) and 0 not in old.stride():
             with torch.no_grad():
-                old.copy_(value)
+                local(old).copy_(local(value))
+                torch.autograd.graph.increment_version(old)  # a DTensor has its own
         else:
             old.grad, old.data = None, value
 
@@ -98,6 +100,7 @@ class ModuleTensor:
 
 def module_tensors(module: nn.Module) -> tuple[list[ModuleTensor], list[str]]:
     """Each distinct tensor, and the names of any state that is neither a parameter nor a buffer."""
+    state = module.state_dict(keep_vars=True)  # first, as it makes FSDP put its shards back
     targets: dict[int, ModuleTensor] = {}
     for prefix, owner in module.named_modules():
         for attribute, tensor in (owner._parameters | owner._buffers).items():
@@ -105,7 +108,7 @@ def module_tensors(module: nn.Module) -> tuple[list[ModuleTensor], list[str]]:
                 new = ModuleTensor(tensor, join(prefix, attribute))
                 targets.setdefault(id(tensor), new).owners.append((owner, attribute))
     extra_state = []
-    for name, value in module.state_dict(keep_vars=True).items():
+    for name, value in state.items():
         if id(value) in targets:
             targets[id(value)].names.append(name)
         else:
@@ -122,9 +125,18 @@ def initial_values(module: nn.Module, layer: nn.Module) -> dict[str, torch.Tenso
         id(tensor): _placeholder(tensor, "cpu" if id(tensor) in own else "meta")
         for tensor in (*layer.parameters(), *layer.buffers())
     }
-    initialise(copied := copy.deepcopy(layer, placeholders))
+    initialise(copied := _copy_of(layer, placeholders))
     made = (*copied.named_parameters(recurse=False), *copied.named_buffers(recurse=False))
     return {name: t.detach() for name, t in made if not (t.is_meta or t.isnan().any())}
+
+
+def _copy_of(layer: nn.Module, copies: dict[int, Any]) -> nn.Module:
+    """FSDP refuses `deepcopy`, so its modules' copies share all but their tensors and layers."""
+    for sharded in reversed(fsdp_modules(layer)):
+        copies[id(sharded)] = copied = object.__new__(type(sharded))
+        own = {key: vars(sharded)[key] for key in ("_parameters", "_buffers", "_modules")}
+        vars(copied).update(vars(sharded) | copy.deepcopy(own, copies))
+    return copy.deepcopy(layer, copies)
 
 
 def _initializer(module: nn.Module, layer: nn.Module) -> Callable[[nn.Module], object] | None:
@@ -137,7 +149,9 @@ def _initializer(module: nn.Module, layer: nn.Module) -> Callable[[nn.Module], o
 
 def _placeholder(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """NaN shows which tensors the initializer skips. Flags that say "initialised" are dropped."""
-    data = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=device)
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    like = whole if is_dtensor(tensor) else tensor
+    data = torch.full_like(like, torch.nan if tensor.is_floating_point() else 0, device=device)
     return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
 
@@ -208,6 +222,8 @@ def empty_weights() -> Iterator[None]:
 
 def _parameter_like(parameter: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
     """A parameter of the same class and attributes, with other data."""
+    if is_dtensor(data):
+        return nn.Parameter(data, parameter.requires_grad)
     copied = torch.Tensor._make_subclass(type(parameter), data, parameter.requires_grad)
     vars(copied).update(vars(parameter))
     return copied

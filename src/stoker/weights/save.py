@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
+from stoker.dtensors import is_dtensor, local
 from stoker.errors import ConfigError, SetupError, WeightsError
 from stoker.weights.files.file_names import INDEX_SUFFIX, OTHER_SUFFIXES
 from stoker.weights.files.header import (
@@ -25,6 +26,7 @@ from stoker.weights.files.header import (
 )
 from stoker.weights.files.locate import read_weight_map
 from stoker.weights.module_state import plain_state, separate
+from stoker.weights.save_sharded import save_together, write_gathered
 from stoker.writing import atomic_path, refuse_url, write_atomically
 
 _STORABLE = {getattr(torch, name) for name, _ in DTYPES.values()}
@@ -40,7 +42,8 @@ def save_weights(
     """Save to a .safetensors file, or as model.safetensors in a folder. Return the path to open.
 
     Past `max_shard_bytes` the result is shards and an index, as transformers lays them out.
-    `VarBuilder.open(path).metadata` gives the metadata back.
+    `VarBuilder.open(path).metadata` gives the metadata back. If the weights are DTensors, as after
+    `fully_shard`, every rank must call it. Rank 0 then writes, gathering one tensor at a time.
     """
     refuse_url(path)
     target = _target(Path(path).expanduser())
@@ -49,7 +52,21 @@ def save_weights(
     strings = {"format": "pt"} | string_map(dict(metadata or {}), f"{target}: the metadata")
     if TIES in strings:
         raise ConfigError(f"{target}: the metadata key {TIES!r} is reserved. Choose another.")
-    tensors, ties = _without_ties(_tensors_of(weights, target))
+    tensors = _tensors_of(weights, target)
+    if any(map(is_dtensor, tensors.values())):
+        return save_together(
+            tensors, target, lambda: _save(tensors, target, strings, max_shard_bytes)
+        )
+    return _save(tensors, target, strings, max_shard_bytes)
+
+
+def _save(
+    named: Mapping[str, torch.Tensor],
+    target: Path,
+    strings: dict[str, str],
+    max_shard_bytes: int | None,
+) -> Path:
+    tensors, ties = _without_ties(named)
     shards = _split(tensors, max_shard_bytes)
     index = target.with_name(target.name + INDEX_SUFFIX)
     with _folder_lock(target.parent):
@@ -115,7 +132,7 @@ def _without_ties(
     kept, ties = {}, {}
     for name, tensor in tensors.items():
         view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-        identity = (tensor.device, tensor.data_ptr(), view) if tensor.numel() else name
+        identity = (tensor.device, local(tensor).data_ptr(), view) if tensor.numel() else name
         if first_names.setdefault(identity, name) == name:
             kept[name] = tensor
         else:
@@ -174,7 +191,10 @@ def _write(
         partial.touch()
         default_mode = partial.stat().st_mode
         try:
-            save_file(separate(tensors), partial, metadata)
+            if any(map(is_dtensor, tensors.values())):
+                write_gathered(tensors, partial, metadata)
+            else:
+                save_file(separate(tensors), partial, metadata)
         except SafetensorError as error:
             raise SetupError(f"Could not write {path}: {error}.") from error
         partial.chmod(default_mode)  # safetensors' files are private to their owner

@@ -17,17 +17,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from stoker.dtensors import is_dtensor, local
+from stoker.dtensors import fsdp_modules, is_dtensor, local
 from stoker.errors import ConfigError, SetupError, StokerError
 from stoker.run.distributed.group import Group, SyncPoint
 
 _Slot = tuple[nn.Module, str]  # a layer, and the name of one of its parameters
-
-
-def fsdp_modules(model: nn.Module) -> list[Any]:
-    """The parts of `model` that `fully_shard` was applied to, outermost first."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import; absent if unused
-    return [part for part in model.modules() if fsdp and isinstance(part, fsdp.FSDPModule)]
 
 
 def fsdp_roots(model: nn.Module) -> list[Any]:

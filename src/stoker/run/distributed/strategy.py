@@ -13,13 +13,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from stoker.dtensors import is_dtensor
+from stoker.dtensors import fsdp_modules, is_dtensor
 from stoker.errors import ConfigError, StokerError
 from stoker.run.distributed.average import average_gradients, no_rows
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.sharded_models import (
     ShardedModels,
-    fsdp_modules,
     fsdp_roots,
     require_no_pipeline,
 )

@@ -45,7 +45,7 @@ class Scaled:
         shape = self.source.info(self.name).shape
         dtype = request.dtype or request.float_dtype or torch.get_default_dtype()
         exact = torch.promote_types(dtype, torch.float32)
-        stored = self.source.read(self.name, Request(_CPU, shard=request.shard))
+        stored = self.source.read(self.name, Request(_CPU, shard=request.shard, part=request.part))
         scale, zero_point = self._scale(exact), self._zero_point(exact)
 
         places = [torch.arange(size, device=_CPU) for size in shape]

@@ -97,7 +97,8 @@ class SafetensorsFile(_Safetensors):
         info, offset = self.info(name), self._header.offsets[name]
         dtype: torch.dtype = getattr(torch, info.dtype)
         as_stored = request.device.type == "cpu" and request.dtype_for(dtype) == dtype
-        if not as_stored or request.shard or offset % dtype.itemsize or not info.nbytes:
+        is_whole = not (request.shard or request.part)
+        if not (as_stored and is_whole) or offset % dtype.itemsize or not info.nbytes:
             return None
         with self._lock:
             if name in self._mapped_names or not self._opened.is_kept_open:

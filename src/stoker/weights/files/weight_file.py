@@ -35,7 +35,8 @@ class Request(NamedTuple):
     device: torch.device
     dtype: torch.dtype | None = None  # for a tensor of any kind
     float_dtype: torch.dtype | None = None  # for a floating tensor, if `dtype` is None
-    shard: tuple[int, int, int] | None = None
+    shard: tuple[int, int, int] | None = None  # dim, rank and world size
+    part: tuple[int, int, int] | None = None  # in place of `shard`: dim, start and length
 
     def dtype_for(self, stored: torch.dtype) -> torch.dtype:
         castable = stored.is_floating_point and stored != torch.float4_e2m1fn_x2
@@ -44,7 +45,7 @@ class Request(NamedTuple):
     def narrowing(self, shape: tuple[int, ...], name: str) -> tuple[int, int, int] | None:
         """The shard as (dim, start, length). As in `tensor_split`, the first ranks take more."""
         if self.shard is None:
-            return None
+            return self.part
         dim, rank, world_size = self.shard
         if not (-len(shape) <= dim < len(shape) and 0 <= rank < world_size):
             raise WeightsError(
