@@ -1,4 +1,4 @@
-"""DTensors: recognising one, and finding the part of it that this rank holds. No collectives."""
+"""DTensors: recognising one, and finding the part of it that this rank holds."""
 
 import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -28,6 +28,16 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     with torch.no_grad():
         return tensor.to_local().detach()
+
+
+def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole of a DTensor, without its gradient. Unlike the rest here, a collective call."""
+    if not is_dtensor(tensor):
+        return tensor
+    with torch.no_grad():  # FSDP can keep its shards on the CPU, where NCCL can't read them
+        moved: Any = tensor.to(tensor.device_mesh.device_type)
+        whole: torch.Tensor = moved.full_tensor()
+    return whole.detach()
 
 
 def local_region(tensor: torch.Tensor) -> Region | None:

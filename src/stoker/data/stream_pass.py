@@ -19,9 +19,7 @@ from stoker.data.rng import RngSet, derive_seed, seed_random
 from stoker.data.sampler import unshard_nested_samplers
 from stoker.data.stored_changes import dump_changes, load_changes
 
-CHANGES = (
-    "changes"  # the key of the stored changes among the counters, whose keys start with a dot
-)
+CHANGES = "changes"  # the key of the stored changes among the counters, whose keys start with a dot
 _TRIAL_SAMPLES = 8
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from stoker.data import ShardedLoader
+from stoker.dtensors import local
 from stoker.run.checkpoint.tracked import TrackedObjects
 from stoker.run.distributed.strategy import Strategy
 from stoker.run.logs import TextLog
@@ -78,4 +79,4 @@ class LoopChecks:
 
 
 def _has_gradient(parameter: torch.Tensor) -> bool:
-    return parameter.grad is not None and bool(parameter.grad.any())
+    return parameter.grad is not None and bool(local(parameter.grad).any())

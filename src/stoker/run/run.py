@@ -19,6 +19,7 @@ from stoker.config.schema import RunSettings
 from stoker.data import ShardedLoader, shard
 from stoker.data.rng import seed_everything
 from stoker.data.sharded_loader import LoaderStack
+from stoker.dtensors import gathered, is_dtensor
 from stoker.errors import ConfigError, StokerError
 from stoker.messages import first_problem
 from stoker.run.batch_source import StatefulLoader, batch_source
@@ -244,7 +245,8 @@ class Run:
     def log(self, **metrics: object) -> None:
         """Add rank 0's numbers to the current step's row of metrics.jsonl."""
         self._require_open()
-        self._loop.log(metrics)
+        # Rank 0 can't read a DTensor, such as a sharded weight's norm, without the others.
+        self._loop.log({k: gathered(v) if is_dtensor(v) else v for k, v in metrics.items()})
 
     def print(self, *values: object, force: bool = False) -> None:
         """Write to standard error and log.txt on rank 0, or with `force` on every rank."""

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save
 
-from stoker.dtensors import is_dtensor
+from stoker.dtensors import gathered, is_dtensor
 from stoker.errors import WeightsError
 from stoker.weights.files.header import LENGTH_BYTES, METADATA
 from stoker.weights.module_state import separate
@@ -41,7 +41,7 @@ def save_together(tensors: Tensors, target: Path, work: Callable[[], Path]) -> P
         finally:
             _from_rank_zero(outcome)
     while isinstance(message := _from_rank_zero(None), str):
-        _whole(tensors[message])
+        gathered(tensors[message])
     if isinstance(message, WeightsError):
         raise message
     return Path(message)
@@ -69,15 +69,7 @@ def write_gathered(tensors: Tensors, path: Path, metadata: dict[str, str]) -> No
         for name in names:
             if is_dtensor(tensors[name]):
                 _from_rank_zero(name)
-            file.write(_bytes_of(_whole(tensors[name])))
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    if not is_dtensor(tensor):
-        return tensor
-    with torch.no_grad():  # FSDP may keep its shards on the CPU, where NCCL can't read them
-        whole: torch.Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
-    return whole
+            file.write(_bytes_of(gathered(tensors[name])))
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.dtensors import gathered
 from stoker.errors import ConfigError
 from stoker.run.distributed.group import Group, SyncPoint
 
 
 def gather(group: Group, value: object, is_filler: bool) -> Any:
-    shares = group.all_gather(SyncPoint.GATHER, [] if is_filler else [_detached(value, group)])
+    own = _detached(value, group)  # for a filler too, as gathering a DTensor takes every rank
+    shares = group.all_gather(SyncPoint.GATHER, [] if is_filler else [own])
     return _join([part for share in shares for part in share], value)
 
 
 def _detached(value: object, group: Group) -> object:
     if isinstance(value, torch.Tensor):
+        value = gathered(value)
         # A copy, as a view would be sent with all the storage behind it.
         return value.detach().to("cpu", copy=True) if group.world_size > 1 else value.detach()
     if isinstance(value, Mapping):

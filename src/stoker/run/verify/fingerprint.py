@@ -10,6 +10,7 @@ from pathlib import PurePath
 import numpy as np
 import torch
 
+from stoker.dtensors import gathered, local
 from stoker.run.verify.records import OPAQUE, Fingerprints
 
 _PLAIN = (type(None), Number, str, bytes, PurePath, np.generic, torch.dtype, torch.device)
@@ -22,7 +23,8 @@ def fingerprints(value: object, path: str) -> Fingerprints:
 
 
 def sample_weights(parameter: torch.Tensor) -> list[float]:
-    """A few evenly spaced values, for comparing up to rounding."""
+    """A few evenly spaced values, for comparing up to rounding. Of a DTensor, on all ranks."""
+    parameter = gathered(parameter)
     if not (_is_dense(parameter) and parameter.is_floating_point()):
         return []
     flat = parameter.detach().reshape(-1)
@@ -32,7 +34,7 @@ def sample_weights(parameter: torch.Tensor) -> list[float]:
 
 def _parts(value: object, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, torch.Tensor):
-        yield path, _of_tensor(value)
+        yield path, _of_tensor(local(value))
     elif isinstance(value, np.ndarray):
         if value.dtype.hasobject:
             yield from _parts(value.tolist(), path)
