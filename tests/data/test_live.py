@@ -6,11 +6,16 @@ import sqlite3
 import warnings
 from collections import deque
 from contextlib import closing
+from datetime import date
+from itertools import islice
+from pathlib import Path
+from uuid import UUID
 
 import pytest
+from torch.utils.data import DataLoader, IterableDataset
 
 import stoker
-from stoker.errors import StokerWarning
+from stoker.errors import CheckpointError, StokerWarning
 from tests.data.loaders import epoch, resumed
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
@@ -105,28 +110,91 @@ def test_no_sample_is_lost_in_a_resume_from_version_1():
     assert epoch(sharded) == list(range(11, 30))
 
 
-def test_a_loss_at_the_start_is_warned_of():
+KINDS = {
+    "number": int,
+    "path": lambda number: Path(f"/spool/{number}/data.bin"),
+    "date": lambda number: date.fromordinal(number + 1),
+    "id": lambda number: UUID(int=number),
+    "buffer": lambda number: memoryview(b"%d" % number),
+}
+
+
+def samples(kind, count):
+    return list(map(KINDS[kind], range(count)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loss_at_the_start_is_warned_of(kind):
     with pytest.warns(StokerWarning, match=LOST):
-        epoch(stoker.shard(stream_of(unseen(list(range(30))), seeds=True)))
+        list(stoker.shard(stream_of(unseen(samples(kind, 30)), seeds=True)))
 
 
-@pytest.mark.parametrize("size", [12, 60])
-def test_a_loss_in_a_resume_is_warned_of_even_if_nothing_is_left(size):
-    stream = stream_of(unseen(list(range(size))), has_state=True)
-    sharded = stoker.shard(stream)
-    epoch(sharded, 11)
-    with pytest.warns(StokerWarning, match=LOST):
-        epoch(resumed(stream, sharded))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("size", [12, 17, 60])
+def test_what_the_check_of_a_resume_reads_is_given(kind, size):
+    warnings.filterwarnings("ignore", ".*resume can't be checked")
+    expected = samples(kind, size)
+    sharded = stoker.shard(stream := stream_of(unseen(expected.copy()), has_state=True))
+    given = list(islice(sharded, 11))
+    assert given + list(resumed(stream, sharded)) == expected
 
 
-def test_only_the_first_resume_loses_samples():
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_replay_of_live_data_is_refused_or_warned_of(kind):
+    sharded = stoker.shard(stream := stream_of(unseen(samples(kind, 30))))
+    list(islice(sharded, 11))
+    with pytest.raises((CheckpointError, StokerWarning), match="is live"):
+        list(resumed(stream, sharded))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_live_stream_that_counts_its_samples_loses_none_in_a_resume(workers, tmp_path):
+    class Spool(IterableDataset):
+        given = 0
+
+        def __iter__(self):
+            for path in sorted(tmp_path.iterdir()):
+                path.unlink()
+                self.given += 1
+                yield path
+
+        def state_dict(self):
+            return {"given": self.given}
+
+        def load_state_dict(self, state):
+            self.given = state["given"]
+
+    def arrive(numbers):
+        for path in (paths := [tmp_path / f"{number:02}" for number in numbers]):
+            path.touch()
+        return paths
+
+    loader = DataLoader(Spool(), batch_size=None, num_workers=workers)
+    expected = arrive(range(11))
+    given = list(islice(sharded := stoker.shard(loader), 11))
+    state = sharded.state_dict()
+    assert list(sharded) == []
+    expected += arrive(range(11, 40))
+    (sharded := stoker.shard(loader)).load_state_dict(state)
+    with pytest.warns(StokerWarning, match="read ahead is lost" if workers else "to be live"):
+        given += sharded
+    assert given == (sorted(set(given)) if workers else expected)
+
+
+def test_paths_may_move_with_their_project():
+    before, after = ([Path(root, f"data/{n}") for n in range(9)] for root in ("/old", "/new"))
+    list(islice(sharded := stoker.shard(before), 4))
+    assert list(resumed(after, sharded)) == after[4:]
+
+
+def test_only_the_first_resume_is_checked():
     stream = stream_of(unseen(list(range(60))), has_state=True)
     sharded = stoker.shard(stream)
     epoch(sharded, 11)
     sharded = resumed(stream, sharded)
-    with pytest.warns(StokerWarning, match=LOST):
-        last = epoch(sharded, 5)[-1]
-    assert epoch(resumed(stream, sharded)) == list(range(last + 1, 60))
+    with pytest.warns(StokerWarning, match="taken to be live, so the 11 batches"):
+        assert epoch(sharded, 20) == list(range(11, 31))
+    assert epoch(resumed(stream, sharded)) == list(range(31, 60))
 
 
 @pytest.mark.parametrize(
@@ -136,8 +204,9 @@ def test_only_the_first_resume_loses_samples():
         lambda stream: setattr(stream, "client", object()),
     ],
 )
-def test_a_loss_at_the_end_of_an_epoch_is_warned_of(begin):
-    read = unseen(list(range(60)))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loss_at_the_end_of_an_epoch_is_warned_of(begin, kind):
+    read = unseen(samples(kind, 60))
 
     class Feed:
         def __init__(self):
@@ -148,7 +217,7 @@ def test_a_loss_at_the_end_of_an_epoch_is_warned_of(begin):
             return (read() for _ in range(5))
 
     with pytest.warns(StokerWarning, match=LOST):
-        epoch(stoker.shard(Feed()))
+        list(stoker.shard(Feed()))
 
 
 def test_a_generator_in_an_attribute_prevents_every_check():

@@ -9,7 +9,13 @@ import zlib
 from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from pathlib import PurePath
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -18,6 +24,7 @@ from torch.utils.data import Dataset, Sampler
 from stoker.data.introspection import SCALARS, attributes, fields, is_library
 
 _MAX_DEPTH = 6
+_VALUES = (PurePath, date, time, timedelta, Decimal, Fraction, UUID, Enum, torch.dtype)
 
 
 def checksum(obj: object, start: int = 0) -> int:
@@ -27,7 +34,19 @@ def checksum(obj: object, start: int = 0) -> int:
 
 def quick_checksum(obj: object, start: int = 0) -> int:
     """Samples far less than `checksum`, so that it can be taken of every batch."""
-    return _Encoder(16, 1 << 12, fields, max_text=1 << 10).crc(obj, start)
+    return _Encoder(16, 1 << 12, fields, max_text=1 << 10, reads_values=True).crc(obj, start)
+
+
+def trial_checksum(batch: object) -> int:
+    """To compare two reads in one process. It sees more than `checksum`, and is not stored."""
+    return _Encoder(256, 1 << 22, fields, reads_values=True).crc(batch, 0)
+
+
+def unread_class(batch: object) -> str | None:
+    """The name of a class in the batch of which no checksum sees the contents, such as BytesIO."""
+    unread: list[str] = []
+    _Encoder(16, 1, fields, max_text=1, reads_values=True, on_unread=unread.append).crc(batch, 0)
+    return min(unread, default=None)
 
 
 def state_checksum(obj: object, *, skip: Collection[object] = ()) -> int:
@@ -41,6 +60,8 @@ class _Encoder(NamedTuple):
     members: Callable[[object], dict[str, Any]]
     max_text: int | None = None  # taken evenly from a string or bytes
     skip: Collection[int] = ()
+    reads_values: bool = False  # paths, dates and the like
+    on_unread: Callable[[str], None] = lambda _: None
 
     def crc(self, obj: object, start: int) -> int:
         for chunk in self._encode(obj, _MAX_DEPTH):
@@ -63,17 +84,31 @@ class _Encoder(NamedTuple):
         elif isinstance(obj, np.ndarray | np.generic):
             values = np.asarray(obj)
             taken = values.flat[:: values.size // self.max_elements + 1]
-            yield b"?" if taken.dtype.hasobject else taken.tobytes()
+            if taken.dtype.kind == "O" and self.reads_values:
+                yield from self._encode(taken.tolist(), depth)
+            else:
+                yield b"?" if taken.dtype.hasobject else taken.tobytes()
         elif isinstance(obj, set | frozenset):  # their order differs between processes
-            yield b"{%d" % sum(checksum(item) for item in obj)
+            yield b"{%d" % sum(self._of_member(item) for item in obj)
         elif isinstance(obj, Mapping) and not isinstance(obj, Dataset):
             for key in sorted(obj, key=checksum)[:: len(obj) // 256 + 1]:
                 yield from self._encode(key, depth - 1)
                 yield from self._encode(obj[key], depth - 1)
+        elif self.reads_values and isinstance(obj, bytearray | array):
+            yield from self._encode(bytes(obj), depth)
+        elif self.reads_values and issubclass(cls, _VALUES) and is_library(cls):
+            # Of a path only the end is stored, so that a project may be moved.
+            is_stored_path = self.max_text and isinstance(obj, PurePath)
+            yield ascii(obj.parts[-2:] if is_stored_path else obj).encode()
         elif _is_opaque(obj):
+            self.on_unread(cls.__name__)
             yield cls.__name__.encode()
         else:
             yield from self._encode(self.members(obj), depth)
+
+    def _of_member(self, item: object) -> int:
+        is_value = self.reads_values and isinstance(item, _VALUES)
+        return self.crc(item, 0) if is_value else checksum(item)
 
     def _encode_items(self, items: Any, depth: int) -> Iterator[bytes]:
         if self.max_text and len(items) > self.max_elements:

@@ -6,17 +6,17 @@ Either is checked against a running checksum: a seek goes to a few batches befor
 
 import time
 from collections.abc import Iterable, Iterator
-from itertools import count, cycle, islice
+from itertools import chain, count, cycle, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe
 
 from stoker.data.assignment import AssignedBatch, LoaderState, ReadOptions, StepSplit
 from stoker.data.changes import ObjectGraph, is_stage, undoing, warn_if_changed
-from stoker.data.checksums import checksum
+from stoker.data.checksums import checksum, trial_checksum
 from stoker.data.introspection import Counters, UserCode, WorkingCopy, length_of
-from stoker.data.live import LOSS_NOTE, can_read_twice, holds_live_source
-from stoker.data.replay import StreamBatches, assign_stream, reaches, replay, with_checksums
+from stoker.data.live import LOSS_NOTE, can_read_twice, holds_live_source, why_not_comparable
+from stoker.data.replay import StreamBatches, assign_stream, replay, with_checksums
 from stoker.data.rng import derive_seed
 from stoker.data.sampler import unshard_nested_samplers, warn_if_sharded
 from stoker.data.stream_pass import StreamPass, WorkerOutput, WorkerState
@@ -26,6 +26,7 @@ from stoker.messages import warn
 
 _RANDOM_NAMES = ("random", "rng", "shuffle", "permutation", "randperm")
 _ENTROPY_NAMES = ("manual_seed", "SystemRandom", "secrets", "time_ns", "perf_counter_ns", "getpid")
+_CLOCK_NAMES = ("time", "now", "monotonic", "monotonic_ns", "perf_counter")
 # This Hugging Face class leaves its buffer out of its state, yet passes the trial seek.
 _HF_SHUFFLE_BUFFER = "BufferShuffledExamplesIterable"
 # A stream of a few shards may open alike by chance, so one that opens quickly is opened often.
@@ -42,6 +43,7 @@ class IterableReader:
     due         with `bookmarks`, the worker whose batch comes next
     earlier     with `bookmarks`, the cursor and `resume_info` of a few batches ago
     seeds       the stream's attributes that are named as seeds, if it has any
+    unread      present if the checksums can't see into its batches
     unrepeatable    present if the stream is known to give other batches when it is replayed
     """
 
@@ -172,22 +174,36 @@ class IterableReader:
                     )
                     return
 
-    def _opens_alike(self, start: LoaderState) -> bool:
+    def _opens_alike(self, start: LoaderState, read: list[Any] | None = None) -> bool:
+        """Whether each opening gives the same first batches. They are added to `read`."""
         begin = LoaderState(start.epoch, subclass_pass=start.subclass_pass)
-        deadline = time.monotonic() + _OPENING_SECONDS
-        first = [found for found, _ in self._trial(begin, self._window() * 2)]
-        for _ in range(_MAX_OPENINGS - 1):
-            if [found for found, _ in self._trial(begin, self._window() * 2)] != first:
+        deadline, read = time.monotonic() + _OPENING_SECONDS, [] if read is None else read
+        first = [found for found, _ in self._trial(begin, self._window() * 2, read=read)]
+        for _ in range(0 if why_not_comparable(self._name, read) else _MAX_OPENINGS - 1):
+            if [found for found, _ in self._trial(begin, self._window() * 2, read=read)] != first:
                 return False
             if time.monotonic() > deadline:
                 break
         return True
 
-    def _trial(self, start: LoaderState, limit: int, *, saves_state: bool = False) -> list[Any]:
+    def _trial(
+        self,
+        start: LoaderState,
+        limit: int,
+        *,
+        saves_state: bool = False,
+        read: list[Any] | None = None,
+    ) -> list[Any]:
         """Each batch's checksum and `resume_info`, from a read that leaves no trace."""
         with undoing(self._stream, self._collate):
             batches = islice(self._batches(start, saves_state=saves_state, is_trial=True), limit)
-            return [(checksum(batch), resume_info) for batch, resume_info in batches]
+            found = [(batch, trial_checksum(batch), info) for batch, info in batches]
+        own = [batch for batch, _, _ in found]
+        if read is not None:
+            read += own
+        if warning := why_not_comparable(self._name, own):
+            warn(warning)
+        return [(value, info) for _, value, info in found]
 
     def _window(self) -> int:
         """A number of batches to which every worker contributes."""
@@ -204,14 +220,16 @@ class IterableReader:
             is_random = UserCode(self._stream).mentions(*_RANDOM_NAMES)
             if not is_random or working.holds_iterator() or self._passes_trial_seek(epoch):
                 return True
-        self._warn_replays()
+            self._warn_replays(f" {LOSS_NOTE}")
+        else:
+            self._warn_replays()
         return False
 
-    def _warn_replays(self) -> None:
+    def _warn_replays(self, note: str = "") -> None:
         warn(
             f"{self._name} gives other batches after load_state_dict than without a stop, so a "
             "resume will replay the epoch instead. That is exact, but slower. To seek, its "
-            "state_dict must hold its order, its buffers and its RNG states."
+            f"state_dict must hold its order, its buffers and its RNG states.{note}"
         )
 
     def _passes_trial_seek(self, epoch: int) -> bool:
@@ -251,28 +269,47 @@ class IterableReader:
         """The batches from the cursor on, after a seek that has been checked, or else a replay."""
         saved = start.resume_info
         self._check_workers(start)
-        if "earlier" not in saved or not (self._can_reopen and self._repeats):
+        if "earlier" not in saved or "unread" in saved or not (self._can_reopen and self._repeats):
             return self._from_bookmark(start)
         cursor, info = saved["earlier"]
         earlier = LoaderState(start.epoch, cursor, info, start.subclass_pass)
         untouched = ObjectGraph(self._stream, self._collate)
         batches = self._from_bookmark(earlier) if info else self._from_start(earlier, True)
-        if reaches(batches, start.cursor - cursor, saved["checksum"]):
+        skipped = list(islice(batches, start.cursor - cursor))
+        if skipped and skipped[-1][1]["checksum"] == saved["checksum"]:
             return batches
         del batches  # ends its workers
         untouched.undo()
-        if not (self._opens_alike(start) and self._trial(LoaderState(start.epoch), 1)):
-            self._repeats = False  # live, or live and now used up: it is not checked again
-            warn(
-                f"{self._name} did not repeat the batches before the stop, so this resume can't "
-                f"be checked. It goes on from its state_dict. {LOSS_NOTE}"
-            )
-            return self._from_bookmark(start)
+        opened: list[Any] = []
+        if not (self._opens_alike(start, opened) and opened):  # live, or live and now used up
+            # A stream that seeks by its state, and reads the clock, looks the same as a live one.
+            reached = skipped[-1][1] if skipped else None
+            states = [_states_checksum(each) for each in (info, reached, saved)]
+            may_repeat = states[0] != states[1] == states[2] and self._reads_clock()
+            read = [] if may_repeat else [batch for batch, _ in skipped] + opened
+            return self._go_on_unchecked(start, read)
         batches = replay(self._name, self._from_start(start, saves_state=False), start)
         if self._can_seek:
             self._can_seek = False
             self._warn_replays()
         return batches
+
+    def _reads_clock(self) -> bool:
+        return UserCode(self._stream, self._collate, skip_init=True).mentions(*_CLOCK_NAMES)
+
+    def _go_on_unchecked(self, start: LoaderState, read: list[Any]) -> StreamBatches:
+        """Give the batches that a check has taken from a live source, and then the rest."""
+        self._repeats = False  # so it is not checked again
+        given = (
+            f"It is taken to be live, so the {len(read)} batches that this check read come first. "
+            "If it isn't live, they repeat samples."
+        ) + " What its workers had read ahead is lost." * bool(self._num_workers())
+        warn(
+            f"{self._name} did not repeat the batches before the stop, so this resume can't be "
+            f"checked. It goes on from its state_dict. {given if read else LOSS_NOTE}"
+        )
+        info = start.resume_info | {"unrepeatable": True}
+        return chain(((batch, info) for batch in read), self._from_bookmark(start))
 
     def _check_workers(self, start: LoaderState) -> None:
         workers = max(self._num_workers(), 1)
@@ -354,6 +391,13 @@ class IterableReader:
             f"{self._name} would repeat its samples in each of {self._num_workers()} workers: "
             f"{evidence}. Split it by get_worker_info(), or set num_workers to 0 or 1."
         )
+
+
+def _states_checksum(info: dict[str, Any] | None) -> int | None:
+    """Of the stream's own state in each worker."""
+    if not info:
+        return None
+    return trial_checksum([each and each["state"] for each in info["bookmarks"]])
 
 
 def _has_state_dict(stream: object) -> bool:

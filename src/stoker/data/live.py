@@ -1,11 +1,12 @@
 """Tell a live source, which gives each sample only once, from data that a check may read again.
 
-This is a guess. So a check whose two reads differ must warn that it may have used up samples.
+This is a guess. So a check whose two reads differ, or can't be compared, must hand on what it has
+read, or warn that it may have used up samples.
 """
 
 import socket
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from io import IOBase
 from logging import Logger
 from multiprocessing import connection, queues
@@ -13,6 +14,7 @@ from queue import Queue, SimpleQueue
 from typing import Any
 
 from stoker.data.changes import ObjectGraph
+from stoker.data.checksums import trial_checksum, unread_class
 from stoker.data.introspection import UserCode, is_library, reachable
 
 LOSS_NOTE = (
@@ -39,6 +41,17 @@ def can_read_twice(*roots: object) -> bool:
     if consumed and consumed - {id(cell.obj) for cell in ObjectGraph(*roots).cells.values()}:
         return False
     return not _connects(UserCode(*roots, skip_init=True))
+
+
+def why_not_comparable(name: str, batches: Sequence[object]) -> str:
+    """A warning if the batches that a check has read look alike only as they can't be seen into."""
+    cls = unread_class(batches)
+    if cls is None or len(set(map(trial_checksum, batches))) > 1:
+        return ""
+    return (
+        f"{name} gives objects of the class {cls}, which can't be compared, so it is not known "
+        f"whether it repeats. {LOSS_NOTE}"
+    )
 
 
 def _is_consumed(cls: type) -> bool:

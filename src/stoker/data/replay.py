@@ -1,16 +1,18 @@
 """Shard batches that every rank reads, and check a replay of them against what was really given."""
 
-from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
 from stoker.data.assignment import AssignedBatch, LoaderState, StepSplit
-from stoker.data.checksums import checksum, quick_checksum
+from stoker.data.checksums import checksum, quick_checksum, unread_class
+from stoker.data.live import why_not_comparable
 from stoker.errors import CheckpointError, DataError
+from stoker.messages import warn
 
 StreamBatches = Iterator[tuple[Any, dict[str, Any]]]  # each batch with its `resume_info`
 
+_COMPARED_BATCHES = 8
 _ADVICE = (
     "Give it the same data and seeds or, if its data is live, state_dict and load_state_dict "
     "methods."
@@ -21,10 +23,13 @@ def with_checksums(
     batches: StreamBatches, opening: int | None = None, total: int = 0
 ) -> StreamBatches:
     """Add to each `resume_info` the checksum of the epoch's first batch, and a running one."""
+    unread = None
     for batch, info in batches:
+        if unread is None:
+            unread = {"unread": True} if unread_class(batch) else {}
         opening = checksum([batch]) if opening is None else opening
         total = quick_checksum(batch, total)
-        yield batch, info | {"opening": opening, "checksum": total}
+        yield batch, info | unread | {"opening": opening, "checksum": total}
 
 
 def replay(name: str, batches: StreamBatches, start: LoaderState) -> StreamBatches:
@@ -36,8 +41,11 @@ def replay(name: str, batches: StreamBatches, start: LoaderState) -> StreamBatch
             f"{name} gave other batches each time that the saved run opened it, so epoch "
             f"{start.epoch} can't be replayed. {_ADVICE}"
         )
-    for _, info in islice(batches, start.cursor):
+    first_few = []
+    for batch, info in islice(batches, start.cursor):
         replayed += 1
+        if "unread" in info and replayed <= _COMPARED_BATCHES:
+            first_few.append(batch)
         if saved and saved.get("opening") != info["opening"]:
             raise CheckpointError(
                 f"{name} opens epoch {start.epoch} with another batch than in the saved run, so "
@@ -53,13 +61,9 @@ def replay(name: str, batches: StreamBatches, start: LoaderState) -> StreamBatch
             f"The first {start.cursor} batches of epoch {start.epoch} from {name} are not those "
             f"that the saved run took, so resuming would repeat and miss samples. {_ADVICE}"
         )
+    if warning := why_not_comparable(name, first_few):
+        warn(warning)
     return batches
-
-
-def reaches(batches: StreamBatches, count: int, total: int) -> bool:
-    """Skip `count` batches, and tell whether that brings the running checksum to `total`."""
-    last = deque((info["checksum"] for _, info in islice(batches, count)), maxlen=1)
-    return list(last) == [total]
 
 
 def assign_stream(

@@ -12,9 +12,9 @@ from torch.utils.data import IterableDataset, IterDataPipe, graph_settings
 
 from stoker.data.assignment import ReadOptions
 from stoker.data.changes import Cell, ObjectGraph, Watch, is_stage, undoing
-from stoker.data.checksums import checksum, quick_checksum
+from stoker.data.checksums import checksum, quick_checksum, trial_checksum
 from stoker.data.introspection import Counters, UserCode, WorkingCopy, fields, propagate_epoch
-from stoker.data.live import LOSS_NOTE
+from stoker.data.live import LOSS_NOTE, why_not_comparable
 from stoker.data.rng import RngSet, derive_seed, seed_random
 from stoker.data.sampler import unshard_nested_samplers
 from stoker.data.stored_changes import dump_changes, load_changes
@@ -233,10 +233,11 @@ class StreamPass(IterableDataset[WorkerOutput]):
         if not self.may_reopen:  # so go by its code: any RNG that it doesn't make is seeded anew
             code = UserCode(self.dataset, skip_init=True)
             return set(paths) if code.mentions("shuffle") and not code.may_seed() else set()
-        orders, openings = [], []
+        orders, openings, read = [], [], []
         for attempt in (0, 1, 0):  # the repeat shows whether the trials used up samples
             with self._next_epoch(counters, attempt) as trial:
-                openings.append(quick_checksum(list(islice(trial.working.root, 1))))
+                read += (samples := list(islice(trial.working.root, 1)))
+                openings.append(trial_checksum(samples))
                 cells = trial.graph.cells
                 orders.append({p: quick_checksum(cells[p].read()) for p in paths if p in cells})
         if openings[0] != openings[2]:
@@ -244,19 +245,23 @@ class StreamPass(IterableDataset[WorkerOutput]):
                 f"{type(self.dataset).__name__} was opened again to check how it shuffles, and "
                 f"gave other samples for the same seed. {LOSS_NOTE}"
             )
+        else:
+            self._warning = why_not_comparable(type(self.dataset).__name__, read)
         return {path for path, order in orders[0].items() if order != orders[1].get(path)}
 
     def _needs_more_than(self, counters: Counters, used: WorkingCopy) -> bool:
         """Whether the used copy would open the next epoch otherwise than one from `counters`."""
         if self.epoch > 0:
             return False
-        openings = []
+        openings, read = [], []
         for goes_on in (False, True):
             with self._next_epoch(counters, 0) as trial:
                 stream = used.root if goes_on else trial.working.root
                 propagate_epoch(stream, self.epoch + 1)
                 seed_random(trial.seed)
-                openings.append(quick_checksum(list(islice(stream, _TRIAL_SAMPLES))))
+                read += (samples := list(islice(stream, _TRIAL_SAMPLES)))
+                openings.append(trial_checksum(samples))
+        self._warning = self._warning or why_not_comparable(type(self.dataset).__name__, read)
         return openings[0] != openings[1]
 
     @contextmanager
