@@ -110,6 +110,13 @@ def test_initial_step_repeats_what_a_schedulers_constructor_did():
     assert (optimizer.param_groups[0]["lr"], scheduler.state_dict()) == (0.125, state)
 
 
+def test_get_lr_is_silent_when_a_scheduler_is_marked_as_stepping(recwarn):
+    scheduler = LinearLR(sgd())
+    scheduler._get_lr_called_within_step = True
+    scheduler.get_lr()
+    assert not recwarn
+
+
 def test_variable_is_the_leaf_of_a_node_in_the_graph():
     leaf = torch.ones(1, requires_grad=True)
     assert leaf.sum().grad_fn.next_functions[0][0].variable is leaf

@@ -117,7 +117,7 @@ class TrainingLoop:
         self._finite_until = self.first_step  # every loss up to this step was checked
         self._learning_rate: float | torch.Tensor | None = None  # of the last step
         self._checks = LoopChecks(self.strategy, self.tracked, self.text_log)
-        self._untracked = UntrackedCheck(self.tracked, self.text_log)
+        self.untracked = UntrackedCheck(self.tracked, self.text_log)
         self._repeated = RepeatedSteps(self.metrics, self.text_log, self.first_step, self.device)
         self._stop = StopRequest(announce=self.group.rank == 0)
 
@@ -131,7 +131,7 @@ class TrainingLoop:
         self._begin_loop(loop)
         try:
             if not self.checkpointer.replay.skips_loop:
-                with self._stop, self._untracked, self._progress_bar(loop, unit) as bar:
+                with self._stop, self.untracked, self._progress_bar(loop, unit) as bar:
                     for microbatches in loop.remaining_steps():
                         step = self._begin_step(loop, microbatches)
                         step.wants_save = self.observer.begin_step(self, loop)
@@ -234,7 +234,7 @@ class TrainingLoop:
         elif microbatch.is_last:
             self.strategy.prepare_empty_backward()
         if step.is_first:
-            self._untracked.add_parameters_of(loss)
+            self.untracked.add_parameters_of(loss)
         no_autocast = torch.autocast(self.device.type, enabled=False) if bf16 else nullcontext()
         with no_autocast, self.strategy.backward(sync=microbatch.is_last):
             step.gradient.add(scaled_loss, samples, step.index, microbatch.is_last)
@@ -271,7 +271,7 @@ class TrainingLoop:
                 self.text_log.record(str(choice))
         if self.observer.end_step():
             self._stop.signal = signal.SIGTERM
-        self._untracked.after_step(is_first=step.is_first)
+        self.untracked.after_step(step.number, is_first=step.is_first)
         minutes = self.settings.checkpoint_minutes or math.inf
         is_overdue = time.monotonic() - self.checkpointer.saved_at >= 60 * minutes
         wants_save, stop_signal = self._vote(SyncPoint.STEP_END, step.wants_save or is_overdue)

@@ -4,6 +4,7 @@ A parameter takes part if it is in the graph of a loop's first losses, or in an 
 steps. Whether an object of the user's own holds it is seen from that object's state.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakSet
@@ -16,7 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.run.checkpoint.serialize import identity_of, is_plain, same_state
 from stoker.run.checkpoint.tracked import TrackedObjects, parameters_of
+from stoker.run.learning_rates import LearningRateCheck
 from stoker.run.logs import TextLog
+
+_OPTIMIZER = re.compile(r"the optimizer|another optimizer \(.*")
 
 
 class UntrackedCheck:
@@ -28,9 +32,12 @@ class UntrackedCheck:
         self._in_graph: dict[torch.Tensor, None] = {}
         self._checked: list[int] = []  # how many parameters each optimizer was training
         self._has_warned = False
+        self.lost: list[str] = []  # what it has warned of, if that has state
+        self._rates = LearningRateCheck(tracked, log, self._knows_scheduler_of)
         self._buffers: dict[str, torch.Tensor] = {}  # copies of unsaved ones, after a first step
 
     def __enter__(self) -> None:
+        self._rates.begin_loop()
         self._hook = register_optimizer_step_post_hook(self._on_step)
 
     def __exit__(self, *_: object) -> None:
@@ -40,6 +47,7 @@ class UntrackedCheck:
     def _on_step(self, optimizer: Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():
             self._optimizers.add(optimizer)
+            self._rates.after_update(optimizer)
 
     def add_parameters_of(self, loss: torch.Tensor) -> None:
         seen, pending = set(), [loss.grad_fn]
@@ -50,9 +58,19 @@ class UntrackedCheck:
                 if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
                     self._in_graph[leaf] = None
 
-    def after_step(self, *, is_first: bool) -> None:
+    def after_step(self, step: int, *, is_first: bool) -> None:
         self._check_buffers(is_first)
         self._check_training(is_first)
+        self._rates.after_step(step)
+
+    def _knows_scheduler_of(self, optimizer: Optimizer) -> bool:
+        """Whether one has been warned of already, or is tracked in an object of the user's own."""
+        own = (each.obj for each in self._tracked.values() if not isinstance(each.obj, LRScheduler))
+        return (
+            any("scheduler" in each for each in self.lost)
+            or any(getattr(each, "optimizer", None) is optimizer for each in own)
+            or _SavedState(self._tracked).count("last_epoch") > 0
+        )
 
     def _check_buffers(self, is_first: bool) -> None:
         """A cache is made in the first step or changes its shape. A running total does neither."""
@@ -81,6 +99,11 @@ class UntrackedCheck:
         parameters = list(in_graph | {p: None for each in trained for p in each})
         if missing := list(_missing(self._tracked, parameters, optimizers)):
             self._has_warned = True
+            # A resume loses nothing of an optimizer that has no state, such as a plain SGD.
+            has_state = any(
+                each.state for each in optimizers if each not in self._tracked.optimizers
+            )
+            self.lost = [each for each in missing if has_state or not _OPTIMIZER.fullmatch(each)]
             self._log.warn(
                 f"run.track was not given {' or '.join(missing)}. What it isn't given is in no "
                 "checkpoint, and starts anew when the run resumes."

@@ -15,11 +15,18 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau, SequentialLR
+from torch.optim.lr_scheduler import (
+    LambdaLR,
+    LRScheduler,
+    MultiplicativeLR,
+    ReduceLROnPlateau,
+    SequentialLR,
+)
 
 from stoker.run.checkpoint.serialize import unpack
 from stoker.run.checkpoint.store import Checkpoint
@@ -54,6 +61,8 @@ def restore_schedules(
         ]
         has_new_rate = any(re.search(r"(lr|momentum): ", change) for change in owner.changes)
         is_changed = has_new_rate or any(each.changes for each, _ in own)
+        if len(own) == 1 and not is_changed and type(only := own[0][1]) is MultiplicativeLR:
+            yield from _compare_factors(own[0][0].name, only)
         if not own or not (is_changed or has_new_length):
             continue
         read = partial(unpack, tensors=checkpoint.tensors, device=tracked.device)
@@ -112,6 +121,22 @@ def _reschedule(
             is_sure = False
             group["lr"] *= was / replayed if replayed else 1
     return is_sure
+
+
+def _compare_factors(name: str, scheduler: MultiplicativeLR) -> Iterator[str]:
+    """A checkpoint holds nothing of its functions, so a new one shows only in their product."""
+    parts = zip(scheduler.lr_lambdas, scheduler.base_lrs, scheduler.get_last_lr(), strict=False)
+    for function, base, saved in parts:
+        if not isinstance(function, FunctionType):  # an object may count its calls
+            continue
+        rate = math.prod(map(function, range(1, scheduler.last_epoch + 1)), start=float(base))
+        if not math.isclose(rate, saved, rel_tol=1e-3):  # a tensor's product is in float32
+            yield (
+                f"The factors of {name} give a learning rate of {rate:.4g} by now, but the run goes "
+                f"on from the saved {float(saved):.4g}. If you have changed its function and want "
+                "the rates of a run that had it from the start, use a LambdaLR."
+            )
+            return
 
 
 def _current_lambda(schedule: _Schedule) -> LambdaLR | None:
