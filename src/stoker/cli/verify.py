@@ -100,7 +100,8 @@ def _paragraphs(report: Report) -> Iterator[str]:
     for title, notes in {"Warnings:": report.warnings, "Not checked:": report.not_checked}.items():
         if notes:
             yield "\n".join([title, *(_indented(note, "- ") for note in notes)])
-    yield "Not verified." if report.failures else "It resumes exactly."
+    passed = "It resumes exactly" + (", but see the warnings." if report.warnings else ".")
+    yield "Not verified." if report.failures else passed
 
 
 def _indented(text: str, bullet: str = "  ") -> str:

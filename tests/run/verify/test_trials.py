@@ -45,6 +45,18 @@ FAULTS = {
         {"setup": EMA, "end": UPDATE_EMA, "after": "torch.save(ema.state_dict(), 'ema.pt')"},
         ["The file ema.pt differs", "an EMA"],
     ),
+    "EMA that is saved in another format": (
+        {"setup": EMA, "end": UPDATE_EMA, "after": "ema[0].bias.numpy().dump('ema.pkl')"},
+        ["The file ema.pkl differs"],
+    ),
+    "best score that only names files": (
+        {"setup": "best = 0", "end": "if not best: best = 1; np.save(f'best-{step.number}', 0)"},
+        ["The file best-4.npy is not written by the unbroken run"],
+    ),
+    "scheduler whose first change is far off": (
+        {"setup": SCHEDULER.replace("2,", "1000,"), "end": "scheduler.step()"},
+        ["tracked state INCOMPLETE", "not given the scheduler"],
+    ),
     "generator": (
         {"setup": "g = np.random.default_rng(1)", "batch": "loss = loss * g.uniform(1, 2)"},
         [RESUME, "The loss is", "a random generator"],
@@ -90,6 +102,10 @@ FAULTS_ON_TWO = {
     "learning rate multiplied": ({"lr": "0.01 * run.world_size"}, ["typically by 100%"]),
     "loss divided": ({"batch": "loss = loss / run.world_size"}, ["The mean loss is"]),
     "attribute that DDP hides": ({"end": "model[0]"}, ["FAILS before any step", "TypeError"]),
+    "length divided": (
+        {"steps": "run.steps(batches, steps=12 // run.world_size, batches_per_step=2)"},
+        ["It took 6 steps, instead of 12"],
+    ),
     "counter of rank 1": (
         {"setup": "n = 0", "batch": "n += run.rank; loss = loss + n * 1e-4"},
         ["resumed after step 7 DIFFERS at step 8 on rank 1"],
@@ -131,6 +147,17 @@ def test_the_same_parts_pass_once_they_are_tracked(verify):
     assert status == 0, output
     assert "2 processes the same, up to rounding" in output
     assert "2 processes, resumed after step 7 the same, bit for bit" in output
+
+
+def test_an_average_on_rank_0_and_an_optimizer_without_state_are_no_faults(verify):
+    script = write_script(
+        track="model=model",
+        setup=f"{EMA}\nrun.track(ema=ema)\noptimizer = torch.optim.SGD(model.parameters(), 0.01)",
+        end=f"if run.rank == 0:\n    {UPDATE_EMA}",
+    )
+    status, output = verify(script)
+    assert status == 0, output
+    assert "It resumes exactly, but see the warnings." in output
 
 
 def test_times_are_left_out_and_listed(verify):

@@ -63,6 +63,7 @@ class Varying:
     state: Collection[str] = field(default_factory=set)  # paths, with * for each list index
     logged: Collection[str] = field(default_factory=set)
     files: Collection[str] = field(default_factory=set)
+    has_new_names: bool = False  # whether each run names some files of weights otherwise
 
     @classmethod
     def between(cls, first: Outcome, second: Outcome) -> Self:
@@ -74,8 +75,9 @@ class Varying:
                     state.add(_pattern(path))
             logged.update(_differing(a.logged, b.logged))
         # A name that has the time in it is in one trial only.
-        files = first.weight_files.keys() ^ second.weight_files.keys()
-        return cls(state, logged, files | set(_differing(first.other_files, second.other_files)))
+        names = (first.weight_files | first.exports).keys() ^ (second.weight_files | second.exports)
+        files = names | set(_differing(first.other_files, second.other_files))
+        return cls(state, logged, files, has_new_names=bool(names))
 
 
 def compare_exactly(
@@ -110,10 +112,13 @@ def compare_exactly(
         taken = f"{len(found.steps):,}{' or more' * found.was_stopped}"
         wanted = f"{len(expected.steps):,}{' or more' * expected.was_stopped}"
         return explained("length", "in length", f"It took {taken} steps, instead of {wanted}.")
-    for name, text in expected.weight_files.items():
-        if name not in varying.files and found.weight_files.get(name) != text:
-            problem = "differs" if name in found.weight_files else "was not written"
-            return explained("file", "in a file", f"The file {name} {problem}.")
+    wanted_files, files = (each.weight_files | each.exports for each in (expected, found))
+    for name in _differing(wanted_files, files):
+        if name in varying.files or (name not in wanted_files and varying.has_new_names):
+            continue
+        problem = "differs" if name in files else "was not written"
+        problem = problem if name in wanted_files else "is not written by the unbroken run"
+        return explained("file", "in a file", f"The file {name} {problem}.")
     return None
 
 
@@ -121,7 +126,8 @@ def compare_world_sizes(one: Outcome, several: Outcome) -> Difference | None:
     """Batches bit for bit, and the first losses and weights up to rounding."""
     for first, *others in several.steps:
         for other in others:
-            if names := _differing(first.weights_after, other.weights_after):
+            differing = _differing(first.weights_after, other.weights_after)
+            if names := [name for name in differing if name in first.shared]:
                 return Difference(
                     f"at {first.name}",
                     f"The ranks have different values of {_listed(names)}.",
@@ -134,6 +140,14 @@ def compare_world_sizes(one: Outcome, several: Outcome) -> Difference | None:
         return difference
     if why_steps_differ(one, several):
         return None
+    # Later, rounding may move an early stop.
+    if not several.error and len(several.steps) < min(len(one.steps), ROUNDED_STEPS):
+        return Difference(
+            "in length",
+            f"It took {len(several.steps)} steps, instead of {len(one.steps):,}.",
+            "The script's length depends on run.rank or run.world_size, or on len() of a sharded "
+            "loader. If that is meant, pass --nproc 1.",
+        )
     pairs = list(zip(one.steps[:ROUNDED_STEPS], several.steps, strict=False))
     scale = max((abs(_mean_loss(ours)) for ours, _ in pairs), default=0.0)
     cause = (

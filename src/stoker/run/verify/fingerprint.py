@@ -74,8 +74,7 @@ def _of_tensor(tensor: torch.Tensor) -> str:
     if not _is_dense(tensor):
         return f"{OPAQUE}{type(tensor).__name__}"
     plain = tensor.detach()
-    flat = torch.empty(plain.numel(), dtype=plain.dtype, device="cpu")
-    flat.view(plain.shape).copy_(plain)
+    flat = plain.cpu().resolve_conj().resolve_neg().contiguous().as_strided([plain.numel()], [1])
     checksum = zlib.crc32(flat.view(torch.uint8).numpy().data)
     return f"{str(plain.dtype).removeprefix('torch.')}{list(plain.shape)} #{checksum:08x}"
 

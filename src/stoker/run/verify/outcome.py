@@ -13,6 +13,8 @@ from stoker.run.verify.records import Fingerprints, StepRecord
 from stoker.run.verify.scratch import Scratch
 
 _WEIGHT_SUFFIXES = {".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".npy", ".npz"}
+# Of these, equal weights may give other bytes. Where two unbroken runs agree, a resume must too.
+_EXPORT_SUFFIXES = {".pkl", ".pickle", ".joblib", ".onnx", ".h5", ".gguf", ".msgpack", ".nnue"}
 _NOT_COMPARED = ("step", "seconds", "lr")  # stoker logs these; the optimizer's state has `lr`
 _WARNING = re.compile(r"(?m)^\S+ \S+ Warning: (.*)")
 
@@ -30,6 +32,12 @@ class Outcome:
         """Whether the recorder ended it, rather than the script itself."""
         return bool(self.steps) and self.steps[-1][0].is_stop
 
+    @property
+    def exports(self) -> Fingerprints:
+        """The other files that may hold a model."""
+        files = self.other_files.items()
+        return {name: text for name, text in files if Path(name).suffix in _EXPORT_SUFFIXES}
+
     def read_files(self, scratch: Scratch, working: Path) -> None:
         """Add the metrics, warnings and output files that the script has left."""
         records = [ranks[0] for ranks in self.steps]
@@ -46,9 +54,10 @@ class Outcome:
             for path in (each.log, each.metrics, each.checkpoints, each.tensorboard, each.lock_file)
         ]
         start = scratch.inside(working)
+        self.weight_files, self.other_files = {}, {}  # a later start may have removed some
         for path in scratch.written_files():
             if "__pycache__" not in path.parts and not any(map(path.is_relative_to, own)):
-                files = self.weight_files if path.suffix in _WEIGHT_SUFFIXES else self.other_files
+                files = self.weight_files if _has_weights(path) else self.other_files
                 base = start if path.is_relative_to(start) else scratch.tree
                 files[str(path.relative_to(base))] = _fingerprint(path)
 
@@ -58,9 +67,13 @@ def _rows(folder: RunFolder) -> list[dict[str, object]]:
     return list(map(json.loads, lines))
 
 
+def _has_weights(path: Path) -> bool:
+    return Path(path.name.lower().removesuffix(".tar")).suffix in _WEIGHT_SUFFIXES  # model.pth.tar
+
+
 def _fingerprint(path: Path) -> str:
     """Of the tensors alone, where the rest of a format may differ between equal files."""
-    if path.suffix in _WEIGHT_SUFFIXES and zipfile.is_zipfile(path):
+    if _has_weights(path) and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
         return str(sorted(m.CRC for m in members if re.search(r"/data/\d+$|\.npy$", m.filename)))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from stoker.run.verify.fork_server import Fork, ForkServers
 from stoker.run.verify.records import PLAN_VARIABLE, Plan
 from stoker.run.verify.scratch import Scratch
 
@@ -27,6 +28,7 @@ def run_processes(
     count: int,
     timeout: float,
     while_waiting: Callable[[], None],
+    servers: ForkServers,
 ) -> list[int | None]:
     """Run `python ARGUMENTS`. Returns each rank's exit status, or None if it had to be killed."""
     scratch, processes = Scratch(Path(plan.scratch)), []
@@ -34,12 +36,13 @@ def run_processes(
     with ExitStack() as stack:
         for rank, own in enumerate(stack.enter_context(_rank_variables(count))):
             scratch.records(rank).write_text("")
-            process = subprocess.Popen(
+            environment, output = os.environ | variables | own, scratch.output(rank)
+            process = servers.fork(arguments, folder, environment, output) or subprocess.Popen(
                 [sys.executable, *arguments],
                 cwd=folder,
-                env=os.environ | variables | own,
+                env=environment,
                 stdin=subprocess.DEVNULL,
-                stdout=stack.enter_context(scratch.output(rank).open("wb")),
+                stdout=stack.enter_context(output.open("wb")),
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # a process group, which its workers join
             )
@@ -56,7 +59,7 @@ def run_processes(
         return statuses
 
 
-def _kill(process: "subprocess.Popen[bytes]") -> None:
+def _kill(process: "subprocess.Popen[bytes] | Fork") -> None:
     if os.name == "posix":
         with suppress(ProcessLookupError, PermissionError):  # the group has ended
             os.killpg(process.pid, signal.SIGKILL)

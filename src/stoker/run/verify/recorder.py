@@ -66,6 +66,8 @@ class Recorder(Observer):
             os._exit(128 + signal.SIGTERM)
         if self._steps == self._plan.copy_after and training.group.rank == 0:
             self._scratch.keep_copy()
+        # Between two steps of a loop no code of the script runs.
+        before = self._record.after if self._steps and loop is self._loop else None
         self._training, self._loop, self._rng_state = training, loop, torch.get_rng_state()
         number, runs = training.counters.step + 1, len(self._folders)
         is_sharded = isinstance(loop.source.loader, ShardedLoader)
@@ -76,7 +78,7 @@ class Recorder(Observer):
             epoch=[number - loop.steps, loop.epochs],
             batches_per_step=loop.batches_per_step if is_sharded else None,
             max_processes=_max_processes(training.device),
-            before=self._states(),
+            before=before or self._states(),
             weights_before=self._weights(),
         )
         return self._steps + 1 == self._plan.copy_after
@@ -96,6 +98,7 @@ class Recorder(Observer):
         self._first_step_ended = min(self._first_step_ended, time.monotonic())
         record, limit = self._record, self._plan.stop_after
         record.after, record.weights_after = self._states(), self._weights()
+        record.shared, record.untracked = self._shared(), self._training.untracked.lost
         record.is_stop = self._has_seen_enough() if limit is None else self._steps >= limit
         record.append_to(self._scratch.records(self._training.group.rank))
         self._has_stopped = record.is_stop
@@ -128,6 +131,17 @@ class Recorder(Observer):
         return {name: each.obj for name, each in tracked.items() if isinstance(each.obj, nn.Module)}
 
     def _weights(self) -> dict[str, list[float]]:
+        return {name: sample_weights(parameter) for name, parameter in self._parameters().items()}
+
+    def _shared(self) -> list[str]:
+        """Not those of a model that is only tracked, such as an average that rank 0 alone keeps."""
+        training = self._training
+        trained = {each for model in training.strategy.models for each in model.parameters()}
+        trained.update(training.tracked.optimized_parameters())
+        parameters = self._parameters().items()
+        return [name for name, each in parameters if each in trained and each.requires_grad]
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
         """Also of models that are wrapped or optimized, and that the script forgot to track."""
         names: dict[torch.Tensor, str] = {
             parameter: f"{name}/{plain_name(module, key)}"
@@ -135,7 +149,7 @@ class Recorder(Observer):
             for key, parameter in module.named_parameters()
         }
         return {
-            names.get(parameter, f"parameter {index + 1}"): sample_weights(parameter)
+            names.get(parameter, f"parameter {index + 1}"): parameter
             for index, parameter in enumerate(self._training.tracked.parameters())
             if not nn.parameter.is_lazy(parameter)
         }

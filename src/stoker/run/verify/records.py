@@ -46,6 +46,8 @@ class StepRecord:
     weights_before: dict[str, list[float]] = field(default_factory=dict)  # a sample of each
     weights_after: dict[str, list[float]] = field(default_factory=dict)
     logged: Fingerprints = field(default_factory=dict)  # added later, from metrics.jsonl
+    shared: list[str] = field(default_factory=list)  # the weights that all ranks must agree on
+    untracked: list[str] = field(default_factory=list)  # what the run has warned of so far
     may_be_random: bool = False  # False if it is known that no loss had dropout or the like
     is_stop: bool = False  # whether the recorder stopped the run here
 

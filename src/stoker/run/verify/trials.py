@@ -9,6 +9,7 @@ import math
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -24,6 +25,7 @@ from stoker.run.verify.compare import (
     unread_types,
     why_steps_differ,
 )
+from stoker.run.verify.fork_server import ForkServers
 from stoker.run.verify.outcome import Outcome
 from stoker.run.verify.processes import STOPPED, run_processes
 from stoker.run.verify.records import Plan, read_records
@@ -60,24 +62,40 @@ class Verification:
         self._name, self._arguments, self._scratch = name, arguments, scratch
         self._working, self._report = Path.cwd(), Report()
         self._timeout = math.inf  # for one start, once the first has shown how long it takes
+        self._servers = ForkServers(scratch.path)
 
     def run(self, steps: int | None, processes: int) -> Report:
+        with closing(self._servers):
+            self._run_trials(steps, processes)
+        return self._report
+
+    def _run_trials(self, steps: int | None, processes: int) -> None:
         unbroken = self._first_trial(steps)
+        if unbroken.steps[0][0].max_processes is not None:  # a fork may not get the same GPU
+            self._servers.close()
         stops = stopping_places(unbroken)
-        again = self._unbroken("unbroken again", 1, _limit(unbroken), copy_after=stops[0])
-        varying = Varying.between(unbroken, again)
-        difference = compare_exactly(unbroken, again, varying, resumed=False)
+        again, varying, difference = self._second_trial(unbroken, stops[0])
+        if (difference or again.error) and self._servers.has_forked:
+            self._servers.close()  # the script may set something up before it imports torch
+            again, varying, difference = self._second_trial(unbroken, stops[0])
         self._add_row("unbroken again", again, difference, "the same, bit for bit")
         if self._report.failures:
             self._report.not_checked.append("Resuming, as two unbroken runs must agree first.")
-            return self._report
+            return
         self._note_unseen(unbroken, varying)
         self._resumed_trial("", unbroken, again, stops, varying)
         if processes > (most := unbroken.steps[0][0].max_processes or processes):
             self._report.not_checked.append(f"{processes} processes: the devices allow {most}.")
         elif processes > 1:
             self._several_processes(processes, unbroken, varying)
-        return self._report
+        if not self._report.failures and (lost := unbroken.steps[-1][0].untracked):
+            difference = Difference(
+                "incomplete",
+                f"run.track was not given {' or '.join(lost)}, which a resume would start anew. "
+                "These steps were too few to show its effect.",
+                "",
+            )
+            self._report.rows.append(Row("tracked state", "INCOMPLETE", difference))
 
     def _first_trial(self, steps: int | None) -> Outcome:
         began = time.monotonic()
@@ -99,6 +117,13 @@ class Verification:
         self._report.rows.append(Row("unbroken", f"{count:,} steps{ending}"))
         self._report.warnings += outcome.warnings
         return outcome
+
+    def _second_trial(
+        self, first: Outcome, stop: int
+    ) -> tuple[Outcome, Varying, Difference | None]:
+        again = self._unbroken("unbroken again", 1, _limit(first), copy_after=stop)
+        varying = Varying.between(first, again)
+        return again, varying, compare_exactly(first, again, varying, resumed=False)
 
     def _several_processes(self, count: int, one: Outcome, varying: Varying) -> None:
         title = f"{count} processes"
@@ -168,6 +193,7 @@ class Verification:
                 count=processes,
                 timeout=self._timeout,
                 while_waiting=lambda: bar.advance(lines.read().count(b"\n")),
+                servers=self._servers,
             )
         by_rank = [read_records(scratch.records(rank)) for rank in range(processes)]
         outcome.steps += map(list, zip(*by_rank, strict=False))
