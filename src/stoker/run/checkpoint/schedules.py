@@ -132,9 +132,9 @@ def _compare_factors(name: str, scheduler: MultiplicativeLR) -> Iterator[str]:
         rate = math.prod(map(function, range(1, scheduler.last_epoch + 1)), start=float(base))
         if not math.isclose(rate, saved, rel_tol=1e-3):  # a tensor's product is in float32
             yield (
-                f"The factors of {name} give a learning rate of {rate:.4g} by now, but the run goes "
-                f"on from the saved {float(saved):.4g}. If you have changed its function and want "
-                "the rates of a run that had it from the start, use a LambdaLR."
+                f"The factors of {name} give a learning rate of {rate:.4g} by now, but the run "
+                f"goes on from the saved {float(saved):.4g}. If you have changed its function and "
+                "want the rates of a run that had it from the start, use a LambdaLR."
             )
             return
 
