@@ -83,6 +83,7 @@ def test_the_optimizers_own_rate_means_nothing_under_one_cycle(tmp_path):
     assert train(tmp_path, make, 5e-3, 6, is_late=True) == from_the_start(make, 5e-3, 6)[6:]
 
 
+@pytest.mark.filterwarnings("ignore:.*where its tracked scheduler gives")
 def test_a_rate_that_the_script_halved_stays_halved_with_a_warning(tmp_path):
     def make(optimizer, steps):
         return schedulers.ExponentialLR(optimizer, 1 - 1 / steps)
