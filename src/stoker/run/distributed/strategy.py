@@ -170,6 +170,8 @@ class DDP(Strategy):
 
     def _average_others(self) -> None:
         """DDP averages only what was trainable when it was made."""
+        if set(map(id, self._in_buckets)).issuperset(map(id, _trainable_in(self._replicas()))):
+            return
         trainable = (p for p in self.replicated_parameters().values() if p.requires_grad)
         if others := dict.fromkeys(p for p in trainable if p not in self._in_buckets):
             average_gradients(self._group, list(others))
@@ -341,6 +343,18 @@ def _local_state(sharded: Any) -> dict[str, Any]:
     held = sharded.optim.state
     state = {index: held[each] for index, each in enumerate(parameters) if each in held}
     return {"state": state, "param_groups": groups}
+
+
+def _trainable_in(models: Iterable[nn.Module]) -> list[torch.Tensor]:
+    """For every step: `Module.parameters` takes several times as long, as it builds their names."""
+    found: list[torch.Tensor | None] = []
+    seen, modules = set(), list[Any](models)
+    for module in modules:
+        if module is not None and module not in seen:
+            seen.add(module)
+            modules += module._modules.values()
+            found += module._parameters.values()
+    return [each for each in found if each is not None and each.requires_grad]
 
 
 def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
