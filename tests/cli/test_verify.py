@@ -85,6 +85,14 @@ def test_a_script_that_differs_in_a_fork_gets_new_processes(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_script_may_need_a_launcher_on_one_process(tmp_path):
+    script = write_script(tmp_path / "train.py", top="torch.distributed.init_process_group('gloo')")
+    with started("-m", "stoker", "verify", "--nproc", 1, script, cwd=tmp_path) as run:
+        output = run.communicate()[0]
+    assert run.returncode == 0, output
+
+
+@pytest.mark.slow
 def test_the_order_of_a_set_differs_between_new_processes(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     sample = "x = x + list(set(map(str, range(999)))).index(str(index))"

@@ -29,12 +29,13 @@ def run_processes(
     timeout: float,
     while_waiting: Callable[[], None],
     servers: ForkServers,
+    needs_launcher: bool,
 ) -> list[int | None]:
     """Run `python ARGUMENTS`. Returns each rank's exit status, or None if it had to be killed."""
     scratch, processes = Scratch(Path(plan.scratch)), []
     variables = {PLAN_VARIABLE: plan.to_json(), "PWD": str(folder), "WANDB_MODE": "disabled"}
     with ExitStack() as stack:
-        for rank, own in enumerate(stack.enter_context(_rank_variables(count))):
+        for rank, own in enumerate(stack.enter_context(_rank_variables(count, needs_launcher))):
             scratch.records(rank).write_text("")
             environment, output = os.environ | variables | own, scratch.output(rank)
             process = servers.fork(arguments, folder, environment, output) or subprocess.Popen(
@@ -68,9 +69,9 @@ def _kill(process: "subprocess.Popen[bytes] | Fork") -> None:
 
 
 @contextmanager
-def _rank_variables(count: int) -> Iterator[list[dict[str, str]]]:
+def _rank_variables(count: int, needs_launcher: bool) -> Iterator[list[dict[str, str]]]:
     """What torchrun would set. As there, the launcher holds the store at which the ranks meet."""
-    if count == 1:
+    if count == 1 and not needs_launcher:
         yield [{}]
         return
     from torch.distributed import TCPStore  # type: ignore[attr-defined]

@@ -6,10 +6,10 @@ its files at one checkpoint, as a kill would leave them, and the resumed trial s
 
 import copy
 import math
+import re
 import signal
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -33,6 +33,7 @@ from stoker.run.verify.scratch import Scratch
 from stoker.terminal import Progress, say
 
 _FIRST_STOP = 3
+_LAUNCHER_VARIABLE = re.compile(r"\b(RANK|LOCAL_RANK|WORLD_SIZE)\b")
 _OUTPUT_LINES = 15  # shown of a script that fails
 
 
@@ -63,10 +64,13 @@ class Verification:
         self._working, self._report = Path.cwd(), Report()
         self._timeout = math.inf  # for one start, once the first has shown how long it takes
         self._servers = ForkServers(scratch.path)
+        self._needs_launcher = False  # whether one process gets torchrun's variables too
 
     def run(self, steps: int | None, processes: int) -> Report:
-        with closing(self._servers):
+        try:
             self._run_trials(steps, processes)
+        finally:
+            self._servers.close()
         return self._report
 
     def _run_trials(self, steps: int | None, processes: int) -> None:
@@ -100,6 +104,10 @@ class Verification:
     def _first_trial(self, steps: int | None) -> Outcome:
         began = time.monotonic()
         outcome = self._unbroken("unbroken", 1, steps)
+        if outcome.error and not outcome.steps and _LAUNCHER_VARIABLE.search(outcome.error):
+            self._servers.close()  # so that this trial is an ordinary process again
+            self._servers, self._needs_launcher = ForkServers(self._scratch.path), True
+            outcome = self._unbroken("unbroken, as under torchrun", 1, steps)
         self._timeout = 300 + 10 * (time.monotonic() - began)
         if outcome.error:
             raise StokerError(f"{self._name} failed, before it was ever stopped. {outcome.error}")
@@ -194,6 +202,7 @@ class Verification:
                 timeout=self._timeout,
                 while_waiting=lambda: bar.advance(lines.read().count(b"\n")),
                 servers=self._servers,
+                needs_launcher=self._needs_launcher,
             )
         by_rank = [read_records(scratch.records(rank)) for rank in range(processes)]
         outcome.steps += map(list, zip(*by_rank, strict=False))
