@@ -147,3 +147,9 @@ def look_inside_wrappers():
 @needs_fork
 def test_ddps_ignored_names_and_error_and_the_inner_optimizer_of_a_sharded_one():
     run_ranks(look_inside_wrappers, world_size=2).check()
+
+
+def test_a_module_keeps_its_parameters_and_children_in_dicts():
+    model = torch.nn.Sequential(layer := torch.nn.Linear(1, 1, bias=False))
+    assert list(model._modules.values()) == [layer]
+    assert layer._parameters == {"weight": layer.weight, "bias": None}
