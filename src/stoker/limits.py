@@ -21,3 +21,6 @@ PROTEIN_ID_LENGTH = 1024
 MULTI_LABEL_CELLS = 1 << 28  # a table's rows times its classes
 BINPACK_CHUNK_BYTES = 100 << 20  # as in Stockfish's own reader
 PGN_GAME_BYTES = 1 << 22
+BOOK_BYTES = 1 << 29  # of an opening book, once unpacked
+BOOK_LINES = 1 << 23
+ENGINE_ANSWER_LINES = 10_000  # an engine may print more, and the earliest are then dropped

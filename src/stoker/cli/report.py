@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from stoker.run.report.matches import format_matches
 from stoker.run.report.plots import Panel, loss_panels, save_panels
 from stoker.run.report.table import History, compare
 from stoker.terminal import say
@@ -16,12 +17,13 @@ from stoker.terminal import say
     help="Draw the loss curves, and what chess runs learned, in this .png, .svg or .pdf.",
 )
 def command(runs: tuple[Path, ...], output: Path | None) -> None:
-    """Compare runs: a table, the settings in which they differ, and loss curves.
+    """Compare runs: a table, the settings in which they differ, their matches, and curves.
 
     Each RUN is a run's folder. It may still be training.
     """
     histories = [History.read(run) for run in runs]
-    click.echo(compare(histories))
+    matches = format_matches([run.folder for run in histories])
+    click.echo("\n\n".join(filter(None, [compare(histories), matches])))
     if output:
         save_panels(loss_panels(histories) + _chess_panels(histories), output)
         say(f"Wrote {output}.")

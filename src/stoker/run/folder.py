@@ -36,6 +36,7 @@ class RunFolder:
         self.weights = path / "model.safetensors"  # a recipe's result
         self.net = path / "quantised.bin"  # the chess recipe's export
         self.nets = path / "nets"  # and those of `export.every`
+        self.matches = path / "matches"  # the results of `stoker nnue match`
         self.lock_file = path / ".lock"
         self.lease_file = path / ".lease"  # in place of the lock, where there is no flock
         self.loggers = path / ".loggers.json"  # the trackers' id for the run, and what they have

@@ -14,6 +14,8 @@ from stoker.cli.group import LazyGroup
         "generate": "Play games with a UCI engine to make data.",
         "export": "Write a run's network for an engine.",
         "eval": "Evaluate positions as an engine would.",
+        "check": "Check that an engine evaluates a net as stoker does.",
+        "match": "Play two nets or engines against each other, for Elo.",
     },
 )
 def command() -> None:

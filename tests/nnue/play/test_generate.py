@@ -1,10 +1,5 @@
-import os
 import re
-import shlex
-import shutil
 import struct
-import subprocess
-import sys
 from pathlib import Path
 
 import chess
@@ -13,33 +8,12 @@ import torch
 
 from stoker.errors import SetupError
 from stoker.nnue import BatchLoader
-from stoker.nnue.tools import datagen
-from stoker.nnue.tools.datagen import (
-    BLACK_WON,
-    DRAWN,
-    WHITE_WON,
-    SelfPlaySettings,
-    adjudicate,
-    play_games,
-)
+from stoker.nnue.play import generate
 from tests.nnue.data.games import features
+from tests.nnue.play.engines import find_stockfish, write_program
 from tests.nnue.train.runs import demo_games, split_games, stoker_command
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="the fake engine starts from a sh script")
-
 GUIDE = Path(__file__).parents[3] / "docs" / "nnue.md"
-
-
-def write_program(path, command):
-    path.write_text(f"#!/bin/sh\nexec {shlex.join(map(str, command))}\n")
-    path.chmod(0o755)
-    return path
-
-
-@pytest.fixture
-def engine(tmp_path):
-    script = Path(__file__).with_name("fake_engine.py")
-    return write_program(tmp_path / "an engine", [sys.executable, script])
 
 
 @pytest.fixture
@@ -51,13 +25,14 @@ def play(engine, tmp_path):
     return play
 
 
-def test_the_file_holds_what_the_engine_saw_and_said(play, tmp_path):
+@pytest.mark.parametrize("variant", ["standard", "double-chess960"])
+def test_the_file_holds_what_the_engine_saw_and_its_exact_scores(play, tmp_path, variant):
     long_games = ["--games=12", "--max-plies=120", "--resign=9000", "--depth=3"]
-    result = play(*long_games, f"--option=Diary={tmp_path / 'diary'}")
+    result = play(*long_games, f"--option=Diary={tmp_path / 'diary'}", f"--variant={variant}")
     searches = [line.split("|") for line in (tmp_path / "diary").read_text().splitlines()]
     with BatchLoader(tmp_path / "games.vf", 4096, 1000, 0, shuffle=False, filter=False) as loader:
         (batch,) = loader
-    boards = [chess.Board(fen) for fen, *_ in searches]
+    boards = [chess.Board(fen, chess960=True) for fen, *_ in searches]
     assert [sorted(row[row >= 0].tolist()) for row in batch.stm] == [
         features(board, board.turn) for board in boards
     ]
@@ -89,34 +64,6 @@ def test_a_mate_score_is_whites_and_beyond_the_default_filter(play, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fen", "moves", "scores", "result"),
-    [
-        (chess.STARTING_FEN, "f3 e5 g4 Qh4", [0] * 4, BLACK_WON),
-        ("7k/8/6K1/8/8/8/8/R7 w - - 99 80", "Ra8", [0], WHITE_WON),
-        ("7k/8/6K1/8/8/8/8/R7 w - - 99 80", "Ra7", [900], DRAWN),
-        ("7k/8/6K1/8/8/8/8/5Q2 w", "Qf7", [900], DRAWN),
-        (chess.STARTING_FEN, "Nf3 Nf6 Ng1 Ng8 " * 2, [50] * 8, DRAWN),
-        (chess.STARTING_FEN, "Nf3 Nf6 Ng1 Ng8", [50] * 4, None),
-        (chess.STARTING_FEN, "", [0] + [500] * 4, WHITE_WON),
-        (chess.STARTING_FEN, "", [-500] * 4, BLACK_WON),
-        (chess.STARTING_FEN, "", [500, 500, 499, 500], None),
-        (chess.STARTING_FEN, "", [0] * 59, None),
-        (chess.STARTING_FEN, "", [90] * 50 + [-10] * 10, DRAWN),
-        (chess.STARTING_FEN, "", [90] * 79 + [-200], BLACK_WON),
-        (chess.STARTING_FEN, "", [90] * 79 + [199], DRAWN),
-    ],
-)
-def test_games_end_by_the_rules_or_by_their_scores(fen, moves, scores, result):
-    board = chess.Board(fen)
-    for move in moves.split():
-        board.push_san(move)
-    settings = SelfPlaySettings(
-        "", {}, 1, None, random_plies=0, max_plies=80, resign=500, timeout=1, seed=0
-    )
-    assert adjudicate(board, scores, settings) == result
-
-
-@pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--engine=no-such-engine"], "Could not start the engine no-such-engine"),
@@ -126,6 +73,11 @@ def test_games_end_by_the_rules_or_by_their_scores(fen, moves, scores, result):
         (["--option=Fault=hang", "--timeout=1"], "within"),
         (["--option=Colour=red"], "does not support option Colour"),
         (["--option=Hash"], "NAME=VALUE"),
+        (["--option=Hash=65"], "expected a whole number from 1 to 64"),
+        (["--option=Seed=1\nquit"], "expected one line"),
+        (["--option=UCI_Chess960=true"], "--variant"),
+        (["--max-opening-score=1"], "None of 200 openings"),
+        (["--option=Fault=crash", "--jobs=2"], "died with status 3"),
     ],
 )
 def test_a_bad_engine_gets_one_message_and_spoils_no_file(play, tmp_path, options, message):
@@ -147,27 +99,51 @@ def test_the_engine_is_not_written_over(play, engine):
     assert "is also an input" in play("-o", engine).stderr
 
 
-@pytest.mark.parametrize("stop", [KeyboardInterrupt, SetupError])
-def test_games_from_before_a_failure_are_kept(play, tmp_path, monkeypatch, stop):
-    def play_until_stopped(settings, numbers):
-        if numbers.start:
-            raise stop
-        return play_games(settings, numbers)
+@pytest.mark.parametrize(("stop", "tail"), [(KeyboardInterrupt, 41), (SetupError, 0)])
+def test_a_stopped_job_carries_on_to_the_same_file(play, tmp_path, monkeypatch, stop, tail):
+    played, play_one = [], generate._play
 
-    monkeypatch.setattr(datagen, "play_games", play_until_stopped)
-    (tmp_path / "games-unfinished-1.vf").write_text("earlier")
-    assert "The first 16 games are kept in" in play("--games=40").stderr
-    assert len(split_games((tmp_path / "games-unfinished-2.vf").read_bytes())) == 16
-    assert not (tmp_path / "games.vf").exists()
+    def play_until_stopped(engine, settings, number):
+        played.append(number)
+        if len(played) == 6:
+            raise stop
+        return play_one(engine, settings, number)
+
+    play("--games=8", "-o", "whole.vf")
+    whole = Path("whole.vf").read_bytes()
+    monkeypatch.setattr(generate, "_play", play_until_stopped)
+    assert "The first 5 games are in" in play("--games=8").stderr
+    (unfinished,) = tmp_path.glob("games*")
+    with unfinished.open("ab") as file:  # as a kill, or a power cut, leaves it
+        file.write(whole[:tail] or bytes(4096))
+    assert "has 5 games already" in play("--games=4").stderr
+    assert "is left as it is" in play("--games=1", "--seed=1").stderr
+    assert "Wrote 8 games with 48 positions" in play("--games=8").stderr
+    assert played == [0, 1, 2, 3, 4, 5, 0, 5, 6, 7]
+    assert [path.read_bytes() for path in tmp_path.glob("*games*")] == [whole]
+
+
+def test_games_start_from_the_book_and_lopsided_ones_are_drawn_again(play, tmp_path):
+    even, lopsided = "r3k3/8/8/8/8/8/8/R3K3 w - - 0 1", "4k3/8/8/8/8/8/8/QQ2K3 b - - 0 1"
+    Path("book.epd").write_text(f"{even}\n{lopsided}\n")
+
+    def starts(*options):
+        play("--book=book.epd", "--games=2", "--max-plies=1", "--option=Diary=diary", *options)
+        searches = Path("diary").read_text().splitlines()
+        Path("diary").unlink()
+        games = split_games(Path("games.vf").read_bytes())
+        scores = [abs(struct.unpack_from("<h", game, 34)[0]) for game in games]
+        return {line.split("|")[0] for line in searches}, max(scores)
+
+    assert starts() == ({even, lopsided}, 1783)
+    assert starts("--max-opening-score=300")[1] == 17
 
 
 @pytest.mark.parametrize(
     "games", [6, pytest.param(None, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
 )
 def test_the_recorded_command_makes_the_demos_games(tmp_path, games):
-    stockfish = shutil.which("stockfish", path=f"{os.environ['PATH']}:/usr/games")
-    if not stockfish or b"Stockfish 15.1 " not in subprocess.check_output([stockfish, "quit"]):
-        pytest.skip("needs Stockfish 15.1, as in Debian 12")
+    stockfish = find_stockfish()
     recorded = re.search(r"^stoker (nnue generate .*demo\.vf.*)$", GUIDE.read_text(), re.MULTILINE)
     fewer = [f"--games={games}", "--jobs=1"] if games else []
     stoker_command(*recorded[1].split(), f"--engine={stockfish}", "-o", tmp_path / "new.vf", *fewer)
