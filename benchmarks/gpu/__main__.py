@@ -26,6 +26,7 @@ NEEDED = (
     "pytest",
     "rich",
     "safetensors",
+    "xxhash",
     "yaml",
 )
 

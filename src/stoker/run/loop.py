@@ -146,6 +146,7 @@ class TrainingLoop:
                     self._end_loop()
         finally:  # so that the code after a loop draws alike, however the loop ended
             self._reseed("after loop", len(self._loops))
+            self.checkpointer.join()
         loop.close()
 
     def _begin_loop(self, loop: LoopState[Any]) -> None:
@@ -279,16 +280,18 @@ class TrainingLoop:
         if step.number % self.settings.log_every == 0:
             self._log_mean_loss(SyncPoint.STEP_END)
         self._repeated.compare(step.number)
+        self.checkpointer.poll()
         if wants_save or stop_signal or (checkpoint_every and step.number % checkpoint_every == 0):
-            self._save()
+            self._save(wait=bool(stop_signal))
         elif step.is_first:
             self.checkpointer.try_save(*self._state())
         self._exit_on(stop_signal)
 
     def _end_loop(self) -> None:
         self._log_mean_loss(SyncPoint.LOOP_END)
+        self.checkpointer.wait()
         if self.checkpointer.saved_step < self.counters.step:
-            self._save()
+            self._save(wait=True)
         _, stop_signal = self._vote(SyncPoint.LOOP_END, False)  # it may come during that save
         self._exit_on(stop_signal)
 
@@ -298,21 +301,25 @@ class TrainingLoop:
             progress = step, round(self.counters.samples), self._seconds()
             self.metrics.write(progress, metrics, overwrite=overwrite)
 
-    def save(self) -> Path | None:
+    def save(self, name: str | None, *, wait: bool) -> Path | None:
         """`Run.save`, which may be called between loops or anywhere in a step."""
-        step = self._step
-        if step is None and self.checkpointer.replay_save():
-            return self.checkpointer.newest
-        if step is None or not step.microbatches:
-            return self._save()
-        step.wants_save = True  # the rest of the step may change the state again
-        return self._save(with_current_step=True) if step.is_consumed else None
+        step, checkpointer = self._step, self.checkpointer
+        if step is not None or not checkpointer.replay_save(name):
+            checkpointer.names.update([name] if name else [])
+            if step is not None and step.microbatches:
+                step.wants_save = True  # the rest of the step may change the state again
+                if not step.is_consumed:
+                    return None
+            self._save(wait=wait, with_current_step=bool(step and step.microbatches))
+        newest = checkpointer.newest if wait else None
+        return newest.with_name(name) if newest and name else newest
 
-    def _save(self, *, with_current_step: bool = False) -> Path:
+    def _save(self, *, wait: bool, with_current_step: bool = False) -> None:
         self.metrics.flush()
         self.strategy.reshard()
         self._reduce_loss(SyncPoint.SAVE)
-        return self.checkpointer.save(*self._state(with_current_step))
+        state = self._state(with_current_step)
+        self.checkpointer.save(*state, background=not wait, within_step=with_current_step)
 
     def _state(self, with_current_step: bool = False) -> tuple[State, list[State], object]:
         """The counters, the state of each loop, and the current loader."""

@@ -24,8 +24,9 @@ from stoker.errors import ConfigError, StokerError
 from stoker.messages import first_problem
 from stoker.run.batch_source import StatefulLoader, batch_source
 from stoker.run.checkpoint.checkpointer import Checkpointer
+from stoker.run.checkpoint.named import check_name
 from stoker.run.checkpoint.snapshots import Diverged
-from stoker.run.checkpoint.store import RankZeroStore
+from stoker.run.checkpoint.store import FolderStore
 from stoker.run.checkpoint.tracked import TrackedObjects
 from stoker.run.devices import may_use_gpu, ranks_on_gpus, take_device, thread_count
 from stoker.run.distributed import slurm
@@ -118,7 +119,7 @@ class Run:
         slurm.record_job(log)
         self._strategy = strategy = choose_strategy(group, device)
         tracked = TrackedObjects(strategy, device)
-        store = RankZeroStore(folder, settings.keep, group, log.warn)
+        store = FolderStore(folder, settings.keep, group, log)
         self._checkpointer = checkpointer = Checkpointer(
             store, tracked, group, strategy, log, self.seed
         )
@@ -136,6 +137,12 @@ class Run:
         for generator in list(self._generators):  # left by a break while a variable held it
             generator.close()
         checkpointer = self._checkpointer
+        try:
+            checkpointer.wait()
+        except Exception as failure:  # which was reported when it happened
+            if not isinstance(error, Exception):
+                self._close(failure, record=True)
+                raise
         if isinstance(error, Diverged):
             kept = checkpointer.newest
             where = f"The last good checkpoint is {kept}." if kept else "Nothing was saved yet."
@@ -252,13 +259,17 @@ class Run:
         """Write to standard error and log.txt on rank 0, or with `force` on every rank."""
         self._log.say(" ".join(map(str, values)), force=force)
 
-    def save(self) -> Path | None:
-        """Take a checkpoint, and return its folder. Every rank must call it.
+    def save(self, name: str | None = None, *, wait: bool = True) -> Path | None:
+        """Take a checkpoint, and return its folder once it is durable. Every rank must call it.
 
-        Amid a step's batches, it returns None and leaves the saving to the step's end.
+        With a `name`, such as "best", it is also kept as checkpoints/NAME until that name is saved
+        again. Without `wait`, it is written in the background, and None is returned. Amid a step's
+        batches, it returns None and leaves the saving to the step's end.
         """
         self._require_open()
-        return self._loop.save()
+        if name is not None:
+            check_name(name)
+        return self._loop.save(name, wait=wait)
 
     def _require_open(self) -> None:
         if self._is_closed:

@@ -64,8 +64,8 @@ def test_each_rank_gets_its_own_state_back_and_another_world_size_is_refused(tmp
     output = run_ranks(resume_in_each_rank, with_own_state, tmp_path, world_size=2).check().outputs
     assert "optimizer differs between the ranks" in output[0]
     assert "Warning" not in output[0].replace("Warning: find_unused", "")
-    stored = load_file(tmp_path / "whole/checkpoints/step-00000004/tensors.safetensors")
-    of_rank_1 = {name.removeprefix("rank 1/") for name in stored if name.startswith("rank 1/")}
+    stored = load_file(tmp_path / "whole/checkpoints/step-00000004/tensors-rank1.safetensors")
+    of_rank_1 = {name.removeprefix("rank 1/") for name in stored}
     assert of_rank_1 == {"noise", "optimizer/state/1/momentum", "optimizer/state/3/momentum"}
     with pytest.raises(CheckpointError, match="optimizer differed between its 2 ranks"):
         in_a_run(with_own_state, tmp_path / "whole")

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from stoker.errors import CheckpointError
+from stoker.run.checkpoint.format import read_checkpoint, write_json_files
 from stoker.run.checkpoint.serialize import Packer, same_state, unpack
-from stoker.run.checkpoint.store import Snapshot, read_checkpoint, write_checkpoint
+from stoker.run.checkpoint.writer import TensorWriter
 
 GRID = torch.arange(24.0).reshape(1, 2, 3, 4)
 VALUES = [
@@ -35,8 +37,11 @@ VALUES = [
 
 def through_a_file(value, folder):
     packer = Packer()
-    write_checkpoint(folder / "step-1", Snapshot(packer.pack(value, "value"), packer.tensors))
-    checkpoint = read_checkpoint(folder / "step-1")
+    state = json.dumps(packer.pack(value, "value"))
+    (writer := TensorWriter(folder, 0, packer.tensors, {}, None)).finish()
+    write_json_files(folder, state, writer.checksums, writer.weight_map)
+    load_file(folder / "tensors.safetensors")  # the library accepts it
+    checkpoint = read_checkpoint(folder)
     json.loads((checkpoint.path / "state.json").read_text(), parse_constant=pytest.fail)
     return unpack(checkpoint.state, checkpoint.tensors, torch.device("cpu"))
 

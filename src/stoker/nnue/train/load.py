@@ -31,7 +31,7 @@ from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.custom import import_named
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig
-from stoker.run.checkpoint.store import read_checkpoint
+from stoker.run.checkpoint.format import MANIFEST, read_checkpoint
 from stoker.run.folder import RunFolder
 from stoker.weights import VarBuilder, save_weights
 
@@ -131,7 +131,7 @@ def _merge_factoriser(weights: dict[str, Tensor], architecture: Architecture) ->
 
 
 def _read_checkpoint(path: Path) -> dict[str, Tensor]:
-    if not path.name.startswith("step-"):
+    if not (path.name.startswith("step-") or (path / MANIFEST).exists()):
         raise WeightsError(f"{path}: expected a run's folder, or a checkpoint in one.")
     return dict(read_checkpoint(path).tracked_state("model", torch.device("cpu")))
 

@@ -2,14 +2,14 @@
 
 A resume runs the user's script from its first line:
 
-1. `Run(...)` reads the newest checkpoint, and the training loop starts from its counters.
+1. `Run(...)` opens the newest checkpoint, and the training loop starts from its counters.
 2. `run.track(name=obj)` loads the object's state at once.
 3. `run.steps(loader)` loads the state of the loop, of its loader, and of the side loaders (the
    others from `run.shard`). If the script has changed a tracked object since (2), say by loading
    pretrained weights, that object is set back. An optimizer is not, before a script's first loop.
    What the script may still have been setting up comes back only now: `requires_grad`, parameter
    groups that the run changed, and the learning rates of a changed schedule.
-4. After the first step, the checkpoint is dropped from memory.
+4. After the first step, the checkpoint is closed.
 
 In a script with several loops, the objects are set back at the `run.steps` or the `run.save` that
 took the checkpoint; `replay` finds that call. Nothing here calls the training loop.
@@ -17,6 +17,7 @@ took the checkpoint; `replay` finds that call. Nothing here calls the training l
 
 import time
 from collections.abc import Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.data import ShardedLoader
 from stoker.errors import CheckpointError
+from stoker.run.checkpoint.format import Checkpoint
 from stoker.run.checkpoint.ranks import own_entry, own_loop
 from stoker.run.checkpoint.replay import Replay, ScriptPoint
 from stoker.run.checkpoint.schedules import restore_schedules
 from stoker.run.checkpoint.snapshots import Snapshots, State
-from stoker.run.checkpoint.store import Checkpoint, CheckpointStore
+from stoker.run.checkpoint.store import CheckpointStore
 from stoker.run.checkpoint.tracked import TrackedObject, TrackedObjects
-from stoker.run.distributed.group import Group
+from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.strategy import Strategy
 from stoker.run.logs import TextLog
 
@@ -50,7 +52,9 @@ class Checkpointer:
         self._restored: set[str] = set()  # the names whose state has found its object
         self._resumed = store.load_newest()  # None in a new run, and after the first step
         state = self._resumed.state if self._resumed else {}
-        self.newest = self._resumed.path if self._resumed else None
+        self.newest = self._resumed.path if self._resumed else None  # that is known to be durable
+        self.names: set[str] = set()  # for the next checkpoint
+        self._writing: futures.Future[Path] | None = None
         if state.get("seed", seed) != seed:
             raise CheckpointError(
                 f"{self.newest} was trained with seed {state['seed']}, not {seed}. Change it back, "
@@ -58,23 +62,52 @@ class Checkpointer:
             )
         self.resumed_counters: State = state.get("progress", {})
         self.saved_step: int = self.resumed_counters.get("step", 0)
-        self.saved_at = time.monotonic()
+        self.saved_at, self._durable_step = time.monotonic(), self.saved_step
         point = ScriptPoint(len(state.get("loops", ())), state.get("saves_after_loop", 0))
         self.replay = Replay(point)
         self._snapshots = Snapshots(tracked, group, strategy, log, seed, self.replay)
 
-    def save(self, counters: State, loops: Sequence[State], current_loader: object) -> Path:
+    def save(
+        self,
+        counters: State,
+        loops: Sequence[State],
+        current_loader: object,
+        *,
+        background: bool,
+        within_step: bool = False,
+    ) -> None:
         """Every rank calls this, with the state of each loop that has begun."""
+        own_names, self.names = self.names, set()
+        self.wait()
+        names = sorted(set().union(*self._group.all_gather(SyncPoint.SAVE, own_names)))
         snapshot = self._snapshots.take(counters, loops, current_loader)
-        self.newest = self._store.save(counters["step"], snapshot)
+        if within_step:
+            snapshot.state["within_step"] = True
+        self._writing = self._store.save(counters["step"], snapshot, names, background=background)
         self.saved_step, self.saved_at = counters["step"], time.monotonic()
-        self._log.record(f"Saved {self.newest.name}.")
-        return self.newest
+        self.poll()
+
+    def poll(self) -> None:
+        """Raise the error of a write that has failed in the background."""
+        if self._writing and self._writing.done():
+            written, self._writing = self._writing, None
+            step, self.saved_step = self.saved_step, self._durable_step
+            self.newest = written.result()
+            self.saved_step = self._durable_step = step
+
+    def wait(self) -> None:
+        """Return when the last checkpoint is durable, or raise why it is not."""
+        self.join()
+        self.poll()
+
+    def join(self) -> None:
+        """Let a write end, and keep its error for `poll`."""
+        futures.wait([self._writing] if self._writing else [])
 
     def try_save(self, counters: State, loops: Sequence[State], current_loader: object) -> None:
         """All of a save but the writing, so that what would keep one from being taken fails now."""
         if not any(each.is_meta for each in self._tracked.parameters()):  # else it is a dry run
-            self._snapshots.take(counters, loops, current_loader)
+            self._store.check(self._snapshots.take(counters, loops, current_loader))
 
     def track(self, name: str, obj: object) -> None:
         tracked = self._tracked.add(name, obj, loops_before=self.replay.point.loops)
@@ -87,6 +120,10 @@ class Checkpointer:
                     other.add_scheduler(obj)
                     if is_restored:  # the scheduler's constructor may have reset the learning rate
                         self._restore(other, is_final=not self.replay.is_before_checkpoint)
+
+    def holds(self, name: str) -> bool:
+        """Whether the checkpoint being resumed has a tracked object of this name."""
+        return self._resumed is not None and name in self._resumed.state["tracked"]
 
     def track_side_loader(self, loader: ShardedLoader[Any]) -> None:
         self._snapshots.side_loaders.add(loader, self.replay.point.loops)
@@ -108,11 +145,13 @@ class Checkpointer:
             self._undo_changes(checkpoint, optimizers=index > 0, has_new_length=has_new_length)
         return own
 
-    def replay_save(self) -> bool:
+    def replay_save(self, name: str | None) -> bool:
         """Follow a call of `Run.save` outside a loop. Return True if an earlier start made it."""
         self.replay.count_save()
         if self._resumed and self.replay.is_at_checkpoint:
             self._undo_changes(self._resumed, optimizers=True)
+            if name:  # which the script may have gained since
+                return self._group.on_rank_zero(self._resumed.path.with_name(name).exists)
         return self.replay.skips_save
 
     def end_resume(self) -> None:
@@ -124,6 +163,7 @@ class Checkpointer:
                 "repeat, and so not restored. Make and track it before run.steps."
             )
         self._resumed = None
+        self._store.release()
         self.replay.end()
 
     def _restore(self, tracked: TrackedObject, *, is_final: bool) -> bool:

@@ -42,6 +42,11 @@ class Container:
     def tensors(self) -> dict[str, torch.Tensor]:
         return {path: value for path, value in _walk(self._root) if torch.is_tensor(value)}
 
+    def kept_tensors(self, history: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """By path, those that `fill` will fill in place with the value at the same path."""
+        kept = set(history.get("kept", ())).difference(history.get("moved", ()))
+        return {path: tensor for path, tensor in self.tensors().items() if path in kept}
+
     def history(self, named: Named) -> dict[str, Any]:
         """What the run has done to the entries, which `fill` needs beside their values."""
         now = dict(_walk(self._root))

@@ -16,7 +16,9 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from stoker.dtensors import is_dtensor
 from stoker.errors import CheckpointError, StokerError
+from stoker.run.checkpoint.format import Checkpoint
 from stoker.run.checkpoint.serialize import (
     Packer,
     identity_of,
@@ -25,11 +27,10 @@ from stoker.run.checkpoint.serialize import (
     same_state,
     unpack,
 )
-from stoker.run.checkpoint.store import Checkpoint
+from stoker.run.checkpoint.tensor_bytes import digest
 from stoker.run.checkpoint.tracked import TrackedObjects
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.strategy import Strategy
-from stoker.weights.module_state import separate
 
 Entry = dict[str, Any]  # packed
 Tensors = dict[str, torch.Tensor]
@@ -50,7 +51,7 @@ class RankComparison:
 
     def __init__(self, group: Group, strategy: Strategy, tensors: Tensors) -> None:
         self._group, self._strategy, self._tensors = group, strategy, tensors
-        self._digests = {name: _digest(tensor) for name, tensor in tensors.items()}
+        self._digests = _digests(tensors)
         self._names = {identity_of(tensor): name for name, tensor in tensors.items()}
         self.left_out: set[str] = set()  # tracked on a rank other than 0, but not on all
 
@@ -60,7 +61,7 @@ class RankComparison:
         for name, parameter in self._strategy.replicated_parameters().items():
             if is_plain(parameter) and parameter.requires_grad:
                 stored = self._names.get(identity_of(parameter))
-                own[name] = self._digests[stored] if stored else _digest(parameter)
+                own[name] = self._digests[stored] if stored else digest(parameter)
         first, *others = self._group.all_gather(SyncPoint.SAVE, own)
         for rank, other in enumerate(others, 1):
             if names := [name for name in first if other.get(name, first[name]) != first[name]]:
@@ -100,7 +101,7 @@ class RankComparison:
     def _differing(self, entries: dict[str, Entry], tracked: TrackedObjects) -> dict[str, bool]:
         """The entries that differ, and for each whether rank 0's may stand in for the others."""
         buffers = {self._names.get(identity_of(b)) for b in self._strategy.replicated_buffers()}
-        but_buffers = {n: "" if n in buffers else digest for n, digest in self._digests.items()}
+        but_buffers = {n: "" if n in buffers else each for n, each in self._digests.items()}
         own = {
             name: _Summary(
                 whole=_digest_packed(entry, self._digests),
@@ -135,8 +136,7 @@ def note_starts(tracked: TrackedObjects, group: Group, strategy: Strategy) -> No
         if not (each.start or all_ranks_change_it or any(map(is_lazy, tensors))):
             with suppress(CheckpointError):  # the trial save reports what can't be packed
                 packed = (packer := Packer()).pack(each.state(), each.name)
-                digests = {name: _digest(tensor) for name, tensor in packer.tensors.items()}
-                each.start = _digest_packed(packed, digests)
+                each.start = _digest_packed(packed, _digests(packer.tensors))
 
 
 def one_if_equal(by_rank: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -193,9 +193,6 @@ def _digest_packed(packed: object, digests: Mapping[str, str]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _digest(tensor: torch.Tensor) -> str:
-    (dense,) = separate({"": tensor}).values()
-    digest = hashlib.sha256(f"{dense.dtype} {list(dense.shape)}".encode())
-    if dense.numel():
-        digest.update(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _digests(tensors: Tensors) -> dict[str, str]:
+    """A DTensor is one value on all ranks. `sharded` compares its replicas."""
+    return {n: f"DTensor {n}" if is_dtensor(t) else digest(t) for n, t in tensors.items()}

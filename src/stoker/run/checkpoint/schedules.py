@@ -28,8 +28,8 @@ from torch.optim.lr_scheduler import (
     SequentialLR,
 )
 
+from stoker.run.checkpoint.format import Checkpoint
 from stoker.run.checkpoint.serialize import unpack
-from stoker.run.checkpoint.store import Checkpoint
 from stoker.run.checkpoint.tracked import TrackedObjects
 
 State = dict[str, Any]

@@ -8,12 +8,15 @@ import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from stoker.dtensors import is_dtensor, local, local_region
 from stoker.errors import CheckpointError
+from stoker.run.checkpoint.tensor_bytes import Stored, bits, read_into, shape_of
+from stoker.weights.files.header import DTYPES
 
 _MAPPINGS: dict[str, Callable[[Any], object]] = {
     "Counter": Counter,
@@ -34,7 +37,17 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
     "device": torch.device,
     "dtype": lambda name: {str(t): t for t in vars(torch).values() if type(t) is torch.dtype}[name],
 }
-_INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_STORABLE = {getattr(torch, name) for name, _ in DTYPES.values()} - {torch.complex64}
+
+Keys = tuple[Any, ...]  # the keys and indices that lead to a value within a state
+
+
+class SavedTensor(NamedTuple):
+    stored: Stored
+    placements: list[int | None] | None  # if it was a DTensor: see `shard_dims`
+
+
+Place = Callable[[Keys, SavedTensor], torch.Tensor | None]
 
 
 class Packer:
@@ -73,10 +86,12 @@ class Packer:
         if tensor.is_sparse:
             parts = self.pack([tensor._indices(), tensor._values(), tensor.shape], path)
             return {"$": "sparse", "items": parts}
-        if tensor.is_complex():
+        if tensor.is_complex() and not is_dtensor(tensor):
             parts = torch.view_as_real(tensor.resolve_conj())
             return {"$": "complex tensor", "items": self.pack([parts], path)}
-        if not is_plain(tensor):
+        if is_dtensor(tensor):
+            _check_placements(tensor, path)
+        if not is_plain(local(tensor)) or tensor.dtype not in _STORABLE:
             raise CheckpointError(
                 f"{path}: can't save a {type(tensor).__name__} that isn't plain numbers in memory. "
                 "If it is frozen, track only the trained parameters, in a dict. For an optimizer "
@@ -88,9 +103,11 @@ class Packer:
             self._names[identity] = name + f"#{len(self.tensors)}" * (name in self.tensors)
             self.tensors[self._names[identity]] = tensor
         # Fused optimizers need their state laid out like its parameter, as with channels_last.
-        strides = list(torch.empty_like(tensor, device="meta").stride())
+        like = torch.empty(tensor.shape, device="meta") if is_dtensor(tensor) else tensor
+        strides = list(torch.empty_like(like, device="meta").stride())
         name = self._names[identity]
-        return {"$": "tensor", "name": name, "strides": strides, "on_cpu": tensor.is_cpu}
+        packed = {"$": "tensor", "name": name, "strides": strides, "on_cpu": tensor.is_cpu}
+        return packed | {"placements": shard_dims(tensor)} if is_dtensor(tensor) else packed
 
     def _pack_numpy(self, value: np.ndarray | np.generic, path: str) -> object:
         if value.dtype.hasobject or value.dtype.names:
@@ -107,8 +124,26 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def identity_of(tensor: torch.Tensor) -> object:
-    """Equal for two plain tensors that are the same view of the same memory."""
+    """Equal for two tensors that are the same view of the same memory."""
+    if is_dtensor(tensor):  # by storage, as an empty shard has no address
+        shard = local(tensor)
+        view = shard.storage_offset(), shard.stride(), tensor.shape, tensor.placements
+        return shard.untyped_storage(), tensor.dtype, view
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def shard_dims(tensor: Any) -> list[int | None]:
+    """For each axis of a DTensor's mesh, the dimension that it cuts. None stands for replicas."""
+    return [each.dim if each.is_shard() else None for each in tensor.placements]
+
+
+def _check_placements(tensor: Any, path: str) -> None:
+    if (region := local_region(tensor)) is None or shape_of(region) != local(tensor).shape:
+        raise CheckpointError(
+            f"{path}: can't save a DTensor that is placed as {tensor.placements}, with "
+            f"{list(local(tensor).shape)} of {list(tensor.shape)} on this rank. Expected "
+            "Replicate, or Shard with the cuts of torch.chunk. Keep its full_tensor() instead."
+        )
 
 
 def rename_tensors(tree: Any, rename: Callable[[str], str]) -> Any:
@@ -148,7 +183,9 @@ def same_state(first: object, second: object, *, any_device: bool = False) -> bo
         if isinstance(a, dict) and isinstance(b, dict):
             if a.get("$") == b.get("$") == "tensor":
                 tensors = packer.tensors[a["name"]], packer.tensors[b["name"]]
-                return (any_device or a["on_cpu"] == b["on_cpu"]) and _same_bits(*tensors)
+                is_alike = any_device or a["on_cpu"] == b["on_cpu"]
+                is_alike = is_alike and a.get("placements") == b.get("placements")
+                return is_alike and _same_bits(*tensors)
             return list(a) == list(b) and all(map(same, a.values(), b.values()))
         if isinstance(a, list) and isinstance(b, list):
             return len(a) == len(b) and all(map(same, a, b))
@@ -161,30 +198,47 @@ def same_state(first: object, second: object, *, any_device: bool = False) -> bo
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    bits = _INTEGERS_BY_SIZE[a.itemsize]
-    return a.dtype == b.dtype and torch.equal(
-        a.resolve_neg().view(bits).to(b.device), b.resolve_neg().view(bits)
-    )
+    """Of DTensors, this rank's shards are compared."""
+    is_alike = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return a is b or (is_alike and torch.equal(bits(local(a)).to(b.device), bits(local(b))))
 
 
-def unpack(tree: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:
-    """A new copy of a packed value. Tensors that were on a GPU go to `device`."""
-    if isinstance(tree, list):
-        return [unpack(item, tensors, device) for item in tree]
-    if not isinstance(tree, dict):
-        return tree
-    kind = tree.get("$")
-    if kind is None:
-        return {key: unpack(item, tensors, device) for key, item in tree.items()}
-    if kind == "tensor":
-        stored, place = tensors[tree["name"]], "cpu" if tree["on_cpu"] else device
-        made = torch.empty_strided(stored.shape, tree["strides"], dtype=stored.dtype, device=place)
-        return made.copy_(stored)
-    if kind in _FROM_TEXT:
-        return _FROM_TEXT[kind](tree["text"])
-    if kind in _MAPPINGS:
-        return _MAPPINGS[kind](dict(unpack(tree["pairs"], tensors, device)))
-    return _assemble(tree, unpack(tree["items"], tensors, device))
+def unpack(
+    tree: Any, tensors: Mapping[str, Stored], device: torch.device, place: Place | None = None
+) -> Any:
+    """A new copy of a packed value. Tensors that were on a GPU go to `device`.
+
+    `place` may give a tensor itself. If it returns None, that is a new, plain and whole one.
+    """
+
+    def read(tree: Any, keys: Keys | None) -> Any:
+        def child(key: object, item: Any) -> Any:
+            return read(item, None if keys is None else (*keys, key))
+
+        if isinstance(tree, list):
+            return [child(index, item) for index, item in enumerate(tree)]
+        if not isinstance(tree, dict):
+            return tree
+        kind = tree.get("$")
+        if kind is None:
+            return {key: child(key, item) for key, item in tree.items()}
+        if kind == "tensor":
+            saved = SavedTensor(stored := tensors[tree["name"]], tree.get("placements"))
+            if place and keys is not None and (placed := place(keys, saved)) is not None:
+                return placed
+            where = "cpu" if tree["on_cpu"] else device
+            new = torch.empty_strided(
+                stored.shape, tree["strides"], dtype=stored.dtype, device=where
+            )
+            return read_into(new, stored)
+        if kind in _FROM_TEXT:
+            return _FROM_TEXT[kind](tree["text"])
+        if kind in _MAPPINGS:
+            pairs = [(read(key, None), item) for key, item in tree["pairs"]]
+            return _MAPPINGS[kind]({key: child(key, item) for key, item in pairs})
+        return _assemble(tree, read(tree["items"], keys if kind in ("tuple", "deque") else None))
+
+    return read(tree, ())
 
 
 def _assemble(tree: Mapping[str, Any], items: list[Any]) -> object:

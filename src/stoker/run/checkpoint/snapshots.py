@@ -6,11 +6,13 @@ That is the state that no script tracks: the side loaders, and which parameters 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stoker.dtensors import is_dtensor
 from stoker.errors import StokerError
+from stoker.run.checkpoint.format import Checkpoint, Snapshot
 from stoker.run.checkpoint.ranks import Entry, RankComparison, Tensors, note_starts, one_if_equal
 from stoker.run.checkpoint.replay import Replay, SideLoaders
 from stoker.run.checkpoint.serialize import Packer, unpack
-from stoker.run.checkpoint.store import Checkpoint, Snapshot
+from stoker.run.checkpoint.sharded import assign_shards
 from stoker.run.checkpoint.tracked import TrackedObjects, find_diverged_weight
 from stoker.run.checkpoint.trainable import RequiresGrad, frozen_with_gradient, give_zero_gradients
 from stoker.run.distributed.group import Group, SyncPoint
@@ -51,18 +53,22 @@ class Snapshots:
 
     def take(self, counters: State, loops: Sequence[State], current_loader: object) -> Snapshot:
         """Every rank calls this, with the state of each loop that has begun."""
-        by_loop = zip(*self._group.all_gather(SyncPoint.SAVE, loops), strict=True)
         named = self._tracked.named_tensors()
         parameters = self._tracked.with_optimized(named)
-        if weight := find_diverged_weight(parameters):
+        own = loops, find_diverged_weight(parameters)
+        loops_by_rank, diverged = zip(*self._group.all_gather(SyncPoint.SAVE, own), strict=True)
+        by_loop = zip(*loops_by_rank, strict=True)
+        if weight := next(filter(None, diverged), None):
             raise Diverged(f"After step {counters['step']:,}, {weight} is not finite.")
         packer = Packer()  # turns states into JSON, and collects their tensors
         packed_loops = [packer.pack(one_if_equal(by_rank), "data") for by_rank in by_loop]
         side_loaders = packer.pack(self.side_loaders.state_dict(without=current_loader), "loaders")
         entries = {name: each.pack(packer, named) for name, each in self._tracked.items()}
         entries[_LOADERS], tensors = {"state": side_loaders}, packer.tensors
+        shards, pieces = assign_shards(tensors, self._group, counters["step"])
         if self._group.world_size > 1:
             tensors = self._join_ranks(counters["step"], entries, tensors)
+        tensors = {name: each for name, each in tensors.items() if not is_dtensor(each)} | shards
         loaders = entries.pop(_LOADERS)
         state = {
             "seed": self._seed,
@@ -75,7 +81,7 @@ class Snapshots:
             "frozen_with_gradient": frozen_with_gradient(parameters),
             "tracked": entries,
         }
-        return Snapshot(state, tensors)
+        return Snapshot(state, tensors, pieces)
 
     def restore_others(self, checkpoint: Checkpoint) -> None:
         """Restore the state that no script tracks. The tracked objects come first."""

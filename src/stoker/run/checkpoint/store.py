@@ -1,172 +1,274 @@
-"""`CheckpointStore`: where checkpoints are kept, and their format on disk.
+"""`CheckpointStore`: where checkpoints are kept, and how the ranks write and read one together.
 
-A checkpoint is a folder that appears whole or not at all:
+1. Rank 0 makes a hidden folder. Each rank copies the tensors that it is to store, and the loop goes
+   on. Those for which there is no room are written first.
+2. In a thread, each rank writes and syncs its own files.
+3. When all have, rank 0 adds the manifest, syncs the folder and renames it. Only now does the
+   checkpoint count, and only now are older ones pruned.
 
-step-00001000/manifest.json          the format's version, and the SHA-256 of the other two
-              state.json             see `serialize`
-              tensors.safetensors
-
-Format 2 only adds keys to the state of format 1: see `ranks`, `containers` and `trainable`.
+A run without sharded tensors also works where only rank 0 can see the folder: rank 0 then writes
+and reads for all.
 """
 
-import hashlib
 import json
-import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import os
+import secrets
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from threading import Thread
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
-from stoker import limits
 from stoker.errors import CheckpointError, SetupError
-from stoker.messages import check_version
-from stoker.run.checkpoint.serialize import unpack
-from stoker.run.distributed.group import Group
+from stoker.run.checkpoint.format import (
+    Checkpoint,
+    Damaged,
+    Snapshot,
+    open_verified,
+    read_manifest,
+    write_json_files,
+)
+from stoker.run.checkpoint.named import discard, finish_names, named_checkpoints, prepare_names
+from stoker.run.checkpoint.staging import spare_memory, stage
+from stoker.run.checkpoint.tensor_bytes import read_into
+from stoker.run.checkpoint.writer import TensorWriter
+from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.folder import RunFolder, move_aside
-from stoker.weights.module_state import separate
-from stoker.writing import atomic_path, remove_partials
+from stoker.run.logs import TextLog
+from stoker.writing import atomic_path, remove_partials, write_atomically
 
-VERSION = 2
-
-_MANIFEST, _STATE, _TENSORS = "manifest.json", "state.json", "tensors.safetensors"
-
-
-class Snapshot(NamedTuple):
-    state: dict[str, Any]  # JSON data, which refers to the tensors of all ranks by name
-    tensors: dict[str, torch.Tensor]  # this rank's to store: live ones, which the next step changes
-
-
-class Checkpoint(NamedTuple):
-    path: Path
-    state: dict[str, Any]
-    tensors: dict[str, torch.Tensor]
-
-    def tracked_state(self, name: str, device: torch.device) -> Any:
-        """The state that rank 0 tracked under `name`, or an empty one."""
-        return unpack(self.state["tracked"].get(name, {}).get("state", {}), self.tensors, device)
+MIN_BACKGROUND_BYTES = 64 << 10  # a smaller state is written at once
 
 
 class CheckpointStore(Protocol):
     """Every rank calls each method, and gets the same result or an error."""
 
-    def save(self, step: int, snapshot: Snapshot) -> Path:
-        """Store rank 0's state and every rank's tensors. Return when they are durable."""
+    def save(
+        self, step: int, snapshot: Snapshot, names: Collection[str], *, background: bool
+    ) -> Future[Path]:
+        """Store rank 0's state and every rank's tensors, which may change once this returns.
 
-    def load_newest(self) -> Checkpoint | None: ...
+        The future is done when they are durable. No other save begins before that.
+        """
 
-
-class RankZeroStore:
-    """Rank 0 writes and reads everything, so only its machine needs the folder."""
-
-    def __init__(
-        self, folder: RunFolder, keep: int, group: Group, warn: Callable[[str], None]
-    ) -> None:
-        self._folder, self._keep, self._group, self._warn = folder, keep, group, warn
-
-    def save(self, step: int, snapshot: Snapshot) -> Path:
-        whole = snapshot._replace(tensors=self._group.gather_tensors(snapshot.tensors))
-
-        def write() -> Path:
-            self._folder.before_checkpoint(step)
-            write_checkpoint(path := self._folder.next_checkpoint_path(step), whole)
-            self._prune()
-            return path
-
-        return self._group.on_rank_zero(write)
+    def check(self, snapshot: Snapshot) -> None:
+        """Raise if this could not be stored."""
 
     def load_newest(self) -> Checkpoint | None:
-        tensors: dict[str, torch.Tensor] = {}  # sent apart from the rest, without pickle's copies
+        """Its tensors can be read until `release`."""
 
-        def read() -> Checkpoint | None:
-            checkpoint = self._read_newest()
-            tensors.update(checkpoint.tensors if checkpoint else {})
-            return checkpoint and checkpoint._replace(tensors={})
+    def release(self) -> None: ...
 
-        checkpoint = self._group.on_rank_zero(read)
-        return checkpoint and checkpoint._replace(tensors=self._group.broadcast_tensors(tensors))
+
+class FolderStore:
+    def __init__(self, folder: RunFolder, keep: int, group: Group, log: TextLog) -> None:
+        self._folder, self._keep, self._group, self._log = folder, keep, group, log
+        self._thread_group: Group | None = None
+        self._is_shared = group.world_size == 1  # whether all ranks are known to see the folder
+        self._newest: Path | None = None
+        self._loaded: Path | None = None
+
+    def save(
+        self, step: int, snapshot: Snapshot, names: Collection[str], *, background: bool
+    ) -> Future[Path]:
+        group, tensors = self._group, dict(snapshot.tensors)
+        self.check(snapshot)
+        if not self._is_shared:
+            tensors = group.gather_tensors(tensors)
+            tensors = {} if group.rank else tensors
+        state = json.dumps(snapshot.state, allow_nan=False)
+        own_bytes = sum(tensor.nbytes for tensor in tensors.values())
+        (all_bytes,) = group.all_reduce_sum(SyncPoint.SAVE, own_bytes)
+        background = background and all_bytes >= MIN_BACKGROUND_BYTES
+        with ExitStack() as unfinished:  # on rank 0: renames the folder, or removes it on an error
+            path, hidden = group.on_rank_zero(partial(self._begin, step, unfinished))
+            writer = TensorWriter(hidden, group.rank, tensors, snapshot.pieces, self._newest)
+            if background:
+                group = self._thread_group = self._thread_group or group.duplicate()
+                copies = stage(tensors, self._room_for_copies(snapshot, all_bytes))
+                live = tensors.keys() - copies.keys()
+                tensors.update(copies)
+                if live:
+                    with self._write_errors(path):
+                        writer.write_first(live)
+            rest = unfinished.pop_all()
+
+        def finish() -> Path:
+            with rest:
+                checksums, weight_map = self._finish_files(group, writer, path)
+
+                def commit() -> None:
+                    with rest:
+                        write_json_files(hidden, state, checksums, weight_map)
+                        prepare_names(self._folder, hidden, names)
+                    self._log.record(f"Saved {' as '.join([path.name, *names])}.")
+                    finish_names(self._folder, path)
+                    self._prune()
+
+                group.on_rank_zero(commit)
+            self._newest = path
+            return path
+
+        future: Future[Path] = Future()
+        if background:
+            # Not a daemon, so that a script that ends without closing its run still finishes it.
+            Thread(target=self._complete, args=(future, finish), name="stoker-checkpoint").start()
+        else:
+            future.set_result(finish())
+        return future
+
+    def check(self, snapshot: Snapshot) -> None:
+        if self._is_shared:
+            return
+        blind = self._blind_ranks()
+        (is_sharded,) = self._group.all_reduce_sum(SyncPoint.SAVE, bool(snapshot.pieces))
+        if blind and is_sharded:
+            raise SetupError(
+                f"Each rank saves its own shards, but rank {blind[0]} can't see rank 0's "
+                f"{self._folder}. Put the run's folder on a disk that all machines share."
+            )
+
+    def load_newest(self) -> Checkpoint | None:
+        """The newest whole checkpoint. Damaged ones after it are moved aside, with a warning."""
+        group, damaged = self._group, dict[Path, str]()
+        paths = group.on_rank_zero(self._list_checkpoints)
+        blind = self._blind_ranks() if paths else []
+        for path in reversed(paths):
+            if damage := self._find_damage(path, blind):
+                damaged[path] = damage
+                continue
+            checkpoint = group.on_rank_zero(partial(self._open, path, damaged))
+            self._newest = self._loaded = path
+            return self._send_tensors(checkpoint, blind) if blind else checkpoint
+        if damaged:
+            named = group.on_rank_zero(lambda: named_checkpoints(self._folder))
+            raise CheckpointError(
+                "\n  ".join(["Every checkpoint is damaged:", *damaged.values()])
+                + "\nBring one back from a copy, "
+                + "".join(f"set resume_from to {path.name}, " for path in named[:1])
+                + "or start again (--restart, or another folder)."
+            )
+        return None
+
+    def release(self) -> None:
+        self._loaded = None
+
+    def _begin(self, step: int, unfinished: ExitStack) -> tuple[Path, Path]:
+        self._folder.before_checkpoint(step)
+        hidden = unfinished.enter_context(
+            atomic_path(path := self._folder.next_checkpoint_path(step))
+        )
+        hidden.mkdir()
+        return path, hidden
+
+    def _room_for_copies(self, snapshot: Snapshot, all_bytes: float) -> float:
+        """Half of the spare memory. And a rank stays well below the size of a state it shards."""
+        if not snapshot.pieces:
+            return spare_memory() / 2
+        on_host = sum(tensor.nbytes for tensor in snapshot.tensors.values() if tensor.is_cpu)
+        return min(spare_memory() / self._group.ranks.local_world_size, all_bytes - on_host) / 2
+
+    def _finish_files(
+        self, group: Group, writer: TensorWriter, path: Path
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        """The checksums and the weight map of all ranks' files, once those are on the disk."""
+        failure = None
+        try:
+            with self._write_errors(path):
+                writer.finish()
+        except SetupError as error:
+            failure = str(error)
+        results = group.all_gather(SyncPoint.SAVE, (failure, writer.checksums, writer.weight_map))
+        checksums, weight_map = {}, {}
+        for failure, own_checksums, own_weight_map in results:
+            if failure:
+                raise SetupError(failure)
+            checksums |= own_checksums
+            weight_map |= own_weight_map
+        return checksums, weight_map
+
+    @contextmanager
+    def _write_errors(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            where = f" on rank {self._group.rank}" * (self._group.world_size > 1)
+            raise SetupError(
+                f"Could not write {path}{where}: {error.strerror or error}."
+            ) from error
+
+    def _complete(self, future: Future[Path], finish: Callable[[], Path]) -> None:
+        try:
+            future.set_result(finish())
+        except BaseException as error:
+            # Said at once, as the script may never come back to the run.
+            self._log.say(f"A checkpoint was not saved: {error}")
+            future.set_exception(error)
 
     def _prune(self) -> None:
         """Leave the newest checkpoint of each of the last `keep` steps."""
         paths = self._folder.checkpoint_paths()
         kept = list({step: path for (step, _), path in paths.items()}.values())[-self._keep :]
-        for path in set(paths.values()).difference(kept):
-            with suppress(OSError):  # renamed first, so that a kill leaves no half of one
-                path.rename(path.with_name(f".{path.name}.partial"))
+        for path in set(paths.values()).difference(kept, [self._loaded]):
+            with suppress(SetupError):
+                discard(path)
         remove_partials(self._folder.checkpoints)
 
-    def _read_newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint. Damaged ones after it are moved aside, with a warning."""
+    def _list_checkpoints(self) -> list[Path]:
+        paths = list(self._folder.checkpoint_paths().values())
+        finish_names(self._folder, paths[-1] if paths else None)
         remove_partials(self._folder.checkpoints)
-        damaged: dict[Path, _Damaged] = {}
-        for path in reversed(self._folder.checkpoint_paths().values()):
+        return paths
+
+    def _find_damage(self, path: Path, blind: list[int]) -> str | None:
+        """The ranks that see the files share out the work of checking them."""
+        group, damage = self._group, None
+        readers = [rank for rank in range(group.world_size) if rank not in blind]
+        if group.rank in readers:
             try:
-                checkpoint = read_checkpoint(path)
-            except _Damaged as damage:
-                damaged[path] = damage
-                continue
-            for bad, found in damaged.items():
-                aside = move_aside(bad, "damaged").name
-                self._warn(f"{found} It is now {aside}. Falling back to {path.name}.")
-            return checkpoint
-        if damaged:
-            lines = "".join(f"\n  {each}" for each in damaged.values())
-            raise CheckpointError(
-                f"Every checkpoint is damaged:{lines}\n"
-                "Bring one back from a copy, or start again (--restart, or another folder)."
-            )
-        return None
+                manifest = read_manifest(path)
+                manifest.verify(list(manifest.checksums)[readers.index(group.rank) :: len(readers)])
+            except Damaged as error:
+                damage = str(error)
+        return next(filter(None, group.all_gather(SyncPoint.START, damage)), None)
 
+    def _open(self, path: Path, damaged: dict[Path, str]) -> Checkpoint:
+        checkpoint = open_verified(read_manifest(path))
+        for bad, damage in damaged.items():
+            aside = move_aside(bad, "damaged").name
+            self._log.warn(f"{damage} It is now {aside}. Falling back to {path.name}.")
+        return checkpoint
 
-class _Damaged(CheckpointError):
-    def __init__(self, path: Path, how: str) -> None:
-        super().__init__(f"{path} is damaged: {how}.")
+    def _send_tensors(self, checkpoint: Checkpoint, blind: list[int]) -> Checkpoint:
+        """The ranks that can't read the files keep the tensors in memory."""
+        group, tensors = self._group, dict(checkpoint.tensors)
+        for name, stored in checkpoint.tensors.items():
+            sent = {}
+            if group.rank == 0:
+                empty = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+                sent[name] = read_into(empty, stored)
+            received = group.broadcast_tensors(sent)
+            if group.rank in blind:
+                tensors |= received
+        return checkpoint._replace(tensors=tensors)
 
+    def _blind_ranks(self) -> list[int]:
+        """The ranks that can't see a file that rank 0 makes in the folder."""
+        if self._is_shared:
+            return []
+        with ExitStack() as cleanup:
 
-def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
-    with atomic_path(path) as partial:
-        partial.mkdir()
-        (partial / _STATE).write_text(json.dumps(snapshot.state, allow_nan=False))
-        try:
-            save_file(separate(snapshot.tensors), partial / _TENSORS)
-        except SafetensorError as error:
-            raise SetupError(f"Could not write {path}: {error}.") from error
-        shutil.copymode(partial / _STATE, partial / _TENSORS)  # safetensors ignores the umask
-        sums = {name: _sha256(partial / name) for name in (_STATE, _TENSORS)}
-        (partial / _MANIFEST).write_text(json.dumps({"version": VERSION, "sha256": sums}))
+            def make_file() -> Path:
+                path = self._folder.path / f".{secrets.token_hex(8)}.partial"
+                write_atomically(path, b"")
+                cleanup.callback(path.unlink, missing_ok=True)
+                return path
 
-
-def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        sums = _read_manifest(path / _MANIFEST)
-        for name in (_STATE, _TENSORS):
-            if _sha256(path / name) != sums.get(name):
-                raise _Damaged(path, f"{name} doesn't match its checksum")
-        return Checkpoint(
-            path, json.loads((path / _STATE).read_bytes()), load_file(path / _TENSORS)
-        )
-    except PermissionError as error:
-        raise SetupError(f"Could not read {error.filename}: {error.strerror}.") from error
-    except OSError as error:
-        raise _Damaged(path, f"{Path(error.filename or path).name}: {error.strerror}") from error
-    except (ValueError, RecursionError, SafetensorError) as error:
-        raise _Damaged(path, f"it can't be parsed ({error})") from error
-
-
-def _read_manifest(path: Path) -> dict[str, str]:
-    with path.open("rb") as file:
-        manifest = json.loads(file.read(limits.LINE_BYTES))
-    match manifest:
-        case {"version": 1 | 2, "sha256": dict(sums)}:
-            return sums
-        case {"version": version}:
-            check_version(path.parent, version, VERSION, CheckpointError)
-    raise _Damaged(path.parent, f"{path.name} lacks the version or the checksums")
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+            is_seen = os.path.exists(self._group.on_rank_zero(make_file))  # noqa: PTH110
+            by_rank = self._group.all_gather(SyncPoint.SAVE, is_seen)
+        self._is_shared = all(by_rank)
+        return [rank for rank, sees in enumerate(by_rank) if not sees]

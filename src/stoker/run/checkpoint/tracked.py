@@ -4,7 +4,7 @@ import copy
 import math
 import random
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,20 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from stoker.dtensors import local
 from stoker.errors import CheckpointError, ConfigError, StokerError
 from stoker.optim import AdamW8bit
 from stoker.optim.convert import to_torch
 from stoker.run.checkpoint.containers import Container, fill_tensor
+from stoker.run.checkpoint.format import Checkpoint
 from stoker.run.checkpoint.hyperparameters import (
     add_scheduler_settings,
     apply_changes,
     hyperparameters_of,
 )
 from stoker.run.checkpoint.modules import load_module, module_state
-from stoker.run.checkpoint.serialize import Packer, is_plain, same_state, unpack
-from stoker.run.checkpoint.store import Checkpoint
+from stoker.run.checkpoint.placement import OptimizerPlacement, Placement
+from stoker.run.checkpoint.serialize import Keys, Packer, is_plain, same_state, unpack
 from stoker.run.checkpoint.trainable import Named, ParamGroups
 from stoker.run.distributed.strategy import Strategy
 from stoker.weights.module_state import plain_name
@@ -53,7 +55,7 @@ class TrackedObject:
         self.entry: Mapping[str, Any] = {}
         self.changes: list[str] = []  # hyperparameters that the script now sets otherwise
         self.loaded_rates: list[Any] = []
-        self._parameter_types: list[tuple[torch.device, torch.dtype]] = []
+        self._parameter_types: list[tuple[torch.device, torch.dtype, type]] = []
         # Fail now rather than at the first save. A module's lazy layers have no tensors yet.
         if not isinstance(obj, nn.Module):
             Packer().pack(self.state(), name)
@@ -89,28 +91,36 @@ class TrackedObject:
         return entry
 
     def load(
-        self, checkpoint: Checkpoint, entry: Mapping[str, Any], parameters: Callable[[], Named]
+        self,
+        checkpoint: Checkpoint,
+        entry: Mapping[str, Any],
+        parameters: Callable[[], Named],
+        *,
+        in_place: bool = True,
     ) -> None:
         """Load the saved state, unless that was done and the object has not changed since.
 
         A hyperparameter that the script now sets otherwise keeps its new value.
         """
         was_loaded, self.entry, self.start, changes = bool(self.entry), entry, None, []
-        state = unpack(entry["state"], checkpoint.tensors, _CPU if self._copies else self._device)
+        read = partial(unpack, tensors=checkpoint.tensors, device=self._device)
         try:
             if self._groups and "groups" in entry:
-                self._groups.restore(entry["groups"], parameters(), state)
+                groups = {"param_groups": read(entry["state"]["param_groups"])}
+                self._groups.restore(entry["groups"], parameters(), groups)
+            # Loading an optimizer also casts its state to the device and dtype of its parameters.
+            types = [(p.device, p.dtype, type(p)) for p in parameters_of(self.obj)]
+            may_skip = was_loaded and types == self._parameter_types
+            place = self._placement(entry, parameters, was_loaded=may_skip, in_place=in_place)
+            state = read(entry["state"], device=_CPU if self._copies else self._device, place=place)
             if self.hyperparameters is not None:
                 if not self.has_saved_class:
                     changes.append(f"{self.name}: {entry['class']} -> {type(self.obj).__name__}")
-                old = unpack(entry["settings"], checkpoint.tensors, self._device)
-                new = self.hyperparameters
+                old, new = read(entry["settings"]), self.hyperparameters
                 if self._groups and "groups" in entry:
                     old, new = self._groups.aligned(old), self._groups.aligned(new)
                 state = apply_changes(state, old, new, self.name, changes)
-            # Loading an optimizer also casts its state to the device and dtype of its parameters.
-            types = [(each.device, each.dtype) for each in parameters_of(self.obj)]
-            may_skip = was_loaded and types == self._parameter_types
+            may_skip = may_skip and in_place and not place.has_written
             is_same = may_skip and same_state(state, self.state(), any_device=self._copies)
             if self.container:
                 self.container.fill(state, entry.get("history", {}), parameters(), is_same=is_same)
@@ -123,11 +133,43 @@ class TrackedObject:
                 "Change it back, or start again (--restart, or another folder)."
             ) from error
         self.changes, self._parameter_types = sorted(changes), types
+        if not is_same and place.were_overwritten():
+            self.load(checkpoint, entry, parameters, in_place=False)
         if isinstance(self.obj, Optimizer):
             self.loaded_rates = [copy.deepcopy(group.get("lr")) for group in self.obj.param_groups]
-            if removed := unpack(entry.get("removed"), checkpoint.tensors, self._device):
-                named = parameters()
+            if entry.get("removed"):
+                place = OptimizerPlacement(named := parameters(), {}, is_8bit=_is_8bit(entry))
+                removed = read(entry["removed"], place=place)
                 self.obj.state.update({named[n]: removed[n] for n in removed if n in named})
+
+    def _placement(
+        self,
+        entry: Mapping[str, Any],
+        parameters: Callable[[], Named],
+        *,
+        was_loaded: bool,
+        in_place: bool,
+    ) -> Placement | OptimizerPlacement:
+        if isinstance(self.obj, Optimizer):
+            by_index, own = dict(enumerate(parameters_of(self.obj))), was_loaded and self.state()
+            return OptimizerPlacement(by_index, own, is_8bit=_is_8bit(entry))
+        own = self.state()  # which also makes FSDP put its shards back
+        fillable = self._fillable(entry) if in_place else lambda _: None
+        return Placement(own, fillable, cache(lambda: list(parameters().values())))
+
+    def _fillable(self, entry: Mapping[str, Any]) -> Callable[[Keys], object]:
+        """Finds the tensor that loading a value of the state is known to copy it into."""
+        if isinstance(module := self.obj, nn.Module):
+            named = [
+                *module.named_parameters(remove_duplicate=False),
+                *module.named_buffers(remove_duplicate=False),
+            ]
+            by_keys: dict[Keys, object] = {(plain_name(module, n),): each for n, each in named}
+            return by_keys.get
+        if self.container:
+            kept = self.container.kept_tensors(entry.get("history", {}))
+            return lambda keys: kept.get("".join(f"[{key!r}]" for key in keys))
+        return lambda keys: None if keys else self.obj
 
     def _accessors(
         self, obj: Any, strategy: Strategy
@@ -202,12 +244,13 @@ class TrackedObjects(dict[str, TrackedObject]):
 
 
 def find_diverged_weight(parameters: Named) -> str | None:
-    """The name of a trained weight that holds NaN or infinity, if there is one."""
+    """The name of a trained weight that holds NaN or infinity on this rank, if there is one."""
     names = {weight: name for name, weight in reversed(list(parameters.items()))}
     for weight, name in reversed(names.items()):
         is_trained = weight.requires_grad and weight.is_leaf and weight.is_floating_point()
-        has_values = not is_lazy(weight) and is_plain(weight) and weight.numel()
-        if is_trained and has_values and not all(map(math.isfinite, weight.detach().aminmax())):
+        if not is_trained or is_lazy(weight) or not is_plain(shard := local(weight).detach()):
+            continue
+        if shard.numel() and not all(map(math.isfinite, shard.aminmax())):
             return name
     return None
 
@@ -219,6 +262,10 @@ def parameters_of(optimizer: object) -> list[torch.Tensor]:
 
 def _named_parameters(prefix: str, module: nn.Module) -> dict[str, torch.Tensor]:
     return {f"{prefix}.{plain_name(module, name)}": p for name, p in module.named_parameters()}
+
+
+def _is_8bit(entry: Mapping[str, Any]) -> bool:
+    return any("state_bits" in group for group in entry["state"].get("param_groups", ()))
 
 
 def _load_optimizer(optimizer: Optimizer, strategy: Strategy, saved: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The ranks of a run: their process group, its collectives, and the errors when one fails."""
 
+import copy
 import os
 import re
 import secrets
@@ -59,6 +60,7 @@ class Group:
         self.rank, self.world_size = self.ranks.rank, self.ranks.world_size
         self._timeout = timedelta(seconds=timeout)
         self._gloo: dist.ProcessGroup | None = None
+        self._duplicates: list[Group] = []
         self._store: _Store | None = None  # None too if the user made the process group
 
     def connect(self, folder: Path, *, on_gpu: bool) -> None:
@@ -99,6 +101,13 @@ class Group:
         if self.rank == 0:
             self.barrier(SyncPoint.RANK_ZERO_FIRST)
 
+    def duplicate(self) -> "Group":
+        """The same ranks, for the collectives of another thread. It closes with this group."""
+        self._duplicates.append(other := copy.copy(self))
+        if self._gloo is not None:
+            other._gloo = dist.new_group(backend="gloo", timeout=self._timeout)
+        return other
+
     def close(self, *, failed: bool) -> None:
         gloo, self._gloo = self._gloo, None
         if gloo is None:
@@ -108,6 +117,9 @@ class Group:
                 f"rank {self.rank} has left the run. Every rank must take the same steps, and make "
                 "the same calls to gather and save."
             )
+        for other in self._duplicates:
+            dist.destroy_process_group(other._gloo)
+            other._gloo = None
         # NCCL's teardown waits for the other ranks, which after a failure may never come.
         ours = self._store is not None and not (failed and dist.get_backend() == "nccl")
         dist.destroy_process_group(None if ours else gloo)
