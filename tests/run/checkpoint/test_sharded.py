@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+import stoker
 from stoker.dtensors import is_dtensor
 from stoker.errors import CheckpointError, SetupError, StokerError
 from tests.run.distributed.sharded import Transformer, shard, train, whole
@@ -59,6 +60,18 @@ def carry_on(folder, *layouts, kind=torch.optim.AdamW):
             left = gathered(network, optimizer, average)
             if run.rank == 0:
                 save_file(left, folder / f"{run.step}.safetensors")
+                check_weights(max((run.dir / "checkpoints").iterdir()), left)
+
+
+def check_weights(checkpoint, expected):
+    """What reads weights finds each tensor whole, or any part of it."""
+    builder = stoker.VarBuilder.open(checkpoint)
+    assert not [name for name in builder.names() if "[" in name]
+    for name in ("blocks.0.qkv.weight", "blocks.1.gate.weight", "blocks.1.gate.bias"):
+        assert torch.equal(builder.get(f"model/{name}"), expected[name])
+        for dim in range(expected[name].ndim):
+            part = builder.get(f"model/{name}", shard=(dim, 1, 3))
+            assert torch.equal(part, expected[name].tensor_split(3, dim)[1])
 
 
 def elements_by_file(checkpoint):

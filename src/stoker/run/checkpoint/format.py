@@ -14,7 +14,6 @@ and keys in the state: see `ranks`, `containers` and `trainable`.
 
 import hashlib
 import json
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,11 +28,11 @@ from stoker import limits
 from stoker.errors import CheckpointError, SetupError, WeightsError
 from stoker.messages import check_version
 from stoker.run.checkpoint.serialize import unpack
-from stoker.run.checkpoint.tensor_bytes import Extent, FileTensor, Stored, shape_of
+from stoker.run.checkpoint.tensor_bytes import Extent, FileTensor, Stored
 from stoker.weights.files.file_names import INDEX_SUFFIX
 from stoker.weights.files.header import Header, read_header
 from stoker.weights.files.locate import read_weight_map
-from stoker.weights.files.pieces import Piece, parse_pieces
+from stoker.weights.files.pieces import Piece, parse_pieces, tile
 from stoker.writing import atomic_path
 
 VERSION = 2
@@ -126,7 +125,7 @@ def open_verified(manifest: Manifest) -> Checkpoint:
                     extent = Extent(path, header.offsets[key], piece.region(info.shape))
                     tensors.setdefault(piece.name, new).extents.append(extent)
         for name, tensor in tensors.items():
-            if sum(math.prod(shape_of(e.region)) for e in tensor.extents) != tensor.shape.numel():
+            if not tile([extent.region for extent in tensor.extents], tensor.shape):
                 raise ValueError(f"its files hold only a part of {name}")
         return Checkpoint(folder, json.loads((folder / STATE).read_bytes()), tensors)
 
