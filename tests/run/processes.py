@@ -16,8 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import stoker.run.checkpoint.store
 from stoker.cli import main
 from stoker.run.checkpoint.checkpointer import Checkpointer
+from stoker.run.checkpoint.store import FolderStore
 from stoker.run.loop import Step
 
 ROOT = Path(__file__).parents[2]
@@ -54,7 +56,8 @@ def run_ranks(target, *args, world_size=1, env=None, fault=None):
                 variables = {**os.environ, **_launcher_env(rank, world_size, port), **(env or {})}
                 own_fault = fault if fault and fault.rank == rank else None
                 process = context.Process(
-                    target=_enter, args=(target, args, variables, log, own_fault)
+                    target=_enter,
+                    args=(target, args, variables, log, own_fault, fault and fault.writing),
                 )
                 process.start()
                 processes.append(process)
@@ -79,11 +82,10 @@ def train_through_kills(*arguments, kills, world_size=1, seed=0):
     """
     chance = random.Random(seed)
     for life in range(kills):
-        saving = life % 2 == 0
-        rank = 0 if saving else chance.randrange(world_size)
-        fault = Fault(
-            rank, saving, skip=0 if saving else chance.randrange(1, 5), share=chance.random()
-        )
+        saving, writing = life % 2 == 0, life % 6 == 4
+        rank = 0 if saving and not writing else chance.randrange(world_size)
+        skip = 0 if saving else chance.randrange(1, 5)
+        fault = Fault(rank, saving, skip, chance.random(), writing)
         outcome = stoker_train(*arguments, world_size=world_size, fault=fault)
         assert outcome.codes[rank] == -signal.SIGKILL, (fault, outcome)
         assert 0 not in outcome.codes, (fault, outcome)
@@ -118,17 +120,21 @@ class Fault(NamedTuple):
     """SIGKILL for one rank, a `share` of the way through a step or a save.
 
     The way is measured in function calls, on the step or save before, so that a moment is the
-    same on a busy machine. `skip` steps or saves go by first.
+    same on a busy machine. `skip` steps or saves go by first. With `writing`, a save is the part
+    that runs in the background, however small the state.
     """
 
     rank: int = 0
     saving: bool = False
     skip: int = 0
     share: float = 0.5
+    writing: bool = False
 
     def arm(self):
         """Patches stoker, in a process that is about to die."""
         owner, name = (Checkpointer, "save") if self.saving else (Step, "__init__")
+        if self.writing:
+            owner, name = FolderStore, "_complete"
         original = getattr(owner, name)
         entries, calls, fatal_call = 0, 0, None
 
@@ -138,7 +144,7 @@ class Fault(NamedTuple):
             if fatal_call is not None and calls >= fatal_call:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        def patched(*args):
+        def patched(*args, **options):
             nonlocal entries, fatal_call
             entries += 1
             if entries == self.skip + 2:
@@ -146,7 +152,7 @@ class Fault(NamedTuple):
             if entries > self.skip:
                 sys.setprofile(count)
             try:
-                return original(*args)
+                return original(*args, **options)
             finally:
                 if self.saving and fatal_call is None:
                     sys.setprofile(None)
@@ -169,7 +175,7 @@ def _launcher_env(rank, world_size, port):
     }
 
 
-def _enter(target, args, variables, log, fault):
+def _enter(target, args, variables, log, fault, in_background):
     os.environ.clear()
     os.environ.update(variables, **_ONE_CPU_THREAD)
     torch.set_num_threads(1)
@@ -177,6 +183,8 @@ def _enter(target, args, variables, log, fault):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
+    if in_background:
+        stoker.run.checkpoint.store.MIN_BACKGROUND_BYTES = 0
     if fault:
         fault.arm()
     target(*args)
