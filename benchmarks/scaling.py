@@ -127,7 +127,7 @@ def write_metrics(steps: int) -> None:
 
 def reopen_metrics(steps: int) -> None:
     log = MetricsLog()
-    log.open(RunFolder(Path()), steps, tensorboard=False)
+    log.open(RunFolder(Path()), steps)
     log.close()
 
 

@@ -106,7 +106,7 @@ def test_resuming_holds_no_more_than_a_row_of_the_metrics(tmp_path):
     tracemalloc.start()
     try:
         with closing(MetricsLog()) as log:
-            log.open(RunFolder(tmp_path), 10_000, tensorboard=False)
+            log.open(RunFolder(tmp_path), 10_000)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

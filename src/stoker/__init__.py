@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from stoker.errors import StokerError, StokerWarning
     from stoker.optim import AdamW8bit
     from stoker.run.devices import free_gpus, pick_device
+    from stoker.run.loggers.logger import Logger
     from stoker.run.parallel_map import parallel_map
     from stoker.run.run import Run
     from stoker.weights import VarBuilder, empty_weights, load_weights, save_weights
 
 __all__ = [
     "AdamW8bit",
+    "Logger",
     "Run",
     "StokerError",
     "StokerWarning",
@@ -48,6 +50,7 @@ __getattr__, __dir__ = lazy_exports(
         "optim": ["AdamW8bit"],
         "config": ["load_config"],
         "run.run": ["Run"],
+        "run.loggers.logger": ["Logger"],
         "run.devices": ["free_gpus", "pick_device"],
         "run.parallel_map": ["parallel_map"],
         "data.rng": ["seed_everything"],

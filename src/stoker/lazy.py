@@ -6,7 +6,14 @@ from importlib.util import find_spec
 
 from stoker.errors import SetupError
 
-_EXTRAS = {"chess": "chess", "hdf5": "h5py", "plot": "matplotlib", "tensorboard": "tensorboardX"}
+_EXTRAS = {
+    "chess": "chess",
+    "mlflow": "mlflow",
+    "wandb": "wandb",
+    "hdf5": "h5py",
+    "plot": "matplotlib",
+    "tensorboard": "tensorboardX",
+}
 
 
 def lazy_exports(

@@ -130,7 +130,20 @@ class RunSettings(Section):
     timeout: float = Field(
         600.0, gt=0, le=1e6, description="Seconds that a process waits for the others."
     )
+    deterministic: bool = Field(
+        False,
+        description="Have torch use repeatable algorithms, as an exact resume on a GPU needs.",
+    )
     tensorboard: bool = Field(False, description="Also write the metrics for TensorBoard.")
+    wandb: bool | str = Field(
+        False, description="Also log to Weights & Biases: `true`, or the name of a project."
+    )
+    mlflow: bool | str = Field(
+        False, description="Also log to MLflow: `true`, or the name of an experiment."
+    )
+    loggers: tuple[str, ...] = Field(
+        (), description="Your own loggers, each as `package.module:Class`."
+    )
 
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -77,6 +77,11 @@ class MapStyleReader:
         loaded = self._load(split.assign(checksummed, start.cursor), start)
         return warn_if_changed(loaded, self._loader.dataset, self._loader.collate_fn)
 
+    def index_batches(self, epoch: int) -> tuple[Iterator[Any], int]:
+        """An epoch's sample indices, with nothing loaded, and the start of their checksum."""
+        self._prepare(epoch)
+        return self._sampler.index_batches(), self._subset_checksum()
+
     def end_epoch(self) -> None:
         if self._in_epoch:
             self._sampler.warn_if_changed()

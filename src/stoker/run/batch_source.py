@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import count
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch.utils.data import DataLoader
 
 from stoker.data import ShardedLoader
-from stoker.errors import ConfigError
+from stoker.data.batch_size import BatchSizes, changed_batch_size, load_with_batch_size
+from stoker.data.sharded_loader import LoaderStack
+from stoker.errors import CheckpointError, ConfigError
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -41,6 +44,11 @@ class BatchSource(Generic[T]):
     def begin_loop(self, batches_per_step: int) -> None:
         """Called once, before the first epoch."""
 
+    def resume(self, position: Any, saved: int, asked: int | None) -> int:
+        """Go to a checkpoint's place. Return the `batches_per_step` to go on with."""
+        self.loader.load_state_dict(position)
+        return saved
+
     def batches_per_epoch(self) -> int | None:
         with suppress(TypeError):  # how a loader says that it has no length
             return len(self.loader) if isinstance(self.loader, Sized) else None
@@ -63,6 +71,14 @@ class _ShardedSource(BatchSource[T]):
 
     def begin_loop(self, batches_per_step: int) -> None:
         self.loader.batches_per_step = batches_per_step
+
+    def resume(self, position: Any, saved: int, asked: int | None) -> int:
+        if (sizes := changed_batch_size(self.loader, position)) is None:
+            return super().resume(position, saved, asked)
+        if asked is None or asked * sizes.now != saved * sizes.saved:
+            raise _other_step_size(sizes, saved)
+        load_with_batch_size(self.loader, position, sizes)
+        return asked
 
     def batches_per_epoch(self) -> int | None:
         return self.loader.batches_per_epoch
@@ -88,6 +104,73 @@ class _ShardedSource(BatchSource[T]):
     def _microbatch(self, batch: T) -> Microbatch[T]:
         is_filler, self.loader.is_filler = self.loader.is_filler, False  # it is not current yet
         return Microbatch(batch, is_filler, self.loader.ends_step)
+
+
+def _other_step_size(sizes: BatchSizes, batches_per_step: int) -> CheckpointError:
+    samples = batches_per_step * sizes.saved
+    batches, rest = divmod(samples, sizes.now)
+    advice = "choose a batch_size that divides it" if rest else f"pass batches_per_step={batches}"
+    return CheckpointError(
+        f"batch_size was {sizes.saved} and is now {sizes.now}. A step must keep its number of "
+        f"samples, {samples:,}: {advice}, or use another folder."
+    )
+
+
+class _BatchNumbers:
+    """Counts batches over all ranks."""
+
+    def __init__(self) -> None:
+        self.next, self.is_filler = 0, False
+
+    def __iter__(self) -> Iterator[int]:
+        return count(self.next)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"next_batch": self.next}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "next_batch" not in state:
+            raise CheckpointError("This loop had a loader. Pass it again, or use another folder.")
+        self.next = state["next_batch"]
+
+
+class NumberSource(BatchSource[int]):
+    """For a loop with no loader. A batch is its own number, and the loop draws the samples."""
+
+    loader: _BatchNumbers
+
+    def __init__(self, rank: int, world_size: int, loaders: LoaderStack) -> None:
+        super().__init__(_BatchNumbers(), world_size)
+        self._rank, self._world_size, self._loaders = rank, world_size, loaders
+
+    def begin_loop(self, batches_per_step: int) -> None:
+        self._batches_per_step = batches_per_step
+
+    def resume(self, position: Any, saved: int, asked: int | None) -> int:
+        """The size of a batch is the script's own, and may have changed too."""
+        return super().resume(position, asked or saved, asked)
+
+    def rest_of_epoch(self) -> Iterator[Iterator[Microbatch[int]]]:
+        size, world_size = self._batches_per_step, self._world_size
+        while True:
+            first, self.loader.next = self.loader.next, self.loader.next + size
+            yield (self._microbatch(first, start) for start in range(0, size, world_size))
+
+    def _microbatch(self, first: int, start: int) -> Microbatch[int]:
+        """Of the ranks' batches from the step's `start`th on. A filler repeats the first."""
+        is_filler = start + self._rank >= self._batches_per_step
+        is_last = start + self._world_size >= self._batches_per_step
+        return Microbatch(first + start + (0 if is_filler else self._rank), is_filler, is_last)
+
+    @contextmanager
+    def mark_current(self, microbatch: Microbatch[int]) -> Iterator[None]:
+        self.loader.is_filler = microbatch.is_filler
+        as_loader: Any = self.loader  # `Run.gather` reads only its `is_filler`
+        self._loaders.push(as_loader)
+        try:
+            yield
+        finally:
+            self._loaders.remove(as_loader)
 
 
 def batch_source(

@@ -5,8 +5,8 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -17,6 +17,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from joblib import cpu_count
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from stoker.data.rng import seed_everything
 from stoker.errors import ConfigError, SetupError
 from stoker.messages import warn
 from stoker.run.distributed.group import Group
@@ -165,6 +166,19 @@ def thread_count(choice: int | str, group: Group) -> int:
     if processes == 1 and not is_torchruns:  # torch's own count ignores a quota
         return min(torch.get_num_threads(), int(cpu_count()))
     return max(1, int(cpu_count(only_physical_cores=True)) // processes)
+
+
+@contextmanager
+def deterministic_algorithms(seed: int) -> Iterator[None]:
+    """`seed_everything(seed, deterministic=True)`, with torch's switches set back afterwards."""
+    was_on, benchmark = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    seed_everything(seed, deterministic=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=warned_only)
+        torch.backends.cudnn.benchmark = benchmark
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,25 @@
-"""What a run writes as it goes: messages in log.txt, and a row of metrics for each `Logger`."""
+"""What a run writes as it goes: messages in log.txt, and rows of metrics in metrics.jsonl."""
 
+import atexit
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.errors import ConfigError, SetupError
-from stoker.lazy import require_extra
 from stoker.messages import warn
 from stoker.run.folder import PROGRESS_KEYS, RunFolder
+from stoker.run.loggers.delivery import Delivery
+from stoker.run.loggers.logger import Logger, Metric, Row, Status
 from stoker.terminal import printable, say
 from stoker.writing import atomic_path
-
-Metric = float | str | None
-Row = dict[str, Metric]  # one step's metrics, after its PROGRESS_KEYS
 
 
 class TextLog:
@@ -64,43 +63,41 @@ class TextLog:
                 file.write(lines.encode())
 
 
-class Logger(Protocol):
-    """A destination for metrics, on rank 0. It opens by dropping what a resume will redo."""
-
-    def log(self, row: Row) -> None:
-        """Record a row. It comes again, whole, each time that its step gains or changes a value."""
-
-    def flush(self) -> None:
-        """Make the rows so far as durable as the checkpoint that follows them."""
-
-    def close(self) -> None: ...
-
-
 class MetricsLog:
-    """Merges each step's metrics into a row for the loggers. Until `open`, it does nothing."""
+    """Merges each step's metrics into a row. Until `open`, it does nothing."""
 
     def __init__(self) -> None:
         self.latest: Row = {}  # the last value of each metric
         self.note = ""  # for the progress bar
         self.dropped: dict[Metric, Row] = {}  # by step: the losses that this start will repeat
         self._row: Row = {}
-        self._loggers: list[Logger] = []
+        self._finished_step = self._flushed_step = 0
+        self._file: MetricsFile | None = None
+        self._delivery: Delivery | None = None
 
-    def open(self, folder: RunFolder, step: int, tensorboard: bool) -> None:
+    def open(self, folder: RunFolder, step: int) -> None:
         """Carry on after `step`."""
-        self._loggers.append(jsonl := JsonlLogger(folder.metrics, step))
+        self._folder, self._finished_step = folder, step
+        self._file = jsonl = MetricsFile(folder.metrics, step)
         self.dropped = jsonl.dropped
         for row in jsonl.rows():
             self.latest |= row
             self._row = row
-        if tensorboard:
-            self._loggers.append(TensorBoardLogger(folder.tensorboard, step, self._row))
+
+    def open_loggers(
+        self, loggers: Sequence[Logger], config: dict[str, Any], warn: Callable[[str], None]
+    ) -> None:
+        if self._file and loggers:
+            delivery = Delivery(loggers, self._folder, config, self._file.rows, warn)
+            delivery.open(self._finished_step)
+            self._delivery = delivery
+            atexit.register(self.close)  # for a run that is never closed; it precedes W&B's own
 
     def write(
         self, progress: tuple[int, int, float], metrics: Mapping[str, object], *, overwrite: bool
     ) -> None:
         """Add to a step's row. `progress` has the values of PROGRESS_KEYS."""
-        if not self._loggers:
+        if not self._file:
             return
         new = {name: _to_metric(name, value) for name, value in metrics.items()}
         old = self.row(progress[0])
@@ -109,31 +106,43 @@ class MetricsLog:
         self.latest |= self._row
         losses = [(name, value) for name, value in self.latest.items() if "loss" in name]
         self.note = "  ".join(f"{n} {v:.4g}" for n, v in losses[:3] if isinstance(v, float))
-        for logger in self._loggers:
-            logger.log(self._row)
+        self._file.write(self._row)
+
+    def begin_step(self) -> None:
+        """The last step's row is now whole, with what was logged after it or between two loops."""
+        if self._delivery:
+            self._delivery.send(self._row, self._finished_step)
 
     def end_step(self, step: int, samples: int) -> None:
         """Correct a row that was begun before the step's samples were counted."""
-        if self._row.get("step") == step and self._row.get("samples") != samples:
+        self._finished_step = step
+        if self._file and self._row.get("step") == step and self._row.get("samples") != samples:
             self._row = self._row | {"samples": samples}
             self.latest |= self._row
-            for logger in self._loggers:
-                logger.log(self._row)
+            self._file.write(self._row)
 
     def row(self, step: int) -> Row:
         """What has been logged for the current step."""
         return self._row if self._row.get("step") == step else {}
 
     def flush(self) -> None:
-        for logger in self._loggers:
-            logger.flush()
+        self._flushed_step = self._finished_step
+        if self._file:
+            self._file.flush()
+        if self._delivery:
+            self._delivery.flush()
 
-    def close(self) -> None:
-        for logger in self._loggers:
-            logger.close()
+    def close(self, status: Status = "stopped") -> None:
+        atexit.unregister(self.close)
+        delivery, self._delivery = self._delivery, None
+        if self._file:
+            self._file.close()
+        if delivery:  # an error may have cut short a step that counts as finished
+            step = self._flushed_step if status == "failed" else self._finished_step
+            delivery.close(self._row, step, status)
 
 
-class JsonlLogger:
+class MetricsFile:
     """metrics.jsonl, with one line for a step. The last line is rewritten as its row grows."""
 
     def __init__(self, path: Path, step: int) -> None:
@@ -158,7 +167,7 @@ class JsonlLogger:
                     if isinstance(row := json.loads(line), dict) and "step" in row:
                         yield row
 
-    def log(self, row: Row) -> None:
+    def write(self, row: Row) -> None:
         if row["step"] != self._last_step:
             self._last_step, self._last_line_start = row["step"], self._end
         line = _line(row)
@@ -178,32 +187,6 @@ class JsonlLogger:
 
     def close(self) -> None:
         self._file.close()
-
-
-class TensorBoardLogger:
-    """TensorBoard can't change a value, so it gets the first of each metric in a step."""
-
-    def __init__(self, folder: Path, step: int, last_row: Row) -> None:
-        require_extra("tensorboard", "Logging to TensorBoard")
-        from tensorboardX import SummaryWriter
-
-        # The suffix keeps a start within the same second from replacing the earlier file.
-        suffix = f".{datetime.now():%f}"
-        self._writer = SummaryWriter(str(folder), purge_step=step + 1, filename_suffix=suffix)
-        self._last_row = last_row
-
-    def log(self, row: Row) -> None:
-        written = self._last_row if self._last_row.get("step") == row["step"] else PROGRESS_KEYS
-        for name, value in row.items():
-            if isinstance(value, int | float) and name not in written:
-                self._writer.add_scalar(name, value, row["step"])
-        self._last_row = row
-
-    def flush(self) -> None:
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
 
 
 def _line(row: Row) -> bytes:

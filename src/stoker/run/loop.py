@@ -162,8 +162,13 @@ class TrainingLoop:
             loop.load_state_dict(saved)
         except CheckpointError as error:
             raise CheckpointError(f"{self.checkpointer.newest}: {error}") from error
-        asked, kept = loop.asked_batches_per_step, loop.batches_per_step
-        if asked not in (None, kept) and not self.checkpointer.replay.skips_loop:
+        if self.checkpointer.replay.skips_loop:
+            return
+        asked, kept = loop.asked_batches_per_step, saved["batches_per_step"]
+        if loop.batches_per_step != kept:
+            self.text_log.say(f"Changed batches_per_step: {kept} -> {asked}")
+            self.metrics.dropped.clear()  # other batches get other random numbers, and so losses
+        elif asked not in (None, kept):
             self.text_log.warn(
                 f"Keeping batches_per_step={kept} from the checkpoint, rather than {asked}. To "
                 "change it, use another folder."
@@ -174,6 +179,7 @@ class TrainingLoop:
     ) -> _StepState[T]:
         if self.counters.step == self.first_step > 0:
             self.text_log.say(f"Resuming from step {self.first_step:,}.")
+        self.metrics.begin_step()  # before the seeding, as a logger may draw random numbers
         self._step = step = _StepState(self.counters.step + 1, microbatches)
         if not loop.has_stepped:
             loop.has_stepped = step.is_first = True

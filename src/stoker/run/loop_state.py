@@ -86,8 +86,10 @@ class LoopState(Generic[T]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps, self.epochs = state["steps"], state["epochs"]
-        self.mid_epoch, self.batches_per_step = state["mid_epoch"], state["batches_per_step"]
-        self.source.loader.load_state_dict(state["position"])
+        self.mid_epoch = state["mid_epoch"]
+        self.batches_per_step = self.source.resume(
+            state["position"], state["batches_per_step"], self.asked_batches_per_step
+        )
 
     def _data_state(self) -> _DataState:
         return _DataState(self.source.loader.state_dict(), self.mid_epoch)

@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from stoker.config.stored import to_stored_yaml
 from stoker.errors import CheckpointError, ConfigError
 from stoker.run.default_folder import closest_other_run, default_folder
+from stoker.run.distributed import slurm
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.launch import was_restarted
 from stoker.run.folder import RunFolder, move_aside
@@ -27,8 +28,9 @@ def train(recipe: Recipe, *, restart: bool) -> None:
     while True:
         path = recipe.run.dir or default_folder(recipe, restart=restart, without=finished)
         folder = RecipeFolder(path.absolute(), recipe, restart=restart)
+        settings = recipe.run.model_dump(exclude={"dir"})
         try:
-            with Run(folder, seed=recipe.seed, **recipe.run.model_dump(exclude={"dir"})) as run:
+            with Run(folder, seed=recipe.seed, config=recipe.settings, **settings) as run:
                 try:
                     recipe.train(run)
                 except SystemExit as end:  # with no error status, this is a return
@@ -54,8 +56,9 @@ class RecipeFolder(RunFolder):
         self._was_finished: bool | None = False
 
     def claim(self, group: Group, log: TextLog) -> None:
-        # After a failure torchrun repeats the command, --restart included, and that must resume.
-        (relaunched,) = group.all_reduce_sum(SyncPoint.START, was_restarted())
+        # torchrun and SLURM repeat a command, --restart included, and that must resume.
+        is_repeated = was_restarted() or slurm.is_back_in(log)
+        (relaunched,) = group.all_reduce_sum(SyncPoint.START, is_repeated)
 
         def claim_on_rank_zero() -> tuple[list[Change], int, bool | None]:
             is_run = self.was_started() or self.has_results()
@@ -75,6 +78,7 @@ class RecipeFolder(RunFolder):
         self._changes, self._first_step, self._was_finished = group.on_rank_zero(claim_on_rank_zero)
 
     def before_checkpoint(self, step: int) -> None:
+        super().before_checkpoint(step)
         if not self._is_config_written and (step > self._first_step or not self._changes):
             self._write_config()
 
@@ -97,6 +101,7 @@ class RecipeFolder(RunFolder):
     def remove_if_unused(self) -> None:
         """After a failure, remove a folder that this start made and that holds no work."""
         own = {self.config, self.log, self.metrics, self.status, self.lock_file, self.tensorboard}
+        own |= {self.lease_file, self.loggers}
         with suppress(OSError):
             if self._new_folders and set(self.path.iterdir()) <= own and not self._has_metrics():
                 shutil.rmtree(self.path)

@@ -3,13 +3,14 @@
 import math
 import os
 import socket
+import threading
 import traceback
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
-from weakref import WeakSet
+from typing import Any, Literal, Self, TypeVar, overload
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from pydantic import ValidationError
@@ -22,26 +23,38 @@ from stoker.data.sharded_loader import LoaderStack
 from stoker.dtensors import gathered, is_dtensor
 from stoker.errors import ConfigError, StokerError
 from stoker.messages import first_problem
-from stoker.run.batch_source import StatefulLoader, batch_source
+from stoker.run.batch_source import BatchSource, NumberSource, StatefulLoader, batch_source
 from stoker.run.checkpoint.checkpointer import Checkpointer
 from stoker.run.checkpoint.named import check_name
 from stoker.run.checkpoint.snapshots import Diverged
 from stoker.run.checkpoint.store import FolderStore
 from stoker.run.checkpoint.tracked import TrackedObjects
-from stoker.run.devices import may_use_gpu, ranks_on_gpus, take_device, thread_count
+from stoker.run.devices import (
+    deterministic_algorithms,
+    may_use_gpu,
+    ranks_on_gpus,
+    take_device,
+    thread_count,
+)
 from stoker.run.distributed import slurm
 from stoker.run.distributed.gather import gather
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.launch import end_with_launcher
 from stoker.run.distributed.strategy import choose_strategy
 from stoker.run.folder import RunFolder
-from stoker.run.logs import Metric, MetricsLog, TextLog
+from stoker.run.loggers.choose import choose_loggers, recorded_config
+from stoker.run.loggers.logger import Logger, Metric, Status
+from stoker.run.logs import MetricsLog, TextLog
 from stoker.run.loop import Step, TrainingLoop
 from stoker.run.loop_state import LoopState
 from stoker.run.signals import Stopped
-from stoker.run.verify.recorder import choose_observer
+from stoker.run.verify.recorder import Recorder, choose_observer
 
 T = TypeVar("T")
+
+# Open runs of one process that no `with` block will close, by thread and folder. Running a
+# notebook's cell again opens the folder again, while the earlier run still holds it.
+_unmanaged: WeakValueDictionary[tuple[int, Path], "Run"] = WeakValueDictionary()
 
 
 class Run:
@@ -65,6 +78,11 @@ class Run:
         bf16: bool = False,
         timeout: float = 600.0,
         tensorboard: bool = False,
+        wandb: bool | str = False,
+        mlflow: bool | str = False,
+        loggers: Sequence[Logger | str] = (),
+        config: object = None,
+        deterministic: bool = False,
     ) -> None:
         self._settings = _checked(
             dir=dir,
@@ -77,11 +95,20 @@ class Run:
             bf16=bf16,
             timeout=timeout,
             tensorboard=tensorboard,
+            wandb=wandb,
+            mlflow=mlflow,
+            deterministic=deterministic,
         )
         self._observer = choose_observer()
+        is_trial = isinstance(self._observer, Recorder)
+        self._loggers = choose_loggers(self._settings, loggers, is_trial=is_trial)
         dir = self._observer.folder(dir)
         seed_everything(seed)
         self.dir, self.seed = Path(dir).expanduser().absolute(), int(seed)
+        self._config = recorded_config(config, self.seed, self._settings) if self._loggers else {}
+        self._place = threading.get_ident(), self.dir.resolve()
+        if earlier := _unmanaged.get(self._place):
+            earlier.close()
         # `stoker train` passes a RunFolder that also checks and stores its config.
         folder = dir if isinstance(dir, RunFolder) else RunFolder(self.dir)
         self._group = Group(self._settings.timeout)
@@ -90,15 +117,20 @@ class Run:
         # What `steps` has returned. Held weakly, so that a break closes a generator at once.
         self._generators: WeakSet[Generator[Step[Any], None, None]] = WeakSet()
         self._cleanup, self._is_closed = ExitStack(), False
+        self._status: Status = "finished"
         try:
             self._open(folder)
         except BaseException as error:
             self._close(error, record=False)  # the folder may be another run's
             raise
+        if self.world_size == 1:
+            _unmanaged[self._place] = self
 
     def _open(self, folder: RunFolder) -> None:
         settings, group = self._settings, self._group
         end_with_launcher()
+        if settings.deterministic:
+            self._cleanup.enter_context(deterministic_algorithms(self.seed))
         group.connect(self.dir, on_gpu=group.world_size > 1 and may_use_gpu(settings.device))
         self.rank, self.world_size = group.rank, group.world_size
         self.device = device = take_device(settings.device, ranks_on_gpus(settings.device, group))
@@ -127,13 +159,19 @@ class Run:
             settings, self.seed, device, group, strategy, tracked, checkpointer, log, self._metrics
         )
         self._loop.observer = self._observer
-        self._cleanup.callback(self._metrics.close)
-        group.on_rank_zero(lambda: self._metrics.open(folder, self.step, settings.tensorboard))
+        self._cleanup.callback(lambda: self._metrics.close(self._status))
+        group.on_rank_zero(lambda: self._metrics.open(folder, self.step))
+        self._metrics.open_loggers(self._loggers, self._config, log.warn)
 
     def __enter__(self) -> Self:
+        self._require_open()
+        _unmanaged.pop(self._place, None)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._is_closed:
+            return
+        _unmanaged.pop(self._place, None)
         for generator in list(self._generators):  # left by a break while a variable held it
             generator.close()
         checkpointer = self._checkpointer
@@ -156,6 +194,10 @@ class Run:
                     f"{saved:,}. To keep the rest, call run.save() after a break."
                 )
         self._close(error, record=True)
+
+    def close(self) -> None:
+        """End the run as its `with` block would, for one that has none. It takes no checkpoint."""
+        self.__exit__(None, None, None)
 
     @property
     def step(self) -> int:
@@ -194,6 +236,7 @@ class Run:
             if isinstance(thing, nn.Module):
                 self._strategy.adopt(thing)
 
+    @overload
     def steps(
         self,
         source: StatefulLoader[T],
@@ -203,17 +246,46 @@ class Run:
         batches_per_step: int | None = None,
         checkpoint_every: int | None = None,
         unit: str = "samples",
-    ) -> Iterator[Step[T]]:
+    ) -> Iterator[Step[T]]: ...
+
+    @overload
+    def steps(
+        self,
+        *,
+        steps: int | None = None,
+        batches_per_step: int | None = None,
+        checkpoint_every: int | None = None,
+        unit: str = "samples",
+    ) -> Iterator[Step[int]]: ...
+
+    def steps(
+        self,
+        source: StatefulLoader[Any] | None = None,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        batches_per_step: int | None = None,
+        checkpoint_every: int | None = None,
+        unit: str = "samples",
+    ) -> Iterator[Step[Any]]:
         """The steps that are left of `epochs` or `steps`, whichever ends first.
 
         A step is `batches_per_step` consecutive batches of the one-process sequence, by default
         one for each rank. Iterate it for this rank's share. With no length, the loop runs until
         you leave it. `unit` is what the progress bar calls the things that `backward` counts.
+
+        With no `source`, a batch is its number in the loop, and you draw its samples yourself.
         """
         self._require_open()
         _check_counts(epochs=epochs, steps=steps, batches_per_step=batches_per_step)
-        batches = batch_source(source, batches_per_step, self.world_size)
-        self._loaders.seeding.lead(source)
+        batches: BatchSource[Any]
+        if source is not None:
+            batches = batch_source(source, batches_per_step, self.world_size)
+            self._loaders.seeding.lead(source)
+        elif epochs is None:
+            batches = NumberSource(self.rank, self.world_size, self._loaders)
+        else:
+            raise ConfigError("A loop with no loader has no epochs. Pass a loader, or steps=N.")
         if checkpoint_every is None:
             checkpoint_every = self._settings.checkpoint_every
         checkpoint_every = _checked(checkpoint_every=checkpoint_every).checkpoint_every
@@ -249,6 +321,16 @@ class Run:
         self._require_open()
         return gather(self._group, value, self._loaders.top_is_filler())
 
+    def barrier(self) -> None:
+        """Wait until every rank has called this, for up to the run's `timeout`."""
+        self._require_open()
+        self._group.barrier()
+
+    def rank_zero_first(self) -> AbstractContextManager[None]:
+        """A block that the other ranks begin once rank 0 has ended it, as to fill a cache."""
+        self._require_open()
+        return self._group.rank_zero_first()
+
     def log(self, **metrics: object) -> None:
         """Add rank 0's numbers to the current step's row of metrics.jsonl."""
         self._require_open()
@@ -273,18 +355,24 @@ class Run:
 
     def _require_open(self) -> None:
         if self._is_closed:
-            raise StokerError("This run is over. Use it inside its `with stoker.Run(...)` block.")
+            raise StokerError("This run is over. Use it inside its `with` block, or open it again.")
 
     def _close(self, error: BaseException | None, *, record: bool) -> None:
         explained = self._group.explain(error) if isinstance(error, Exception) else error
         if record and isinstance(explained, Exception):
             shown = explained if isinstance(explained, StokerError) else traceback.format_exc()
             self._log.record(f"Error: {shown}".rstrip(), force=True)
-        self._is_closed = True
+        self._is_closed, self._status = True, _status_after(error)
         self._cleanup.close()
         self._group.close(failed=not isinstance(error, Stopped | None))
         if explained is not None and explained is not error:
             raise explained from error
+
+
+def _status_after(error: BaseException | None) -> Status:
+    if isinstance(error, Stopped | KeyboardInterrupt):
+        return "stopped"
+    return "failed" if (error.code if isinstance(error, SystemExit) else error) else "finished"
 
 
 def _checked(**settings: object) -> RunSettings:
