@@ -4,7 +4,7 @@
 
 Both loops train the same small model on the same DataLoader, in turns. The run has its default
 settings, so the figure includes sharding, seeding, the checks and a row of metrics every ten steps.
-It leaves out checkpoints, and the first turn with its one-time checks. Times are CPU times.
+It leaves out checkpoints, and a run's first steps with their one-time checks. Times are CPU times.
 """
 
 import argparse
@@ -12,7 +12,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from itertools import count, islice
 
 import torch
@@ -22,6 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stoker
 
 GOAL_MS, SAMPLES, BATCH_SIZE, WIDTH = 0.4, 32_000, 32, 64
+WARM_UP_STEPS = 20
 
 
 def make() -> tuple[nn.Module, torch.optim.Optimizer, torch.Tensor]:
@@ -37,7 +39,7 @@ def draw(data: torch.Tensor) -> tuple[torch.Tensor]:
     return (data[torch.randint(SAMPLES, [BATCH_SIZE])],)
 
 
-def plain_steps(has_loader: bool) -> Iterator[None]:
+def plain_steps(has_loader: bool) -> Generator[None, None, None]:
     model, optimizer, data = make()
     while True:
         for (x,) in loader_of(data) if has_loader else (draw(data) for _ in count()):
@@ -47,7 +49,7 @@ def plain_steps(has_loader: bool) -> Iterator[None]:
             yield
 
 
-def stoker_steps(has_loader: bool) -> Iterator[None]:
+def stoker_steps(has_loader: bool) -> Generator[None, None, None]:
     with (
         tempfile.TemporaryDirectory() as folder,
         stoker.Run(folder, device="cpu", checkpoint_every=None) as run,
@@ -63,11 +65,12 @@ def stoker_steps(has_loader: bool) -> Iterator[None]:
             yield
 
 
-def milliseconds_a_step(loop: Iterator[None], steps: int) -> float:
-    started = time.process_time()
-    for _ in islice(loop, steps):
-        pass
-    return 1e3 * (time.process_time() - started) / steps
+def milliseconds_a_step(loop: Generator[None, None, None], steps: int) -> float:
+    with closing(loop):
+        list(islice(loop, WARM_UP_STEPS))
+        started = time.process_time()
+        list(islice(loop, steps))
+        return 1e3 * (time.process_time() - started) / steps
 
 
 def main() -> None:
@@ -77,16 +80,15 @@ def main() -> None:
     options, worst = parser.parse_args(), 0.0
     torch.set_num_threads(1)
     for name, has_loader in [("a shuffled DataLoader", True), ("no loader", False)]:
-        loops = plain_steps(has_loader), stoker_steps(has_loader)
+        loops = plain_steps, stoker_steps
         _, *turns = (
-            [milliseconds_a_step(loop, options.steps) for loop in loops]
+            [milliseconds_a_step(loop(has_loader), options.steps) for loop in loops]
             for _ in range(options.turns + 1)
         )
         plain = statistics.median(plain for plain, _ in turns)
         added = statistics.median(ours - plain for plain, ours in turns)
         print(f"{name:22} plain {plain:.2f} ms, added {added:.2f} ms ({added / plain:.0%})")
         worst = max(worst, added)
-        del loops  # which closes the run
     sys.exit(f"Over the goal of {GOAL_MS} ms." if worst > GOAL_MS else 0)
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.data.assignment import AssignedBatch, EpochReader, LoaderState, ReadOptions, StepSplit
-from stoker.data.introspection import length_of
+from stoker.data.introspection import SCALARS, length_of
 from stoker.data.iterable import IterableReader
 from stoker.data.map_style import MapStyleReader
 from stoker.data.overrides import Override, classify_override, resumed_override
@@ -133,7 +133,7 @@ class ShardedLoader(Generic[T]):
         state = {"seed": self.seed, "epoch": self.epoch, "cursor": self.cursor}
         details = {"mark": self._resume_info, "carried": self._reader.carryover, "data": self._data}
         details |= {"seeding": vars(self._seeding), "override": self._override.name}
-        return {"version": STATE_VERSION, **state, **copy.deepcopy(details)}
+        return {"version": STATE_VERSION, **state, **_copied(details)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state, whose seed replaces this loader's.
@@ -296,6 +296,15 @@ def _saved_override(state: Mapping[str, Any], cls: type) -> Override:
         return classify_override(cls)
     is_inner_readers = not isinstance(mark, dict) or "workers" in mark
     return Override.ONE_TO_ONE if is_inner_readers else Override.OTHER
+
+
+def _copied(value: Any) -> Any:
+    """`copy.deepcopy`, several times faster on JSON data. A state is taken at every step."""
+    if type(value) in SCALARS:
+        return value
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if type(value) is list else copy.deepcopy(value)
 
 
 def _from_environment(name: str, default: int | None) -> Any:

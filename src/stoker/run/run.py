@@ -123,6 +123,8 @@ class Run:
         except BaseException as error:
             self._close(error, record=False)  # the folder may be another run's
             raise
+        self.rank, self.world_size = self._group.rank, self._group.world_size
+        self.device = self._loop.device
         if self.world_size == 1:
             _unmanaged[self._place] = self
 
@@ -132,9 +134,8 @@ class Run:
         if settings.deterministic:
             self._cleanup.enter_context(deterministic_algorithms(self.seed))
         group.connect(self.dir, on_gpu=group.world_size > 1 and may_use_gpu(settings.device))
-        self.rank, self.world_size = group.rank, group.world_size
-        self.device = device = take_device(settings.device, ranks_on_gpus(settings.device, group))
-        self._log = log = TextLog(folder.log, self.rank, self.world_size)
+        device = take_device(settings.device, ranks_on_gpus(settings.device, group))
+        self._log = log = TextLog(folder.log, group.rank, group.world_size)
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(thread_count(settings.threads, group))
         if len(set(seeds := group.all_gather(SyncPoint.START, self.seed))) > 1:
@@ -145,7 +146,7 @@ class Run:
         self._cleanup.callback(folder.unlock)
         folder.claim(group, log)
         log.record(
-            f"Started by process {os.getpid()} on {socket.gethostname()}: {self.world_size} x "
+            f"Started by process {os.getpid()} on {socket.gethostname()}: {group.world_size} x "
             f"{device.type}, {torch.get_num_threads()} threads, torch {torch.__version__}."
         )
         slurm.record_job(log)
