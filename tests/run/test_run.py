@@ -23,6 +23,14 @@ def test_a_notebooks_cell_can_be_run_again_with_or_without_closing(tmp_path):
     assert len(third.seen) == 45
 
 
+def test_a_run_that_is_closed_amid_a_loop_leaves_the_next_its_seed(tmp_path):
+    first = opened(tmp_path)
+    expected, steps = torch.rand(3), first.steps()
+    next(steps)
+    with opened(tmp_path):
+        assert torch.rand(3).equal(expected)
+
+
 def test_a_run_may_be_closed_within_its_block(tmp_path):
     with opened(tmp_path) as run:
         run.close()

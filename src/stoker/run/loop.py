@@ -17,7 +17,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import compress, count
@@ -189,7 +189,7 @@ class TrainingLoop:
 
     def _batches(self, loop: LoopState[T], step: _StepState[T]) -> Iterator[T]:
         """One pass of `for batch in step`."""
-        rank, world_size = self.group.rank, self.group.world_size
+        rank, world_size, bf16 = self.group.rank, self.group.world_size, self.settings.bf16
         step.passes += 1
         expected = math.ceil(loop.batches_per_step / world_size)
         step.gradient = gradient = self.strategy.mean_gradient(expected, self.tracked.parameters)
@@ -202,14 +202,16 @@ class TrainingLoop:
             if (global_index := index * world_size + rank) > 0:
                 self._reseed(step.number, step.passes, global_index)
             self.observer.batch(global_index, microbatch)
-            with ExitStack() as stack:
+            with (
+                loop.source.mark_current(microbatch),
+                self.strategy.accumulate(sync=microbatch.is_last),
+                torch.autocast(self.device.type, torch.bfloat16) if bf16 else nullcontext(),
+            ):
                 step.is_in_batch = True
-                stack.callback(setattr, step, "is_in_batch", False)
-                stack.enter_context(loop.source.mark_current(microbatch))
-                stack.enter_context(self.strategy.accumulate(sync=microbatch.is_last))
-                if self.settings.bf16:
-                    stack.enter_context(torch.autocast(self.device.type, torch.bfloat16))
-                yield microbatch.batch
+                try:
+                    yield microbatch.batch
+                finally:
+                    step.is_in_batch = False
             if microbatch.is_last:
                 break
         gradient.finish()

@@ -103,12 +103,13 @@ class Run:
         is_trial = isinstance(self._observer, Recorder)
         self._loggers = choose_loggers(self._settings, loggers, is_trial=is_trial)
         dir = self._observer.folder(dir)
-        seed_everything(seed)
-        self.dir, self.seed = Path(dir).expanduser().absolute(), int(seed)
-        self._config = recorded_config(config, self.seed, self._settings) if self._loggers else {}
+        self.dir = Path(dir).expanduser().absolute()
         self._place = threading.get_ident(), self.dir.resolve()
         if earlier := _unmanaged.get(self._place):
-            earlier.close()
+            earlier.close()  # before the seeding, as closing a loop seeds too
+        seed_everything(seed)
+        self.seed = int(seed)
+        self._config = recorded_config(config, self.seed, self._settings) if self._loggers else {}
         # `stoker train` passes a RunFolder that also checks and stores its config.
         folder = dir if isinstance(dir, RunFolder) else RunFolder(self.dir)
         self._group = Group(self._settings.timeout)
