@@ -80,10 +80,12 @@ class Recipe:
 
     def keys_at_default(self) -> set[str]:
         """Left out of names and comparisons, so that a run resumes when its schema gains a key."""
-        if not isinstance(self.config, BaseModel):
-            return set()
-        dump = partial(self.config.model_dump, mode="json", by_alias=True)
-        return dict(flatten(dump())).keys() - dict(flatten(dump(exclude_defaults=True))).keys()
+        of_run = RunSettings.model_fields.keys() - self.run.model_dump(exclude_defaults=True).keys()
+        keys = {f"run.{key}" for key in of_run}
+        if isinstance(self.config, BaseModel):
+            dump = partial(self.config.model_dump, mode="json", by_alias=True)
+            keys |= dict(flatten(dump())).keys() - dict(flatten(dump(exclude_defaults=True))).keys()
+        return keys
 
     def is_length(self, key: str) -> bool:
         """`train.steps` is the run's length. Beside it, `diffusion.steps` is something else."""

@@ -109,3 +109,16 @@ def test_a_port_in_use_is_named(tmp_path, environment):
         environment(TASK | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": port})
         with pytest.raises(SetupError, match=f"port {port}: .*in use.*MASTER_PORT"):
             stoker.Run(tmp_path, device="cpu")
+
+
+@needs_fork
+def test_a_requeued_job_restarts_only_once(tmp_path):
+    config = toy.write_config(tmp_path)
+
+    def old_runs(job, requeues):
+        variables = {"SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": requeues}
+        stoker_train(config, "train.steps=1", "--restart", env=variables).check()
+        return len(list(tmp_path.glob("run.old-*")))
+
+    # Job 12 was requeued before it had begun, as when a node fails to start it.
+    assert [old_runs("123", "0"), old_runs("12", "1"), old_runs("12", "2")] == [0, 1, 1]
