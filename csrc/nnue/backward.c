@@ -40,13 +40,6 @@ INLINE int find_deltas(const StokerStep *step, const Workspace *space, StripId i
     return i;
 }
 
-// Offsets are read two at a time, which leaves the load ports to the deltas.
-INLINE size_t offset_of(const uint16_t *offsets, int member) {
-    uint32_t two;
-    memcpy(&two, offsets + member / 2 * 2, sizeof two);
-    return member % 2 ? two >> 16 : two & UINT16_MAX;
-}
-
 static void add_deltas_by_row(const PerspectiveRows *perspective, const float *deltas,
                               float *gradients, const float *next_gradients) {
     const uint16_t *offsets = perspective->lists->offsets;

@@ -41,6 +41,16 @@ void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsor
         order[starts[unsorted[i].key]++] = unsorted[i];
 }
 
+void sort_by_active(const SortEntry *entries, int size, SortEntry *order) {
+    int starts[SLOTS + 2] = {0};
+    for (int i = 0; i < size; i++)
+        starts[entries[i].active + 1]++;
+    for (int active = 0; active < SLOTS; active++)
+        starts[active + 1] += starts[active];
+    for (int i = 0; i < size; i++)
+        order[starts[entries[i].active]++] = entries[i];
+}
+
 // The flags that check_indices returns.
 enum { INVALID = 1, NOT_SYMMETRIC = 2 };
 

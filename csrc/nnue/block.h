@@ -32,6 +32,13 @@ typedef struct {
     uint16_t offsets[BLOCK * (SLOTS + ROW_GROUP * SLOTS)];
 } RowLists;
 
+// Offsets are read two at a time, which leaves the load ports to the deltas.
+INLINE size_t offset_of(const uint16_t *offsets, int member) {
+    uint32_t two;
+    memcpy(&two, offsets + member / 2 * 2, sizeof two);
+    return member % 2 ? two >> 16 : two & UINT16_MAX;
+}
+
 // A block from the perspective of one side: 0 is the side to move, and 1 the other.
 typedef struct {
     _Alignas(CACHE_LINE) uint16_t rows[BLOCK][SLOTS]; // of each position, padded with the zero row
@@ -54,6 +61,23 @@ typedef struct {
 INLINE int zero_row(const StokerStep *step) { return step->features * step->input_buckets; }
 INLINE int bias_row(const StokerStep *step) { return zero_row(step) + 1; }
 
+// Keep an address in a register of its own. Otherwise gcc repeats its arithmetic in each load.
+INLINE const void *computed_once(const void *address) {
+    __asm__("" : "+r"(address));
+    return address;
+}
+
+// Rows are used in an order that no processor can predict, and a wide layer's don't fit in L2.
+// So each pass fetches them for the next tile while it works on this one.
+INLINE void prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
+
+// Take memory that starts at a cache line from a workspace.
+INLINE void *take(uintptr_t *next, size_t bytes) {
+    void *taken = (void *)*next;
+    *next += (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+    return taken;
+}
+
 // A position's sort key, its number of active features, and each perspective's king square.
 typedef struct {
     int32_t position; // the index in the batch
@@ -65,6 +89,9 @@ typedef struct {
 // neighbours use the same rows and have lists of one length. `unsorted` is scratch space.
 void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsorted,
                     SortEntry *order);
+
+// Order a block's entries by active features alone, so that those with one head are neighbours.
+void sort_by_active(const SortEntry *entries, int size, SortEntry *order);
 
 // Fill a block from `size` entries of that order. Returns an invalid position, or else -1.
 int fill_block(Block *block, const StokerStep *step, const SortEntry *order, int size);

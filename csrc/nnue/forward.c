@@ -1,12 +1,6 @@
 // The feature transformer's forward pass: an accumulator is the sum of its active features' rows.
 #include "nnue/passes.h"
 
-// Keep an address in a register of its own. Otherwise gcc repeats its arithmetic in each load.
-INLINE const float *computed_once(const float *address) {
-    __asm__("" : "+r"(address));
-    return address;
-}
-
 // Sum the rows of a group of positions together, up to the length of the longest list.
 INLINE void sum_rows(Floats sums[POSITION_GROUP][TILE_VECTORS], const float *weights,
                      const float *bias, const uint16_t (*rows)[SLOTS], const uint8_t *active) {

@@ -62,6 +62,7 @@ typedef struct {
     StokerSkip skip;
 
     int size;
+    int divisor;               // of the summed loss, for its gradients
     const int16_t *indices[2]; // stm's and nstm's, [size][32], padded at the end with -1
     const float *target;       // [size]
     float power;

@@ -10,14 +10,6 @@ static size_t output_floats(const StokerStep *step) {
 
 int stoker_padded_width(int width) { return (int)padded(width); }
 
-static size_t head_batch_bytes(int width) { return HEAD_BATCH * padded(width) * sizeof(float); }
-
-static void *take(uintptr_t *next, size_t bytes) {
-    void *taken = (void *)*next;
-    *next += (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
-    return taken;
-}
-
 static Tiles take_tiles(uintptr_t *next, const StokerStep *step) {
     float *transformer = take(next, transformer_floats(step) * sizeof(float));
     return (Tiles){transformer, take(next, output_floats(step) * sizeof(float))};
@@ -26,15 +18,16 @@ static Tiles take_tiles(uintptr_t *next, const StokerStep *step) {
 Workspace workspace_of(const StokerStep *step, int thread) {
     const size_t positions = step->size / step->threads + 1;
     uintptr_t next = (uintptr_t)step->workspace;
-    Workspace space = {.weights = take_tiles(&next, step), .thread = thread};
+    Workspace space = {.weights = take_tiles(&next, step), .dense.copy = thread};
     for (int owner = 0; owner <= thread; owner++) {
         space.gradients = take_tiles(&next, step);
         space.output_bias_gradient = take(&next, step->heads * sizeof(float));
         space.clamped = take(&next, tile_count(step) * sizeof(Clamped));
         space.deltas = take(&next, (BLOCK + 1) * STRIP * sizeof(float));
         for (int depth = 0; depth < step->depth; depth++) {
-            space.activations[depth] = take(&next, head_batch_bytes(step->dense[depth].inputs));
-            space.sums[depth] = take(&next, head_batch_bytes(step->dense[depth].outputs));
+            space.dense.activations[depth] =
+                take(&next, head_batch_bytes(step->dense[depth].inputs));
+            space.dense.sums[depth] = take(&next, head_batch_bytes(step->dense[depth].outputs));
         }
         space.cursors = take(&next, row_count(step) * sizeof(uint32_t));
         space.block = take(&next, sizeof(Block));
@@ -58,7 +51,8 @@ void clear_workspace(const StokerStep *step, const Workspace *space) {
         for (int part = 0; part < 4; part++)
             memset(space->clamped[tile][part / 2][part % 2][BLOCK], 0, STRIP * sizeof(float));
     if (is_deep(step))
-        memset(space->activations[0], 0, (char *)space->cursors - (char *)space->activations[0]);
+        memset(space->dense.activations[0], 0,
+               (char *)space->cursors - (char *)space->dense.activations[0]);
     memset(space->cursors, 0, row_count(step) * sizeof(uint32_t));
 }
 

@@ -5,12 +5,11 @@
 // the most used ones stay in L1 for a whole block.
 #pragma once
 
-#include "nnue/block.h"
+#include "nnue/dense.h"
 
 enum {
     TILE = 2 * STRIP,
     TILE_VECTORS = 2 * STRIP_VECTORS,
-    HEAD_BATCH = 32, // positions that go through a deep network's dense layers together
 };
 
 typedef struct {
@@ -23,27 +22,20 @@ typedef float Clamped[2][2][BLOCK + 1][STRIP]; // [side][strip][position, and th
 
 typedef struct {
     Tiles weights; // shared by the threads; the other fields are one thread's own
-    int thread;
     Tiles gradients;
     float *output_bias_gradient;
     Block *block;
     Clamped *clamped; // [tile]
     float *deltas;    // [BLOCK + 1][STRIP]
-    // Each dense layer's inputs, and its outputs before activation: [HEAD_BATCH][padded width].
-    // The backward pass overwrites both with their gradients.
-    float *activations[STOKER_MAX_DENSE], *sums[STOKER_MAX_DENSE];
+    DenseSpace dense;
     SortEntry *unsorted, *order;
     uint32_t *cursors;
     size_t bytes; // up to the end of this thread's part
 } Workspace;
 
-INLINE bool is_deep(const StokerStep *step) { return step->depth > 0; }
 INLINE bool wants_gradients(const StokerStep *step) { return step->gradients.transformer_weight; }
 INLINE int tile_count(const StokerStep *step) { return (step->hidden + TILE - 1) / TILE; }
 INLINE size_t row_count(const StokerStep *step) { return (size_t)bias_row(step) + 1; }
-
-// An odd number of cache lines, so that the lines of a column don't crowd into one cache set.
-INLINE size_t padded(int width) { return (size_t)((width + STRIP - 1) / STRIP * STRIP | STRIP); }
 
 // Where this thread's share of `total` items starts, and the previous thread's ends.
 INLINE int share_start(const StokerStep *step, int total, int thread) {

@@ -10,7 +10,7 @@ from stoker.native import run_in_threads, threads
 @pytest.fixture(params=["openmp", "pool"], autouse=True)
 def backend(request, monkeypatch):
     if request.param == "pool":
-        monkeypatch.setattr(threads, "_openmp_team", lambda: None)
+        monkeypatch.setattr(threads, "_openmp", lambda: None)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield request.param

@@ -13,7 +13,8 @@ from stoker.native import threads
 def test_gomp_parallel_in_libtorch(monkeypatch):
     """Without it, run_in_threads silently falls back on a slower thread pool."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    team, ran_on = threads._openmp_team(), set()
-    assert team is not None
-    team(lambda: ran_on.add(threading.get_ident()))
+    openmp, ran_on = threads._openmp(), set()
+    assert openmp is not None
+    note = openmp.ffi.new_handle(lambda: ran_on.add(threading.get_ident()))
+    openmp.run(openmp.call_handle, note)
     assert len(ran_on) == 3

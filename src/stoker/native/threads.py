@@ -11,12 +11,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cffi import FFI
 
 T = TypeVar("T")
-Team = Callable[[Callable[[], None]], None]  # calls a function on each thread of an OpenMP team
 
 MAX_THREADS = 1024  # a pool starts a thread only when all of its others are busy
 
@@ -39,8 +38,8 @@ def run_in_threads(task: Callable[[int], T], count: int) -> list[T]:
         except BaseException as error:  # an exception can't propagate through C
             errors.append(error)
 
-    if team := _openmp_team():
-        team(work)
+    if openmp := _openmp():
+        openmp.run(openmp.call_handle, openmp.ffi.new_handle(work))
     else:
         _run_in_pool(work, count)
     if errors:
@@ -48,8 +47,31 @@ def run_in_threads(task: Callable[[int], T], count: int) -> list[T]:
     return [results[index] for index in range(count)]
 
 
+def share_work(function: Any, argument: Any, count: int) -> None:
+    """Call C's `void function(void *argument)` on at least `count` threads, with no Python between.
+
+    The function hands out its own tasks, and must be content with any number of threads.
+    """
+    if count > 1 and (openmp := _openmp()):
+        openmp.run(function, argument)
+    else:
+        _run_in_pool(lambda: function(argument), count)
+
+
+class _OpenMp(NamedTuple):
+    ffi: Any
+    runtime: Any
+    call_handle: Any  # a C function that calls the Python function behind a handle
+
+    def run(self, function: Any, argument: Any) -> None:
+        import torch
+
+        # Always the whole team: asking for fewer threads would end the others.
+        self.runtime.GOMP_parallel(function, argument, torch.get_num_threads(), 0)
+
+
 @cache
-def _openmp_team() -> Team | None:
+def _openmp() -> _OpenMp | None:
     """torch's OpenMP threads, through the entry point that gcc's `omp parallel` compiles to."""
     import torch
 
@@ -62,14 +84,7 @@ def _openmp_team() -> Team | None:
         entry = ffi.callback("void(void *)", lambda handle: ffi.from_handle(handle)())
     except (OSError, MemoryError):  # cffi raises MemoryError if the system forbids callbacks
         return None
-    if not hasattr(runtime, "GOMP_parallel"):
-        return None
-
-    def team(work: Callable[[], None]) -> None:
-        # Always the whole team: asking for fewer threads would end the others.
-        runtime.GOMP_parallel(entry, ffi.new_handle(work), torch.get_num_threads(), 0)
-
-    return team
+    return _OpenMp(ffi, runtime, entry) if hasattr(runtime, "GOMP_parallel") else None
 
 
 def _run_in_pool(work: Callable[[], None], count: int) -> None:

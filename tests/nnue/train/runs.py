@@ -12,6 +12,7 @@ import stoker.nnue
 from stoker.cli import main
 
 DEMO_GAMES = Path(stoker.nnue.__file__).parent / "configs" / "demo.vf"
+FLOAT32 = "model.arithmetic=float32"  # for a comparison with plain PyTorch
 SMALL = """
 recipe: nnue
 run: {device: cpu, threads: 1, log_every: 1}

@@ -13,7 +13,7 @@ from stoker.nnue import BatchLoader, Network
 from stoker.nnue.train.stages import Schedule
 from stoker.run.recipe import load_recipe
 from stoker.weights import VarBuilder
-from tests.nnue.train.runs import SMALL, demo_games, stoker_command
+from tests.nnue.train.runs import FLOAT32, SMALL, demo_games, stoker_command
 from tests.run.processes import stoker_train, train_through_kills
 
 CONSTANT = "optim.schedule=constant"
@@ -55,7 +55,7 @@ def test_stages_change_the_data_the_rate_and_the_wdl_and_keep_the_optimizer(trai
         },
     ]
     settings = [f"train.stages={json.dumps(stages)}", "train.batches_per_superbatch=2"]
-    run = train(*settings, "export.round_early=0", length="")
+    run = train(*settings, "export.round_early=0", FLOAT32, length="")
     data = batches(games, 3, wdl=0.25) + batches(other, 4, seed=1, wdl=lambda i: 0.5 + 0.1 * i)
     rates = [0.01] * 3 + [0.004, 0.003, 0.002, 0.001]
     *_, network = by_hand(torch.optim.AdamW, zip(data, rates, strict=True))
@@ -64,7 +64,7 @@ def test_stages_change_the_data_the_rate_and_the_wdl_and_keep_the_optimizer(trai
 
 
 def test_ranger_is_radam_with_lookahead(train, games):
-    run = train("optim.name=ranger", CONSTANT, length="train.steps=14")
+    run = train("optim.name=ranger", CONSTANT, FLOAT32, length="train.steps=14")
     slow = Network(16, weights=VarBuilder.fresh(0)).state_dict()
 
     def radam(parameters):

@@ -10,7 +10,7 @@ from stoker.nnue import BatchLoader, Network
 from stoker.weights import VarBuilder
 from tests.nnue.data.encoders import encoded
 from tests.nnue.data.test_plugin import EXAMPLE, compiled
-from tests.nnue.train.runs import demo_games, stoker_command
+from tests.nnue.train.runs import FLOAT32, demo_games, stoker_command
 
 STEPS = 12
 SCHEDULES = {
@@ -61,6 +61,7 @@ def test_each_schedule_trains_as_a_plain_loop_does(train, games, settings):
     run = train(
         "data.validation=0",
         "export.round_early=0",
+        FLOAT32,
         *settings.split(),
         length=f"train.steps={STEPS}",
     )
@@ -70,7 +71,7 @@ def test_each_schedule_trains_as_a_plain_loop_does(train, games, settings):
 
 def test_the_wdl_ramp_scale_power_and_clip_are_those_of_a_plain_loop(train, games):
     settings = "loss.wdl=0.1 loss.final_wdl=0.9 loss.scale=250 loss.power=2.6 model.clip=0.1"
-    run = train("data.validation=0", "optim.schedule=constant", *settings.split())
+    run = train("data.validation=0", "optim.schedule=constant", FLOAT32, *settings.split())
     constant = SCHEDULES["optim.schedule=constant"]
     expected = plain_loop(games, constant, np.linspace(0.1, 0.9, 10), 250, 2.6, 0.1)
     assert [*run.logged("loss").values()] == expected
@@ -86,6 +87,8 @@ def test_epochs_give_each_position_once(train, games):
 
 
 def mean_loss(weights, files, wdl=0.5, **options):
+    """With the feature transformer that an engine gets."""
+    weights = weights | {n: (255 * w).round() / 255 for n, w in weights.items() if "input" in n}
     with BatchLoader(files, 1 << 16, wdl=wdl, **options) as loader:
         (batch,) = loader
     return pytest.approx((predictions(weights, batch) - batch.target).square().mean().item(), 1e-4)

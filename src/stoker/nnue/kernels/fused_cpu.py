@@ -28,7 +28,7 @@ MAX_DENSE_WIDTH = 128  # wider layers are left to PyTorch's matrix products
 MIN_POSITIONS_PER_THREAD = 512  # each thread has gradients of its own to clear and add up
 _HUGE_PAGE = 2 << 20
 
-_workspaces = threading.local()
+_per_thread = threading.local()
 
 
 class FusedInputs(NamedTuple):
@@ -68,7 +68,7 @@ def need_gradients(weights: Iterable[Tensor]) -> bool:
 
 def fused_output(architecture: Architecture, inputs: FusedInputs, batch: SparseBatch) -> Tensor:
     """Each position's output, with no gradient."""
-    output, _, _ = _step(architecture, inputs, batch, LossSettings(), with_gradients=False)
+    output, _, _ = _step(architecture, inputs, batch, LossSettings(), training=False)
     return output
 
 
@@ -78,8 +78,12 @@ def fused_loss(
     """The mean loss, from which autograd can go back to `inputs`."""
     training = need_gradients(inputs.tensors)
     _, loss, gradients = _step(architecture, inputs, batch, settings, training)
+    return with_gradients(loss, inputs.tensors, gradients) if training else loss
+
+
+def with_gradients(loss: Tensor, tensors: list[Tensor], gradients: list[Tensor]) -> Tensor:
     attach: Callable[..., Tensor] = _KnownGradients.apply
-    return attach(loss, gradients, *inputs.tensors) if training else loss
+    return attach(loss, gradients, *tensors)
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -101,46 +105,64 @@ def _step(
     inputs: FusedInputs,
     batch: SparseBatch,
     settings: LossSettings,
-    with_gradients: bool,
+    training: bool,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The outputs, the mean loss and, if wanted, the gradient of each of the inputs."""
     if torch.compiler.is_compiling():  # which can't trace work on addresses
         untraced: Callable[..., tuple[Tensor, Tensor, list[Tensor]]] = torch.compiler.disable(_step)
-        return untraced(architecture, inputs, batch, settings, with_gradients)
+        return untraced(architecture, inputs, batch, settings, training)
     weights = [weight.detach() for weight in inputs.weights]
     library = native.load()
     step = library.ffi.new("StokerStep *", _step_template(library, architecture)[0])
-    step.size, step.power, step.l1 = batch.size, settings.power, settings.l1
-    step.win_offset, step.scaling = settings.win_rate
+    output, *borrowed = point_to_batch(library, step, batch, settings)
+    step.divisor = batch.size
     step.threads = min(
         threads_for(batch.stm.numel() * architecture.hidden),
         max(1, batch.size // MIN_POSITIONS_PER_THREAD),
     )
-    indices, target = [contiguous(batch.stm), contiguous(batch.nstm)], contiguous(batch.target)
-    output = torch.empty_like(target)
-    step.indices = [library.pointer("int16_t", side.data_ptr()) for side in indices]
-    step.target, step.output = float_pointers(library, target, output)
 
     # C packs the feature transformer into tiles, and the output layer too if it is the whole head.
     has_dense = architecture.layers or settings.l1
     tiled = [contiguous(weight) for weight in (weights[:2] if has_dense else weights)]
-    gradients = [torch.empty_like(weight) for weight in tiled if with_gradients]
+    gradients = [torch.empty_like(weight) for weight in tiled if training]
     step.weights = float_pointers(library, *tiled)
     step.gradients = float_pointers(library, *gradients)
     rest = weights[len(tiled) :]
     dense = [_PaddedLayer(library, step, *pair) for pair in zip(rest[::2], rest[1::2], strict=True)]
-    step.depth, step.dense = len(dense), [layer.fields for layer in dense]
-    _describe_activations(step, architecture)
-    added, of_added = _point_to_added(library, step, inputs, with_gradients)
+    step.depth = len(dense)
+    for described, layer in zip(step.dense, dense, strict=False):
+        layer.describe(described)
+    added, of_added = _point_to_added(library, step, inputs, training)
 
-    loss = _run(library, step, with_gradients) / max(batch.size, 1)
-    if with_gradients:
+    loss = _run(library, step, training) / max(batch.size, 1)
+    if training:
         gradients += [gradient for layer in dense for gradient in layer.gradients()]
-    del added  # which had to live until now
+    del added, borrowed  # which had to live until now
     return output, output.new_tensor(loss), gradients + of_added
 
 
-def _describe_activations(step: Any, architecture: Architecture) -> None:
+def point_to_batch(
+    library: native.Library, step: Any, batch: SparseBatch, settings: LossSettings
+) -> list[Tensor]:
+    """Returns the tensor for the outputs, and then the others that C has pointers into."""
+    step.size, step.power, step.l1 = batch.size, settings.power, settings.l1
+    step.win_offset, step.scaling = settings.win_rate
+    indices, target = [contiguous(batch.stm), contiguous(batch.nstm)], contiguous(batch.target)
+    output = torch.empty_like(target)
+    step.indices = [library.pointer("int16_t", side.data_ptr()) for side in indices]
+    step.target, step.output = float_pointers(library, target, output)
+    return [output, target, *indices]
+
+
+def describe_network(step: Any, architecture: Architecture) -> None:
+    """Fill in a StokerStep's architecture, apart from the dense layers' sizes."""
+    features = architecture.features
+    step.features, step.input_buckets = features.num_features, features.num_buckets
+    step.king_offset, step.king_flip = zip(*features.king_table, strict=True)
+    step.hidden, step.pairwise = architecture.hidden, architecture.pairwise
+    step.activation = architecture.form
+    step.skip = c_enum("skip", architecture.skip or "none")
+    step.heads, step.head_of = architecture.output_buckets, architecture.head_table
     for layer, width, name in zip(
         step.dense, architecture.layers, architecture.activations, strict=False
     ):
@@ -152,7 +174,7 @@ def _describe_activations(step: Any, architecture: Architecture) -> None:
 
 
 def _point_to_added(
-    library: native.Library, step: Any, inputs: FusedInputs, with_gradients: bool
+    library: native.Library, step: Any, inputs: FusedInputs, training: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The added tensors as C reads them, and their gradients."""
     added, gradients = [], []
@@ -164,40 +186,40 @@ def _point_to_added(
             continue
         added.append(contiguous(tensor.detach()))
         setattr(step, f"added_{name}s", *float_pointers(library, added[-1]))
-        if with_gradients:
+        if training:
             gradients.append(torch.empty_like(added[-1]))
             setattr(step, f"{name}_gradients", *float_pointers(library, gradients[-1]))
     return added, gradients
 
 
-def _run(library: native.Library, step: Any, with_gradients: bool) -> float:
+def _run(library: native.Library, step: Any, training: bool) -> float:
     """Returns the sum of the losses."""
     c, losses = library.c, library.ffi.new("double[]", step.threads)
-    step.workspace = library.pointer("void", _workspace(c.stoker_step_workspace_bytes(step)))
+    scratch = vars(_per_thread).setdefault("scratch", Scratch())
+    step.workspace = library.pointer("void", scratch.address(c.stoker_step_workspace_bytes(step)))
     native.run_in_threads(lambda thread: c.stoker_step_pack(step, thread), step.threads)
     invalid = native.run_in_threads(
         lambda thread: c.stoker_step_run(step, thread, losses + thread), step.threads
     )
     if max(invalid) >= 0:
-        raise DataError(
-            f"Position {max(invalid)} of the batch is not valid. Expected the same number of "
-            "features from 0 to 767 for stm and for nstm, and then only -1."
-        )
-    if with_gradients:
+        raise invalid_position(max(invalid))
+    if training:
         native.run_in_threads(lambda thread: c.stoker_step_unpack(step, thread), step.threads)
     return float(sum(losses))
+
+
+def invalid_position(index: int) -> DataError:
+    return DataError(
+        f"Position {index} of the batch is not valid. Expected the same number of features from 0 "
+        "to 767 for stm and for nstm, and then only -1."
+    )
 
 
 @lru_cache(maxsize=16)
 def _step_template(library: native.Library, architecture: Architecture) -> Any:
     """A StokerStep with only the architecture filled in."""
-    step, features = library.ffi.new("StokerStep *"), architecture.features
-    step.features, step.input_buckets = features.num_features, features.num_buckets
-    step.king_offset, step.king_flip = zip(*features.king_table, strict=True)
-    step.hidden, step.pairwise = architecture.hidden, architecture.pairwise
-    step.activation = architecture.form
-    step.skip = c_enum("skip", architecture.skip or "none")
-    step.heads, step.head_of = architecture.output_buckets, architecture.head_table
+    step = library.ffi.new("StokerStep *")
+    describe_network(step, architecture)
     return step
 
 
@@ -214,8 +236,12 @@ class _PaddedLayer:
         bias = functional.pad(bias.unflatten(0, (step.heads, -1)), (0, more_outputs)).contiguous()
         self._arrays = (weight, weight.mT.contiguous(), bias)
         self._gradients = [each.new_zeros(step.threads, *each.shape) for each in (weight, bias)]
-        pointers = float_pointers(library, *self._arrays, *self._gradients)
-        self.fields = [self._inputs, self._outputs, *pointers]
+        self._pointers = float_pointers(library, *self._arrays, *self._gradients)
+
+    def describe(self, layer: Any) -> None:
+        layer.inputs, layer.outputs = self._inputs, self._outputs
+        layer.weight, layer.transposed, layer.bias = self._pointers[:3]
+        layer.weight_gradient, layer.bias_gradient = self._pointers[3:]
 
     def gradients(self) -> tuple[Tensor, Tensor]:
         """The gradients of the weight and the bias, unpadded and summed over the threads."""
@@ -223,14 +249,15 @@ class _PaddedLayer:
         return of_weight[..., : self._inputs].sum(0).flatten(0, 1), of_bias.sum(0).flatten()
 
 
-def _workspace(size: int) -> int:
-    """The address of this thread's scratch memory, which is kept from one step to the next.
+class Scratch:
+    """Memory that is kept from one step to the next, and grows as needed."""
 
-    NumPy asks the system for huge pages, with which the tiles spread evenly over the cache.
-    """
-    needed = size + 2 * _HUGE_PAGE
-    memory = getattr(_workspaces, "memory", None)
-    if memory is None or len(memory) < needed:
-        memory = _workspaces.memory = np.empty(needed, np.uint8)
-    address: int = memory.ctypes.data
-    return address + -address % _HUGE_PAGE
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def address(self, size: int) -> int:
+        """NumPy asks the system for huge pages, with which tiles spread evenly over the cache."""
+        if len(self._memory) < size + 2 * _HUGE_PAGE:
+            self._memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+        address: int = self._memory.ctypes.data
+        return address + -address % _HUGE_PAGE

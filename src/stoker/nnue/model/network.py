@@ -20,6 +20,7 @@ from stoker.nnue.kernels.fused_cpu import (
     fused_output,
     need_gradients,
 )
+from stoker.nnue.kernels.int16_cpu import Int16Inputs, check_int16, int16_results
 from stoker.nnue.kernels.reference import SIGMOID, WinRate, activate, position_losses
 from stoker.nnue.kernels.sparse_cpu import is_native, sum_rows
 from stoker.nnue.model.architecture import Activation, Architecture, LayerActivation, Skip
@@ -42,7 +43,12 @@ class Network(nn.Module):
 
     `features` holds a table of rows for each feature set beside the piece-squares. A `custom_head`
     takes the place of `layers`: given the joined accumulators and the batch, it gives [size].
+
+    With an `int16_factor`, the integer for 1.0 in an engine's accumulators, the fused kernel rounds
+    the feature transformer as an export does, and trains it in 16-bit integers, which is faster.
     """
+
+    int16_factor: int | None = None  # also of a network that was pickled without one
 
     def __init__(
         self,
@@ -66,6 +72,7 @@ class Network(nn.Module):
         psqt: bool = False,
         output_bucket_table: Sequence[int] | None = None,
         custom_head: nn.Module | None = None,
+        int16_factor: int | None = None,
     ) -> None:
         super().__init__()
         self.architecture = architecture = Architecture(
@@ -88,6 +95,9 @@ class Network(nn.Module):
         )
         if custom_head is not None and layers:
             raise ConfigError("A custom_head takes the place of layers. Give only one of the two.")
+        if int16_factor is not None:
+            check_int16(architecture, int16_factor, has_custom_head=custom_head is not None)
+        self.int16_factor = int16_factor
         features = architecture.features
         rows = features.num_buckets * features.num_features
         vb = fresh_weights() if weights is None else weights
@@ -116,9 +126,11 @@ class Network(nn.Module):
 
     def forward(self, batch: SparseBatch) -> Tensor:
         """Each position's output for the side to move. Times the scale, it is the evaluation."""
-        inputs = None if need_gradients(self.parameters()) else self._inputs_to_fuse(batch)
-        if inputs and not need_gradients(inputs.tensors):
-            return fused_output(self.architecture, inputs, batch)
+        if not need_gradients(self.parameters()):
+            if integer := self._int16_inputs(batch):
+                return int16_results(self.architecture, integer, batch, LossSettings())[0]
+            if (inputs := self._inputs_to_fuse(batch)) and not need_gradients(inputs.tensors):
+                return fused_output(self.architecture, inputs, batch)
         return self._output(self._feature_transformer(batch), batch)
 
     def loss(
@@ -144,8 +156,11 @@ class Network(nn.Module):
                 "The loss needs an l1 and a win-rate offset of 0 or more, and a scaling above 0, "
                 f"not {l1} and {win_rate}."
             )
+        settings = LossSettings(power, l1, win_rate)
+        if integer := self._int16_inputs(batch):
+            return int16_results(self.architecture, integer, batch, settings)[1]
         if inputs := self._inputs_to_fuse(batch):
-            return fused_loss(self.architecture, inputs, batch, LossSettings(power, l1, win_rate))
+            return fused_loss(self.architecture, inputs, batch, settings)
         values = self._feature_transformer(batch)
         losses = position_losses(self._output(values, batch), batch.target, power, win_rate)
         if l1:
@@ -276,35 +291,69 @@ class Network(nn.Module):
                 return layer
         return self.input
 
-    def _inputs_to_fuse(self, batch: SparseBatch) -> FusedInputs | None:
-        if (weights := self._weights_to_fuse(batch)) is None:
+    def _tables(self) -> dict[str, Tensor]:
+        """The feature transformer's weights, by their names."""
+        tables: dict[str, Tensor] = {"input.weight": self.input.weight}
+        if self.factoriser is not None:
+            tables["factoriser"] = self.factoriser
+        names = self.architecture.feature_sets
+        return tables | {f"features.{name}": self.features[name] for name in names}
+
+    def _int16_inputs(self, batch: SparseBatch) -> Int16Inputs | None:
+        if self.int16_factor is None or not self._has_plain_layers(batch):
             return None
-        architecture, accumulators, outputs = self.architecture, None, None
-        if architecture.feature_sets:
-            tables = [self.features[name] for name in architecture.feature_sets]
-            if not is_native(*tables) or any(t.shape[1:] != weights[1].shape for t in tables):
-                return None
-            pairs = zip(self._feature_set_indices(batch).values(), tables, strict=True)
+        if _overrides(self, Network, "input_weight"):
+            return None
+        architecture, tables = self.architecture, self._tables()
+        others = cast(dict[str, Tensor], {"input.bias": self.input.bias}) | self._dense_weights()
+        shared = {"factoriser": (architecture.features.num_features, architecture.hidden)}
+        if not _are_native(tables | others, architecture.shapes | shared):
+            return None
+        indices = self._feature_set_indices(batch) if architecture.feature_sets else {}
+        return Int16Inputs(self.int16_factor, tables, others, indices, self._added_outputs(batch))
+
+    def _inputs_to_fuse(self, batch: SparseBatch) -> FusedInputs | None:
+        if not self._has_plain_layers(batch):
+            return None
+        architecture, accumulators = self.architecture, None
+        first = {"input.weight": self.input_weight(), "input.bias": self.input.bias}
+        weights = cast(dict[str, Tensor], first) | self._dense_weights()
+        tables = {f"features.{name}": self.features[name] for name in architecture.feature_sets}
+        if not _are_native(weights | tables, architecture.shapes):
+            return None
+        if tables:
+            pairs = zip(self._feature_set_indices(batch).values(), tables.values(), strict=True)
             sums = (sum_rows(torch.tensor(each).flatten(0, 1), table) for each, table in pairs)
             accumulators = reduce(torch.add, sums)
-        if architecture.psqt:
-            outputs = self._psqt_output(batch, self._heads(batch)).float()
-        return FusedInputs(weights, accumulators, outputs)
+        return FusedInputs(list(weights.values()), accumulators, self._added_outputs(batch))
 
-    def _weights_to_fuse(self, batch: SparseBatch) -> list[Tensor] | None:
-        """Those of `input` and `layers`, if the kernel would give what these modules give."""
+    def _has_plain_layers(self, batch: SparseBatch) -> bool:
+        """Whether a fused kernel would give what the modules `input` and `layers` give."""
         kinds = [(self.input, SparseLinear), *((layer, nn.Linear) for layer in self.layers)]
         if any(type(layer) is not kind or _is_customised(layer, kind) for layer, kind in kinds):
-            return None  # parametrising a layer changes its type too
+            return False  # parametrising a layer changes its type too
         architecture = self.architecture
-        if self.input.activation != architecture.activation or not can_fuse(architecture, batch):
+        return (
+            len(self.layers) == len(architecture.dense_sizes)
+            and self.input.activation == architecture.activation
+            and can_fuse(architecture, batch)
+        )
+
+    def _dense_weights(self) -> dict[str, Tensor]:
+        return {
+            f"layers.{depth}.{part}": getattr(layer, part)
+            for depth, layer in enumerate(self.layers)
+            for part in ("weight", "bias")
+        }
+
+    def _added_outputs(self, batch: SparseBatch) -> Tensor | None:
+        if not self.architecture.psqt:
             return None
-        dense = [part for layer in self.layers for part in (layer.weight, layer.bias)]
-        weights = cast(list[Tensor], [self.input_weight(), self.input.bias, *dense])
-        shapes = [
-            s for name, s in architecture.shapes.items() if name.startswith(("input", "layers"))
-        ]
-        return weights if is_native(*weights) and [w.shape for w in weights] == shapes else None
+        return self._psqt_output(batch, self._heads(batch)).float()
+
+
+def _are_native(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    return is_native(*weights.values()) and all(w.shape == shapes[n] for n, w in weights.items())
 
 
 def _is_customised(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -166,6 +166,11 @@ class NnueModel(Section):
         description="Replaces `clip` for each of `layers`, and then for the output layer. A null "
         "leaves that layer free.",
     )
+    arithmetic: Literal["auto", "int16", "float32"] = Field(
+        "auto",
+        description="How the CPU trains the feature transformer: in [the engine's integers]"
+        "(nnue-speed.md#int16), or in floats. `auto` is `int16` for a new run where that applies.",
+    )
     init: InputPath | None = Field(
         None,
         description="Start from a run, a checkpoint, a weights file, a net, or bullet's "

@@ -15,6 +15,7 @@ from stoker.nnue.export.exporter import export, round_output_weights
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.clipping import find_clipped_weights, find_unsafe_clip, weight_limits
 from stoker.nnue.train.config import NnueConfig, NnueLoss
+from stoker.nnue.train.int16 import Int16Objective, int16_factor
 from stoker.nnue.train.load import load_network, make_network, save_network
 from stoker.nnue.train.shadow_weights import AveragedBuffers, ShadowWeights, look_ahead
 from stoker.nnue.train.stages import Schedule, StagedLoader, refuse_changes_to_past_steps
@@ -64,6 +65,7 @@ def train(run: Run, config: NnueConfig) -> None:
         if loader.bad_records:
             run.print(f"Damaged records skipped: {loader.bad_records:,}")
         losses = _final_losses(run, network, _draw_sample(run, loader), validation, loss)
+    network.int16_factor = None  # the export is compared with the weights before any rounding
     if run.rank == 0:
         _summarise_and_export(run, config, network.cpu(), losses)
 
@@ -87,7 +89,11 @@ def _training_loop(
     schedule: Schedule,
     validation: SparseBatch | None,
 ) -> None:
-    objective = run.wrap(_Objective(network, config.loss))
+    _choose_arithmetic(run, config, network)
+    integer = None
+    if network.int16_factor:
+        integer = Int16Objective(network, config.loss, across_ranks=run.world_size > 1)
+    objective = run.wrap(integer or _Objective(network, config.loss))
     optimizer = _make_optimizer(network, config)
     slow = ShadowWeights(network) if config.optim.name == "ranger" else None
     average = ShadowWeights(network) if (average_from := config.train.average_from or 0) else None
@@ -103,13 +109,14 @@ def _training_loop(
         optimizer.param_groups[0]["lr"] = schedule.learning_rate(run.step)
         for batch in step:
             run.backward(objective(batch), count=batch.size)
+        unclipped = integer.step(optimizer, limits) if integer else limits
         optimizer.step()
         optimizer.zero_grad()
         if slow:
             look_ahead(slow, step.number)
         if step.number > unrounded_steps:
             round_output_weights(network, config.constants)
-        network.clip_weights(limits)
+        network.clip_weights(unclipped)
         if average and step.number >= average_from:
             average.move_towards_network(share := 1 / (step.number - average_from + 1))
             if buffers:
@@ -123,6 +130,14 @@ def _training_loop(
         average.copy_to_network()
     if buffers:
         buffers.copy_to_network()
+
+
+def _choose_arithmetic(run: Run, config: NnueConfig, network: Network) -> None:
+    """Checkpoints say if they are of int16, so that a run in float32 carries on in that."""
+    was_float = run.step > 0 and not run._checkpointer.holds("int16")
+    network.int16_factor = int16_factor(config, run.device, was_float=was_float)
+    if not was_float and (run.step or network.int16_factor):
+        run.track(int16={"from_step": 1})
 
 
 def _make_optimizer(network: Network, config: NnueConfig) -> torch.optim.Optimizer:

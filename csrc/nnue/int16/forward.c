@@ -1,0 +1,327 @@
+// A block's forward pass: its accumulators in 16 bits, tile by tile, and the head in float32.
+#include "nnue/int16/workspace.h"
+#include "nnue/loss.h"
+#include "nnue/matrix.h"
+
+enum { SET_ROWS_AHEAD = 24 };
+
+// One perspective of a block, in one tile.
+typedef struct {
+    const Block *block;
+    const PerspectiveRows *perspective;
+    const uint32_t *set_starts, *set_rows; // null without feature sets
+    const ShortTile *weights, *next_weights, *bias;
+    bool may_overflow;
+    int16_t ceiling;
+} TileRows;
+
+INLINE void add_row(ShortTile sum, const ShortTile *row) {
+    UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++)
+        sum[v / STRIP_VECTORS][v % STRIP_VECTORS] += (*row)[v / STRIP_VECTORS][v % STRIP_VECTORS];
+}
+
+// Sum the piece-squares of a group of positions together, up to the length of the longest list.
+INLINE void sum_piece_rows(ShortTile sums[POSITION_GROUP], const TileRows *rows, int first) {
+    const uint16_t(*listed)[SLOTS] = &rows->perspective->rows[first];
+    int length = 0;
+    UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
+        const int active = rows->block->active[first + member];
+        length = active > length ? active : length;
+        UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++)
+            sums[member][v / STRIP_VECTORS][v % STRIP_VECTORS] = (Shorts){0};
+        add_row(sums[member], rows->bias);
+    }
+    for (int slot = 0; slot < length; slot++)
+        UNROLLED for (int member = 0; member < POSITION_GROUP; member++)
+            add_row(sums[member], computed_once(rows->weights + listed[member][slot]));
+}
+
+INLINE void add_set_rows(ShortTile sum, const TileRows *rows, int i) {
+    const uint32_t last = rows->set_starts[BLOCK] - 1;
+    for (uint32_t entry = rows->set_starts[i]; entry < rows->set_starts[i + 1]; entry++) {
+        const uint32_t ahead = entry + SET_ROWS_AHEAD < last ? entry + SET_ROWS_AHEAD : last;
+        prefetch_to_l2(rows->weights[rows->set_rows[ahead]][0]);
+        prefetch_to_l2(rows->weights[rows->set_rows[ahead]][1]);
+        add_row(sum, rows->weights + rows->set_rows[entry]);
+    }
+}
+
+static void add_wide_row(int32_t *sum, const ShortTile *row) {
+    int16_t values[TILE_COLUMNS];
+    memcpy(values, row, sizeof values);
+    for (int j = 0; j < TILE_COLUMNS; j++)
+        sum[j] += values[j];
+}
+
+// The same sums in 32 bits, clamped, for weights so large that 16 bits are not proved enough.
+static void sum_wide(ShortTile *clamped, const TileRows *rows, int i) {
+    int32_t sum[TILE_COLUMNS] = {0};
+    add_wide_row(sum, rows->bias);
+    for (int slot = 0; slot < rows->block->active[i]; slot++)
+        add_wide_row(sum, rows->weights + rows->perspective->rows[i][slot]);
+    if (rows->set_rows)
+        for (uint32_t entry = rows->set_starts[i]; entry < rows->set_starts[i + 1]; entry++)
+            add_wide_row(sum, rows->weights + rows->set_rows[entry]);
+    int16_t values[TILE_COLUMNS];
+    for (int j = 0; j < TILE_COLUMNS; j++)
+        values[j] = (int16_t)(sum[j] < 0 ? 0 : sum[j] > rows->ceiling ? rows->ceiling : sum[j]);
+    memcpy(clamped, values, sizeof values);
+}
+
+INLINE void prefetch_next_tile(const TileRows *rows, int first) {
+    const int used = rows->perspective->lists->groups * ROW_GROUP, size = rows->block->size;
+    for (int from = first; from < used; from += size + POSITION_GROUP)
+        for (int i = from; i < from + POSITION_GROUP && i < used; i++) {
+            prefetch_to_l2(rows->next_weights[rows->perspective->used_rows[i]][0]);
+            prefetch_to_l2(rows->next_weights[rows->perspective->used_rows[i]][1]);
+        }
+}
+
+// The clamped accumulators of the positions from `first` to `end`, a multiple of POSITION_GROUP.
+static void find_clamped(ShortTile *clamped, const TileRows *rows, int first, int end) {
+    if (rows->may_overflow) {
+        for (int i = first; i < end; i++)
+            sum_wide(&clamped[i - first], rows, i);
+        return;
+    }
+    for (int i = first; i < end; i += POSITION_GROUP, clamped += POSITION_GROUP) {
+        prefetch_next_tile(rows, i);
+        ShortTile sums[POSITION_GROUP];
+        sum_piece_rows(sums, rows, i);
+        UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
+            if (rows->set_rows)
+                add_set_rows(sums[member], rows, i + member);
+            UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
+                clamped[member][0][v] = clamp_shorts(sums[member][0][v], rows->ceiling);
+                clamped[member][1][v] = clamp_shorts(sums[member][1][v], rows->ceiling);
+            }
+        }
+    }
+}
+
+// Keep a position's accumulators for the backward phase.
+INLINE void keep(ShortStrip *kept, int strips, int i, const ShortTile *clamped) {
+    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
+        if (strips == 1) {
+            store_past_cache(&kept[i][v],
+                             (Shorts)((Bits)(*clamped)[0][v] | (Bits)(*clamped)[1][v] << 8));
+        } else {
+            store_past_cache(&kept[2 * i][v], (*clamped)[0][v]);
+            store_past_cache(&kept[2 * i + 1][v], (*clamped)[1][v]);
+        }
+    }
+}
+
+// One tile's term of the output of a network with one hidden layer.
+INLINE float tile_output(const ShortTile *clamped, const float *weights, ActivationForm form) {
+    Floats totals[2] = {0};
+    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
+        const Quad quad = quad_of((*clamped)[0][v], (*clamped)[1][v]);
+        UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) {
+            const int strip = part / 2, half = part % 2;
+            totals[half] = multiply_add(input_of(quad, strip, half, form),
+                                        load(weights + column_of(v, strip, half)), totals[half]);
+        }
+    }
+    return sum_of_lanes(totals[0] + totals[1]);
+}
+
+// Store a position's inputs of the first dense layer, and return their sum in each lane.
+INLINE Floats store_inputs(float *inputs, const ShortTile *clamped, ActivationForm form) {
+    Floats total = {0};
+    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
+        const Quad quad = quad_of((*clamped)[0][v], (*clamped)[1][v]);
+        UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) {
+            const Floats input = input_of(quad, part / 2, part % 2, form);
+            store(inputs + column_of(v, part / 2, part % 2), input);
+            total += input;
+        }
+    }
+    return total;
+}
+
+// Add a tile's terms to the first dense layer's sums. Returns the sum of its inputs.
+INLINE float forward_tile(const Workspace *space, int number, const TileRows *rows, int tile,
+                          int side, ActivationForm form) {
+    Block *block = &space->results[number].block;
+    const size_t width = input_strips(form) * STRIP_COLUMNS, outputs = space->outputs;
+    ShortStrip *kept = space->kernel->training ? clamped_of(space, tile, number, side) : NULL;
+    const int strips = kept_strips(space->kernel);
+    float *sums = first_sums_of(space, number);
+    ShortTile chunk[HEAD_BATCH + 2 * POSITION_GROUP];
+    _Alignas(CACHE_LINE) float inputs[HEAD_BATCH * TILE_COLUMNS];
+    Floats total = {0};
+
+    for (HeadBatch batch = {0}; next_head_batch(block, &batch);) {
+        const int skipped = batch.first % POSITION_GROUP, end = batch.first + batch.size;
+        find_clamped(chunk, rows, batch.first - skipped,
+                     (end + POSITION_GROUP - 1) / POSITION_GROUP * POSITION_GROUP);
+        const ShortTile *clamped = chunk + skipped;
+        const float *weights =
+            space->first_transposed + first_layer_start(space, tile, side, batch.head);
+        for (int i = 0; i < batch.size; i++) {
+            if (kept)
+                keep(kept, strips, batch.first + i, &clamped[i]);
+            if (outputs == 1)
+                block->output[batch.first + i] += tile_output(&clamped[i], weights, form);
+            else
+                total += store_inputs(inputs + i * width, &clamped[i], form);
+        }
+        if (outputs == 1)
+            continue;
+        memset(inputs + batch.size * width, 0,
+               (rows_of_sums(batch) - batch.size) * width * sizeof(float));
+        multiply((Product){batch.size, (int)width, space->step.dense[0].outputs,
+                           .start = {sums, outputs, 1}, .left = {inputs, width, 1},
+                           .right = {weights, outputs, 1}, .sum = sums, .sum_step = outputs});
+        sums += rows_of_sums(batch) * outputs;
+    }
+    return sum_of_lanes(total);
+}
+
+// List one perspective's rows of the feature sets. Returns the most that a position has.
+static int list_set_rows(const Workspace *space, int number, int side) {
+    const StokerInt16Step *kernel = space->kernel;
+    BlockResult *result = &space->results[number];
+    uint32_t *rows = set_rows_of(space, number, side), *starts = result->set_starts[side];
+    uint32_t count = 0, longest = 0;
+    for (int i = 0; i < BLOCK; i++) {
+        starts[i] = count;
+        uint32_t first_row = first_set_row(&space->step);
+        for (int each = 0; each < kernel->set_count && i < result->block.size; each++) {
+            const StokerFeatureSet *set = &kernel->sets[each];
+            const int32_t *indices =
+                set->indices + (2 * (size_t)result->block.position[i] + side) * set->slots;
+            for (int slot = 0; slot < set->slots; slot++) {
+                rows[count] = first_row + (uint32_t)indices[slot];
+                count += indices[slot] >= 0;
+            }
+            first_row += set->table.rows;
+        }
+        longest = count - starts[i] > longest ? count - starts[i] : longest;
+    }
+    starts[BLOCK] = count;
+    return (int)longest;
+}
+
+static void mark_used(const Workspace *space, uint32_t row) {
+    if (!__atomic_load_n(&space->kernel->is_used[row], __ATOMIC_RELAXED))
+        __atomic_store_n(&space->kernel->is_used[row], true, __ATOMIC_RELAXED);
+}
+
+// The part of TileRows that is the same for all tiles.
+static TileRows list_side(const Workspace *space, int number, int side) {
+    const StokerInt16Step *kernel = space->kernel;
+    const BlockResult *result = &space->results[number];
+    const Block *block = &result->block;
+    TileRows rows = {block, &block->perspectives[side], .ceiling = (int16_t)kernel->factor};
+    int64_t bound = kernel->largest_bias + block->active[block->size - 1] * kernel->largest_piece;
+    for (int i = 0; i < rows.perspective->lists->groups * ROW_GROUP; i++)
+        mark_used(space, rows.perspective->used_rows[i]);
+    if (kernel->set_count) {
+        bound += (int64_t)list_set_rows(space, number, side) * kernel->largest_in_sets;
+        rows.set_starts = result->set_starts[side];
+        rows.set_rows = set_rows_of(space, number, side);
+        for (uint32_t entry = 0; entry < rows.set_starts[BLOCK]; entry++)
+            mark_used(space, rows.set_rows[entry]);
+    }
+    rows.may_overflow = bound > INT16_MAX;
+    return rows;
+}
+
+INLINE void forward_tiles(const Workspace *space, int number, ActivationForm form) {
+    TileRows sides[2] = {list_side(space, number, 0), list_side(space, number, 1)};
+    double sum_of_inputs = 0;
+    for (int tile = 0; tile < space->tiles; tile++)
+        for (int side = 0; side < 2; side++) {
+            TileRows *rows = &sides[side];
+            rows->weights = packed_tile(space, tile);
+            rows->next_weights = packed_tile(space, (tile + 1) % space->tiles);
+            rows->bias = rows->weights + bias_row(&space->step);
+            sum_of_inputs += forward_tile(space, number, rows, tile, side, form);
+        }
+    if (space->step.l1) // no activation is negative, so the penalty is a sum
+        space->results[number].block.loss_sum += sum_of_inputs * activation_unit(space->kernel) *
+                                                 space->step.l1 / space->step.dense[0].inputs;
+}
+
+static void start_sums(const Workspace *space, int number) {
+    const size_t outputs = space->outputs;
+    float *sums = first_sums_of(space, number);
+    for (HeadBatch batch = {0}; next_head_batch(&space->results[number].block, &batch);)
+        for (int i = 0; i < rows_of_sums(batch); i++, sums += outputs)
+            memcpy(sums, space->step.dense[0].bias + batch.head * outputs, outputs * sizeof(float));
+}
+
+static void note_norm(BlockResult *result, int head, const float *deltas, int count) {
+    double squares = 0;
+    for (int j = 0; j < count; j++)
+        squares += (double)deltas[j] * deltas[j];
+    const float norm = (float)sqrt(squares);
+    if (norm > result->largest_norm[head])
+        result->largest_norm[head] = norm;
+}
+
+static void finish_one_layer(const Workspace *space, BlockResult *result) {
+    Block *block = &result->block;
+    memset(result->output_bias_gradient, 0, sizeof result->output_bias_gradient);
+    for (int i = 0; i < block->size; i++) {
+        const int head = block->head[i];
+        const float output = block->output[i] + space->kernel->layers[0].bias[head];
+        const float gradient = add_loss(&space->step, block->position[i], output, &block->loss_sum);
+        block->output_gradient[i] = gradient;
+        result->output_bias_gradient[head] += gradient;
+        if (fabsf(gradient) > result->largest_norm[head])
+            result->largest_norm[head] = fabsf(gradient);
+    }
+}
+
+static void clear_dense_gradients(const StokerStep *step, int copy) {
+    for (int depth = 0; depth < step->depth; depth++) {
+        const StokerDense *layer = &step->dense[depth];
+        const size_t biases = step->heads * padded(layer->outputs);
+        const size_t weights = depth > 0 ? biases * padded(layer->inputs) : 0;
+        memset(layer->bias_gradient + copy * biases, 0, biases * sizeof(float));
+        memset(layer->weight_gradient + copy * weights, 0, weights * sizeof(float));
+    }
+}
+
+static void finish_deep(const Workspace *space, int number) {
+    const StokerStep *step = &space->step;
+    BlockResult *result = &space->results[number];
+    DenseSpace dense = space->dense;
+    dense.copy = number;
+    dense.sums[0] = first_sums_of(space, number);
+    if (space->kernel->training)
+        clear_dense_gradients(step, number);
+    for (HeadBatch batch = {0}; next_head_batch(&result->block, &batch);) {
+        forward_later_layers(step, &dense, &result->block, batch);
+        if (space->kernel->training) {
+            backward_later_layers(step, &dense, batch);
+            for (int i = 0; i < batch.size; i++)
+                note_norm(result, batch.head, sums_of(step, &dense, 0, i), step->dense[0].outputs);
+        }
+        dense.sums[0] += rows_of_sums(batch) * space->outputs;
+    }
+}
+
+void forward_int16_block(const Workspace *space, int number) {
+    const StokerStep *step = &space->step;
+    BlockResult *result = &space->results[number];
+    const int left = step->size - number * BLOCK, size = left < BLOCK ? left : BLOCK;
+    SortEntry order[BLOCK];
+    sort_by_active(space->order + number * BLOCK, size, order);
+    result->invalid = fill_block(&result->block, step, order, size);
+    if (result->invalid >= 0)
+        return;
+    list_by_row(&result->block, step, space->cursors);
+    memset(result->largest_norm, 0, sizeof result->largest_norm);
+    if (is_deep(step))
+        start_sums(space, number);
+    WITH_CONSTANT_FORM(space->kernel, forward_tiles, space, number);
+    if (is_deep(step))
+        finish_deep(space, number);
+    else
+        finish_one_layer(space, result);
+    finish_stores_past_cache();
+}

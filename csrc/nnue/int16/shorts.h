@@ -1,0 +1,73 @@
+// A vector of 16-bit integers, and the vector operations that it needs beyond those of simd.h.
+//
+// `Shorts` holds the columns of two consecutive `Floats`: the first in the low half of each 32-bit
+// lane, and the second in the high half. So widening and narrowing are shifts, with no shuffle.
+#pragma once
+
+#include "optim/lanes.h"
+
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+INLINE Ints low_halves(Shorts x) { return (Ints)((Bits)x << 16) >> 16; }
+INLINE Ints high_halves(Shorts x) { return (Ints)x >> 16; }
+
+INLINE Shorts join_halves(Ints low, Ints high) {
+    return (Shorts)(((Bits)low & UINT16_MAX) | (Bits)high << 16);
+}
+
+#if defined(__AVX512F__)
+#define X86(operation) _mm512_##operation
+typedef __m512i Register;
+#elif defined(__AVX2__)
+#define X86(operation) _mm256_##operation
+typedef __m256i Register;
+#elif defined(__x86_64__)
+#define X86(operation) _mm_##operation
+typedef __m128i Register;
+#endif
+
+INLINE Shorts clamp_shorts(Shorts x, int16_t ceiling) {
+    const Shorts floors = {0}, ceilings = floors + ceiling;
+#if defined(X86)
+    return (Shorts)X86(min_epi16)(X86(max_epi16)((Register)x, (Register)floors),
+                                  (Register)ceilings);
+#elif defined(__aarch64__)
+    return vminq_s16(vmaxq_s16(x, floors), ceilings);
+#else
+    const Shorts is_over = x > ceilings;
+    return (x & (x > floors) & ~is_over) | (ceilings & is_over);
+#endif
+}
+
+// To the nearest integer, and a half to the even one.
+INLINE Ints rounded(Floats x) {
+#if defined(X86)
+    return (Ints)X86(cvtps_epi32)(x);
+#elif defined(__aarch64__)
+    return vcvtnq_s32_f32(x);
+#else
+    for (int lane = 0; lane < LANES; lane++)
+        x[lane] = nearbyintf(x[lane]);
+    return truncated(x);
+#endif
+}
+
+// For values that won't be read soon: the line is not fetched first, and pushes no other out.
+INLINE void store_past_cache(Shorts *to, Shorts x) {
+#if defined(__AVX512F__)
+    _mm512_stream_si512((Register *)to, (Register)x);
+#elif defined(__AVX2__)
+    _mm256_stream_si256((Register *)to, (Register)x);
+#elif defined(__x86_64__)
+    _mm_stream_si128((Register *)to, (Register)x);
+#else
+    *to = x;
+#endif
+}
+
+// Before another thread may read them.
+INLINE void finish_stores_past_cache(void) {
+#if defined(X86)
+    _mm_sfence();
+#endif
+}

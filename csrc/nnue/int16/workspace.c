@@ -1,0 +1,110 @@
+#include "nnue/int16/workspace.h"
+
+enum {
+    TASKS_FOR_A_THREAD = 4, // in the backward phase, so that the threads end at about one time
+    MOST_TASKS = 64,        // beyond which the blocks are not cut into segments
+    COPIES_BYTES = 32 << 20,
+};
+
+static int at_most(int value, int limit) { return value < limit ? value : limit; }
+
+static int count_copies(const Workspace *space) {
+    const size_t table = (size_t)space->tiles * space->rows * sizeof(IntTile);
+    const int threads = space->step.threads, affordable = (int)(COPIES_BYTES / table);
+    int copies = 1;
+    while (threads > 1 && copies * space->tiles < TASKS_FOR_A_THREAD * threads &&
+           2 * copies <= at_most(space->segments, affordable))
+        copies *= 2;
+    return copies;
+}
+
+static Workspace sizes_of(const StokerInt16Step *kernel) {
+    const StokerStep *step = &kernel->step;
+    Workspace space = {
+        .kernel = kernel,
+        .step = *step,
+        .tiles = (step->hidden + TILE_COLUMNS - 1) / TILE_COLUMNS,
+        .rows = first_set_row(step),
+        .blocks = (int)(((int64_t)step->size + BLOCK - 1) / BLOCK),
+        .segments = 1,
+        .tile_inputs = step->pairwise ? STRIP_COLUMNS : TILE_COLUMNS,
+        .outputs = is_deep(step) ? (int)padded(step->dense[0].outputs) : 1,
+    };
+    for (int set = 0; set < kernel->set_count; set++) {
+        space.rows += kernel->sets[set].table.rows;
+        space.set_capacity += (size_t)BLOCK * kernel->sets[set].slots;
+    }
+    while (2 * space.segments <= at_most(MOST_TASKS / space.tiles, space.blocks))
+        space.segments *= 2;
+    space.copies = count_copies(&space);
+    return space;
+}
+
+static float *take_floats(uintptr_t *next, size_t count) {
+    return take(next, count * sizeof(float));
+}
+
+// The first layer's weights are in tiles instead. Each block has gradients of its own.
+static void take_dense(uintptr_t *next, Workspace *space, int depth) {
+    StokerDense *layer = &space->step.dense[depth];
+    const size_t biases = space->step.heads * padded(layer->outputs);
+    const size_t weights = depth > 0 ? biases * padded(layer->inputs) : 0;
+    const size_t copies = space->kernel->training ? space->blocks : 0;
+    layer->weight = take_floats(next, weights);
+    layer->transposed = take_floats(next, weights);
+    layer->bias = take_floats(next, biases);
+    layer->weight_gradient = take_floats(next, copies * weights);
+    layer->bias_gradient = take_floats(next, copies * biases);
+}
+
+static void take_shared(uintptr_t *next, Workspace *space) {
+    const size_t blocks = space->blocks, tiles = space->tiles;
+    space->unsorted = take(next, space->step.size * sizeof(SortEntry));
+    space->order = take(next, space->step.size * sizeof(SortEntry));
+    space->results = take(next, blocks * sizeof(BlockResult));
+    space->set_rows = take(next, blocks * 2 * space->set_capacity * sizeof(uint32_t));
+    space->first_sums = take_floats(next, blocks * SUM_ROWS * space->outputs);
+    space->places = take(next, space->rows * sizeof(int32_t));
+    space->first_weights = take_floats(next, first_layer_floats(space));
+    space->first_transposed = take_floats(next, first_layer_floats(space));
+    for (int depth = 0; depth < space->step.depth; depth++)
+        take_dense(next, space, depth);
+    if (!space->kernel->training)
+        return;
+    const size_t kept = kept_strips(space->kernel) * sizeof(ShortStrip);
+    space->clamped = take(next, tiles * blocks * 2 * BLOCK * kept);
+    space->gradients = take(next, space->copies * tiles * space->rows * sizeof(IntTile));
+    space->units = take_floats(next, tiles * TILE_COLUMNS);
+    space->first_gradients = take_floats(next, space->segments * first_layer_floats(space));
+}
+
+static void take_own(uintptr_t *next, Workspace *space) {
+    const StokerStep *step = &space->step;
+    for (int depth = 1; depth < step->depth; depth++) {
+        space->dense.activations[depth] = take(next, head_batch_bytes(step->dense[depth].inputs));
+        space->dense.sums[depth] = take(next, head_batch_bytes(step->dense[depth].outputs));
+    }
+    space->cursors = take(next, first_set_row(step) * sizeof(uint32_t));
+    space->row_gradients = take_floats(next, (size_t)(step->input_buckets + 1) * step->hidden);
+}
+
+Workspace int16_workspace_of(const StokerInt16Step *kernel, int thread) {
+    Workspace space = sizes_of(kernel);
+    uintptr_t next = (uintptr_t)kernel->step.workspace;
+    take_shared(&next, &space);
+    for (int owner = 0; owner <= thread; owner++)
+        take_own(&next, &space);
+    space.bytes = next - (uintptr_t)kernel->step.workspace;
+    return space;
+}
+
+int stoker_int16_rows(const StokerInt16Step *kernel) { return sizes_of(kernel).rows; }
+
+size_t stoker_int16_packed_bytes(const StokerInt16Step *kernel) {
+    const Workspace space = sizes_of(kernel);
+    return (size_t)space.tiles * space.rows * sizeof(ShortTile);
+}
+
+size_t stoker_int16_workspace_bytes(const StokerInt16Step *kernel) {
+    return int16_workspace_of(kernel, kernel->step.threads - 1).bytes;
+}

@@ -1,0 +1,186 @@
+// The int16 step's memory, and the layout of weights and gradients in it.
+//
+// The hidden layer is cut into tiles. A tile is two strips of columns, one from each half of the
+// layer, so it holds both neurons of a pairwise product. A strip of 16-bit values is a cache line.
+//
+// A task of the forward phase is a block of positions, whose clamped accumulators it keeps. A task
+// of the backward phase is a tile, through all blocks. So no two threads add to one gradient, and
+// they can share the table. Only where tiles are too few are there several copies, each for a part
+// of the blocks. Integer sums don't depend on their order, so the number of copies changes no bit.
+// Float sums do, so they are kept by block or by segment, whose numbers don't depend on threads.
+#pragma once
+
+#include "nnue/activation.h"
+#include "nnue/dense.h"
+#include "nnue/int16/shorts.h"
+#include "nnue/kernels_int16_api.h"
+
+enum {
+    STRIP_COLUMNS = 2 * STRIP,
+    TILE_COLUMNS = 2 * STRIP_COLUMNS,
+    MAX_TERMS = 32, // deltas that are summed in 16 bits
+    MAX_DELTA = INT16_MAX / MAX_TERMS,
+    // A head batch's first sums start at a multiple of ROW_GROUP, as products write whole groups.
+    SUM_ROWS = BLOCK + (SLOTS + 1) * ROW_GROUP,
+};
+
+_Static_assert((int)HEAD_BATCH <= (int)MAX_TERMS, "the bias sums a head batch's deltas in 16 bits");
+
+typedef Shorts ShortStrip[STRIP_VECTORS];
+typedef ShortStrip ShortTile[2];
+typedef Ints IntStrip[2 * STRIP_VECTORS];
+typedef IntStrip IntTile[2];
+
+// What the forward phase leaves of a block, beside its accumulators.
+typedef struct {
+    Block block;
+    int invalid;                   // a position whose features are not valid, or -1
+    float largest_norm[MAX_HEADS]; // of a position's deltas of the first dense layer's sums
+    float output_bias_gradient[MAX_HEADS];
+    uint32_t set_starts[2][BLOCK + ROW_GROUP]; // of each position, in the block's `set_rows`
+} BlockResult;
+
+typedef struct {
+    const StokerInt16Step *kernel;
+    int tiles, rows;              // the rows of `block.h`, and then those of the feature sets
+    int blocks, segments, copies; // a copy has whole segments, and a segment whole blocks
+    int tile_inputs;              // of the first dense layer, from one perspective's tile
+    int outputs;                  // of that layer, padded; 1 if it is the output layer
+    size_t set_capacity;          // of one perspective's `set_rows`
+
+    SortEntry *unsorted, *order;
+    BlockResult *results;
+    uint32_t *set_rows;   // [block][side][set_capacity]
+    ShortStrip *clamped;  // [tile][block][side][BLOCK][kept strips]
+    float *first_sums;    // [block][SUM_ROWS][outputs], and then their deltas
+    int32_t *places;      // [row]: its place among the used rows, which alone have a gradient
+    IntTile *gradients;   // [copy][tile][place]
+    float *units;         // [tile][TILE_COLUMNS]: the gradient that a delta of 1 stands for
+    float *first_weights; // [tile][side][head][outputs][tile_inputs]
+    float *first_transposed, *first_gradients; // the latter for each segment
+    StokerStep step;                           // whose `dense` points into the workspace
+
+    // One thread's own.
+    DenseSpace dense;
+    uint32_t *cursors;
+    float *row_gradients; // [input_buckets + 1][hidden]
+    size_t bytes;         // up to the end of this thread's part
+} Workspace;
+
+Workspace int16_workspace_of(const StokerInt16Step *kernel, int thread);
+
+// The tasks of the phases.
+int table_task_count(const StokerInt16Step *kernel);
+void pack_tables(StokerInt16Step *kernel, const Workspace *space, int task);
+void unpack_tables(const Workspace *space, int task);
+void update_tables(StokerInt16Step *kernel, const Workspace *space, int task);
+void pack_bias(StokerInt16Step *kernel, const Workspace *space);
+void unpack_bias(const Workspace *space);
+void pack_first_layer(const Workspace *space, int tile);
+void unpack_first_layer(const Workspace *space, int tile);
+void pack_dense(const Workspace *space, int depth);
+void unpack_dense(const Workspace *space, int depth);
+void forward_int16_block(const Workspace *space, int number);
+void backward_int16_tile(const Workspace *space, int tile, int copy);
+void merge_copies(const Workspace *space, int tile, int share);
+
+// Where share `number` of `shares` starts, and the previous one ends.
+INLINE int start_of_share(int total, int number, int shares) {
+    return (int)((int64_t)total * number / shares);
+}
+
+INLINE int first_set_row(const StokerStep *step) { return bias_row(step) + 1; }
+
+// The columns of the hidden layer that a strip holds. The last tile's strips may be part padding.
+typedef struct {
+    int first, count;
+} Columns;
+
+INLINE Columns columns_of(const StokerStep *step, int tile, int strip) {
+    const int half = step->hidden / 2, left = half - tile * STRIP_COLUMNS;
+    return (Columns){strip * half + tile * STRIP_COLUMNS,
+                     left < STRIP_COLUMNS ? left : STRIP_COLUMNS};
+}
+
+INLINE ShortTile *packed_tile(const Workspace *space, int tile) {
+    return (ShortTile *)space->kernel->packed + (size_t)tile * space->rows;
+}
+
+INLINE IntTile *gradient_tile(const Workspace *space, int copy, int tile) {
+    return space->gradients + ((size_t)copy * space->tiles + tile) * space->kernel->used_count;
+}
+
+INLINE size_t first_layer_floats(const Workspace *space) {
+    return (size_t)space->tiles * 2 * space->step.heads * space->outputs * space->tile_inputs;
+}
+
+// Where a head's weights for one perspective's tile start, in each of the first layer's arrays.
+INLINE size_t first_layer_start(const Workspace *space, int tile, int side, int head) {
+    return ((size_t)(2 * tile + side) * space->step.heads + head) * space->outputs *
+           space->tile_inputs;
+}
+
+INLINE float *first_sums_of(const Workspace *space, int block) {
+    return space->first_sums + (size_t)block * SUM_ROWS * space->outputs;
+}
+
+INLINE int rows_of_sums(HeadBatch batch) {
+    return (batch.size + ROW_GROUP - 1) / ROW_GROUP * ROW_GROUP;
+}
+
+INLINE uint32_t *set_rows_of(const Workspace *space, int block, int side) {
+    return space->set_rows + (2 * (size_t)block + side) * space->set_capacity;
+}
+
+// Clamped accumulators that fit a byte are kept two to a value, which halves the memory traffic.
+INLINE int kept_strips(const StokerInt16Step *kernel) {
+    return kernel->factor <= UINT8_MAX ? 1 : 2;
+}
+
+INLINE ShortStrip *clamped_of(const Workspace *space, int tile, int block, int side) {
+    return space->clamped +
+           (((size_t)tile * space->blocks + block) * 2 + side) * BLOCK * kept_strips(space->kernel);
+}
+
+// One vector of each strip of a tile, as floats: [strip][low or high half].
+typedef struct {
+    Floats of[2][2];
+} Quad;
+
+INLINE int column_of(int v, int strip, int half) {
+    return strip * STRIP_COLUMNS + (2 * v + half) * LANES;
+}
+
+// No value may be negative.
+INLINE Quad quad_of(Shorts first, Shorts second) {
+    return (Quad){{{to_floats((Ints)first & UINT16_MAX), to_floats(high_halves(first))},
+                   {to_floats((Ints)second & UINT16_MAX), to_floats(high_halves(second))}}};
+}
+
+// The first dense layer's input. It is a multiple of `activation_unit`, which is left to the
+// weights.
+INLINE Floats input_of(Quad clamped, int strip, int half, ActivationForm form) {
+    const Floats value = activate(clamped.of[strip][half], form.squared);
+    return form.pairwise ? value * activate(clamped.of[1][half], form.squared) : value;
+}
+
+INLINE int input_strips(ActivationForm form) { return form.pairwise ? 1 : 2; }
+
+INLINE float activation_unit(const StokerInt16Step *kernel) {
+    const int degree = (1 + kernel->step.activation.squared) * (1 + kernel->step.pairwise);
+    return (float)pow(kernel->factor, -degree);
+}
+
+// Call a pass that is compiled once for each pair of an ActivationForm's flags, its last argument.
+#define WITH_CONSTANT_FORM(kernel, pass, ...)                                                      \
+    do {                                                                                           \
+        const float ceiling = (float)(kernel)->factor;                                             \
+        if ((kernel)->step.activation.squared && (kernel)->step.pairwise)                          \
+            pass(__VA_ARGS__, (ActivationForm){true, true, ceiling});                              \
+        else if ((kernel)->step.activation.squared)                                                \
+            pass(__VA_ARGS__, (ActivationForm){true, false, ceiling});                             \
+        else if ((kernel)->step.pairwise)                                                          \
+            pass(__VA_ARGS__, (ActivationForm){false, true, ceiling});                             \
+        else                                                                                       \
+            pass(__VA_ARGS__, (ActivationForm){false, false, ceiling});                            \
+    } while (false)

@@ -1,0 +1,78 @@
+"""The int16 step of a network with one hidden layer, in NumPy's integers, for the whole batch."""
+
+import numpy as np
+import torch
+
+from stoker.nnue.export.choice import Constants
+from stoker.nnue.export.exporter import engine_weights
+from stoker.nnue.export.net import quantise
+
+f32 = np.float32
+
+
+def table_names(network):
+    return ["input.weight", *(f"features.{name}" for name in network.architecture.feature_sets)]
+
+
+def counts_of(network, batch):
+    """For each table, how often each perspective of each position lists each row: sparse."""
+    architecture, pieces = network.architecture, np.stack([batch.stm, batch.nstm], 1).astype(int)
+    lists = [architecture.features.rows(pieces), *architecture.feature_set_indices(pieces).values()]
+    for name, listed in zip(table_names(network), lists, strict=True):
+        views, slots = np.nonzero(listed.reshape(2 * batch.size, -1) >= 0)
+        yield name, views, listed.reshape(2 * batch.size, -1)[views, slots]
+
+
+def clamped_accumulators(network, batch):
+    """[size, 2, hidden], from the integers that an export writes."""
+    factor = network.int16_factor
+    floats = {name: each.numpy() for name, each in engine_weights(network).items()}
+    floats |= {name: 0 * each for name, each in floats.items() if name.startswith("layers.")}
+    integers = quantise(floats, network.architecture, Constants(qa=factor)).arrays
+    sums = np.tile(integers["input.bias"].astype(np.int64), (2 * batch.size, 1))
+    for name, views, rows in counts_of(network, batch):
+        np.add.at(sums, views, integers[name][rows])
+    return sums.clip(0, factor).reshape(batch.size, 2, -1)
+
+
+def outputs(network, batch):
+    """In float64."""
+    architecture = network.architecture
+    values = (clamped_accumulators(network, batch) / network.int16_factor) ** (
+        1 + architecture.form.squared
+    )
+    if architecture.pairwise:
+        values = np.multiply(*np.split(values, 2, axis=2))
+    layer, heads = network.layers[0], architecture.heads(batch.stm.numpy())
+    weight, bias = layer.weight.detach().double().numpy(), layer.bias.detach().double().numpy()
+    return torch.tensor((values.reshape(batch.size, -1) * weight[heads]).sum(1) + bias[heads])
+
+
+def gradients(network, batch, of_outputs, largest_delta=1023):
+    """The tables' and the bias's, given each loss's float32 gradient for its output."""
+    architecture, factor = network.architecture, network.int16_factor
+    squared, pairwise = architecture.form.squared, architecture.pairwise
+    clamped, heads = clamped_accumulators(network, batch), architecture.heads(batch.stm.numpy())
+    input_unit = f32(float(factor) ** -((1 + squared) * (1 + pairwise)))
+    weights = network.layers[0].weight.detach().numpy().reshape(architecture.output_buckets, 2, -1)
+    weights = np.tile(weights * input_unit, 2 if pairwise else 1)
+
+    largest = np.zeros(architecture.output_buckets)
+    np.maximum.at(largest, heads, np.abs(of_outputs))
+    bounds = (largest[:, None, None] * np.abs(weights)).max(axis=(0, 1))
+    units = bounds * (1 / (float(input_unit) * factor)) / largest_delta
+
+    slopes, own = of_outputs[:, None, None], clamped.astype(f32)
+    if pairwise:
+        slopes = slopes * np.roll(own, architecture.hidden // 2, axis=2) ** (1 + squared)
+    slopes = np.where((clamped > 0) & (clamped < factor), slopes * own if squared else slopes, 0)
+    deltas = np.rint(slopes * (f32(1 / units) * weights[heads])).astype(np.int64)
+    assert np.abs(deltas).max() <= largest_delta
+
+    deltas = deltas.reshape(2 * batch.size, -1)
+    sums = {"input.bias": deltas.sum(0)}
+    for name, views, rows in counts_of(network, batch):
+        sums[name] = np.zeros(architecture.shapes[name], np.int64)
+        np.add.at(sums[name], rows, deltas[views])
+    scale = f32(units * factor * (1 + squared) / batch.size)
+    return {name: torch.tensor(each.astype(f32) * scale) for name, each in sums.items()}

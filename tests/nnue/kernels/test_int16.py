@@ -1,0 +1,239 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from stoker.errors import ConfigError, DataError, WeightsError
+from stoker.nnue import FeatureSet, Network, SparseBatch
+from stoker.nnue.kernels.fused_cpu import LossSettings
+from stoker.nnue.kernels.int16_cpu import Int16Step
+from stoker.nnue.train.config import NnueLoss
+from stoker.nnue.train.int16 import Int16Objective
+from tests.nnue.kernels import int16_reference as reference
+from tests.nnue.random_batches import KING_TABLE, random_batch, random_network
+
+BUCKETS = {"mirror": True, "king_buckets": KING_TABLE, "output_buckets": 8}
+PIECE_TYPES = FeatureSet(12, 64, lambda boards: boards)  # with repeats, and padding between them
+ONE_LAYER = {
+    "plain": {"hidden": 128},
+    "crelu": {"hidden": 8, "activation": "crelu", "output_buckets": 3},
+    "pairwise": {"hidden": 72, "activation": "crelu", "pairwise": True, **BUCKETS},
+    "merged": {"hidden": 200, "pairwise": True, "merged_kings": True, **BUCKETS},
+    "sets": {"hidden": 24, "threats": 59808, "pawn_pairs": True, "custom_features": [PIECE_TYPES]},
+}
+DEEP = {
+    "modern": {
+        "hidden": 128,
+        "activation": "crelu",
+        "pairwise": True,
+        "layers": (16, 32),
+        **BUCKETS,
+    },
+    "neuron": {"hidden": 72, "layers": (16, 8), "skip": "neuron", "psqt": True, "pawn_pairs": True},
+    "concat": {
+        "hidden": 40,
+        "pairwise": True,
+        "layers": (7, 33, 5),
+        "layer_activations": ("crelu+csrelu", "relu", "screlu"),
+        "skip": "concat",
+        "output_buckets": 2,
+        "output_bucket_table": [0, 1] * 16 + [0],
+    },
+    "one-layer": {"hidden": 64, "activation": "crelu", "output_buckets": 4},
+}
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def gradients_of(network, batch, **settings):
+    network.zero_grad()
+    loss = network.loss(batch, **settings)
+    loss.backward()
+    return {"loss": loss.detach()} | {name: p.grad for name, p in network.named_parameters()}
+
+
+def output_gradients(network, batch):
+    step = Int16Step(network.architecture, network.int16_factor)
+    inputs = network._int16_inputs(batch)._replace(added_outputs=torch.zeros(batch.size))
+    step.pack(inputs.tables)
+    step.forward(inputs, batch, LossSettings(), training=True)
+    return step._of_outputs[0].numpy()
+
+
+def assert_as_reference(network, batch, largest_delta=1023):
+    with torch.no_grad():
+        assert_close(network(batch).double(), reference.outputs(network, batch), rtol=0, atol=3e-6)
+    found = gradients_of(network, batch)
+    expected = reference.gradients(network, batch, output_gradients(network, batch), largest_delta)
+    assert all(each.any() for each in expected.values())
+    assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("factor", [255, 403])
+@pytest.mark.parametrize("name", ONE_LAYER)
+def test_the_feature_transformer_equals_the_integer_reference(isa, name, factor):
+    network = random_network(**ONE_LAYER[name], int16_factor=factor)
+    assert_as_reference(network, random_batch(1100 if name == "plain" else 530))
+
+
+def test_weights_are_rounded_as_an_export_rounds_them(isa):
+    """At halves, and at the floats beside them, whose products with the factor round to halves."""
+    network = Network(1024, "crelu", int16_factor=255)
+    halves = ((torch.arange(512) % 255 + 0.5) / 255).repeat(2)
+    with torch.no_grad():
+        network.input.weight.zero_()
+        network.input.weight[320:384] = torch.cat([halves[:512], halves[512:].nextafter(halves[0])])
+        network.input.weight[320:384, ::2] *= -1
+        network.input.weight[320:384, :2] = torch.tensor([0.5, -0.5])  # 127.5 exactly
+        network.input.bias[:] = torch.tensor([1.0, 0.0]).repeat(512)
+        network.input.bias[:2] = torch.tensor([0.0, 1.0])
+        network.layers[0].weight.copy_(torch.randint(1, 3, (1, 2048)) * (-1) ** torch.arange(2048))
+        batch = random_batch(3)
+        assert_close(network(batch).double(), reference.outputs(network, batch), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("factor", [128, 1024])
+@pytest.mark.parametrize("name", DEEP)
+def test_heads_have_the_gradients_of_float64_with_the_rounded_weights(isa, name, factor):
+    network, batch = random_network(**DEEP[name]), random_batch(700)
+    with torch.no_grad():
+        for table in [*network._tables().values(), network.input.bias]:
+            table.mul_(factor).round_().div_(factor)
+    settings = {"power": 2.5, "l1": 0.003, "win_rate": (0.3, 0.8)}
+    expected = gradients_of(copy.deepcopy(network).double(), batch, **settings)
+    network.int16_factor = factor
+    for part, found in gradients_of(network, batch, **settings).items():
+        allowed = 0.02 if part.startswith(("input", "factoriser", "features")) else 1e-5
+        assert (found - expected[part]).norm() < allowed * expected[part].norm(), part
+
+
+@pytest.mark.parametrize("settings", [ONE_LAYER["plain"], ONE_LAYER["sets"], DEEP["modern"]])
+def test_any_number_of_threads_gives_the_same_bits(threads, settings):
+    network, batch = random_network(**settings, int16_factor=255), random_batch(5000)
+    results = []
+    for count in (1, 2, 5):
+        threads(count)
+        results.append(gradients_of(network, batch))
+    assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+def test_the_order_of_a_batch_changes_no_bit_of_the_tables_gradients():
+    network, batch = random_network(**ONE_LAYER["pairwise"], int16_factor=255), random_batch(2000)
+    order = torch.randperm(batch.size)
+    shuffled = SparseBatch(batch.stm[order], batch.nstm[order], batch.target[order])
+    first, second = (gradients_of(network, each)["input.weight"] for each in (batch, shuffled))
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("large", ["input.weight", "input.bias", "features.pawn_pairs"])
+def test_accumulators_past_16_bits_do_not_wrap_round(isa, large):
+    network = random_network(hidden=16, pawn_pairs=True, int16_factor=255)
+    with torch.no_grad():
+        network.get_parameter(large)[..., ::3] = 128.4 if large == "input.bias" else 20.0
+        network.get_parameter(large)[..., 1] *= -1
+    assert_as_reference(network, random_batch(200))
+
+
+def test_a_rows_gradient_past_32_bits_gets_a_coarser_unit():
+    """Every position lists one row 32 times, with the largest delta."""
+    network, size = Network(8, "crelu", int16_factor=255), 40_000
+    with torch.no_grad():
+        network.input.weight.zero_()
+        network.input.bias.fill_(0.5)
+        network.layers[0].weight.fill_(0.1)
+    indices = torch.zeros(size, 32, dtype=torch.int16)
+    batch = SparseBatch(indices, indices, torch.zeros(size))
+    assert_as_reference(network, batch, largest_delta=(2**31 - 1) // (64 * size + 1))
+
+
+@pytest.mark.parametrize(
+    "name", ["input.weight", "factoriser", "input.bias", "features.pawn_pairs"]
+)
+@pytest.mark.parametrize("value", [129.0, -1e30, float("nan")])
+def test_a_weight_that_does_not_fit_16_bits_is_refused(name, value):
+    network = random_network(hidden=8, pawn_pairs=True, int16_factor=255, **BUCKETS)
+    with torch.no_grad():
+        network.get_parameter(name).view(-1)[-3] = value
+    with pytest.raises(WeightsError, match=r"not finite, or is beyond ±128\.5"):
+        network.loss(random_batch(1))
+
+
+@pytest.mark.parametrize("settings", [ONE_LAYER["plain"], DEEP["modern"]])
+def test_a_small_batch_after_a_large_one_keeps_nothing_of_it(settings):
+    network = random_network(**settings, int16_factor=255)
+    alone = gradients_of(network, random_batch(1))
+    gradients_of(network, random_batch(1500))
+    assert_close(gradients_of(network, random_batch(1)), alone, rtol=0, atol=0)
+    assert not any(each.any() for each in gradients_of(network, random_batch(0)).values())
+
+
+def test_an_invalid_position_is_named():
+    batch = random_batch(600)
+    batch.nstm[577, 0] = 768
+    with pytest.raises(DataError, match="Position 577 of"):
+        Network(8, int16_factor=255).loss(batch)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"activation": "relu"}, "needs a clipped activation"),
+        ({"layers": (129,)}, "up to 128 wide"),
+        ({"custom_head": torch.nn.Identity()}, "a custom head"),
+        ({"int16_factor": 255.0}, "whole number from 1 to 32767, not 255.0"),
+        ({"int16_factor": 1 << 15}, "whole number from 1 to 32767"),
+    ],
+)
+def test_networks_that_have_no_int16_form_are_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        Network(8, **{"int16_factor": 255} | settings)
+
+
+@pytest.mark.parametrize("settings", [ONE_LAYER["sets"], ONE_LAYER["merged"], DEEP["neuron"]])
+def test_the_joined_pass_is_torchs_adamw_and_then_the_clip(isa, settings):
+    ours = random_network(**settings, int16_factor=255)
+    ours.input.weight.data = (
+        ours.input.weight.data.T.contiguous().T
+    )  # as a transposed file gives it
+    options = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-7, "weight_decay": 0.3}
+    optimizer = torch.optim.AdamW(ours.parameters(), **options, fused=True)
+    limits = dict.fromkeys(ours._tables(), (-0.15, 0.17))
+    objective = Int16Objective(ours, NnueLoss(), across_ranks=False)
+    for seed in range(3):  # torch starts each step from our state, since rounding amplifies an ulp
+        theirs, batch = copy.deepcopy(ours), random_batch(40, seed)
+        their_optimizer = torch.optim.AdamW(theirs.parameters(), **options)
+        their_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        their_optimizer.param_groups[0]["fused"] = False
+        expected_loss = gradients_of(theirs, batch)["loss"]
+        their_optimizer.step()
+        theirs.clip_weights(limits)
+
+        loss = objective(batch)
+        loss.backward()
+        assert not objective.step(optimizer, limits)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert loss == expected_loss  # so the last step left the tables packed
+        assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-7)
+        states = [each.state_dict()["state"] for each in (optimizer, their_optimizer)]
+        assert_close(*states, rtol=1e-5, atol=1e-9)
+
+
+def test_the_moments_of_an_unused_row_never_become_subnormal():
+    network, batch = Network(8, int16_factor=255), random_batch(1)
+    optimizer = torch.optim.AdamW(network.parameters(), betas=(0.1, 0.1))
+    objective = Int16Objective(network, NnueLoss(), across_ranks=False)
+    for step in range(45):
+        objective(random_batch(0) if step else batch)
+        objective.step(optimizer, {})
+        state = optimizer.state[network.input.weight]
+        moments = torch.stack([state["exp_avg"], state["exp_avg_sq"]]).abs()
+        assert not ((moments > 0) & (moments < np.finfo(np.float32).tiny)).any()
+        assert step > 5 or moments.any()

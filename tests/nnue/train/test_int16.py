@@ -1,0 +1,87 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from stoker.config import load_config
+from stoker.nnue.train import int16
+from stoker.nnue.train.config import NnueConfig
+from tests.nnue.train.runs import DEMO_GAMES
+
+DEEP = ["model.layers=[8,8]", "model.pairwise=true", "model.mirror=true", "model.pawn_pairs=true"]
+BUCKETS = ["model.output_buckets=4", f"model.king_buckets={[0, 1] * 16}"]
+CONSTANT = "optim.schedule=constant"
+
+
+def is_same(first, second):
+    return all(torch.equal(first.weights[name], second.weights[name]) for name in first.weights)
+
+
+def test_auto_is_int16_and_learns_as_float32_does(train):
+    auto, integer, floats = (
+        train(f"model.arithmetic={name}", name=name, length="train.steps=40")
+        for name in ("auto", "int16", "float32")
+    )
+    assert is_same(auto, integer)
+    assert not is_same(auto, floats)
+    assert auto.last("val_loss") == pytest.approx(floats.last("val_loss"), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [[], [*DEEP, *BUCKETS, "model.psqt=true"], ["optim.name=adamw8bit"], ["optim.name=ranger"]],
+)
+def test_1_2_and_5_threads_give_the_same_final_bits(train, settings):
+    one, *others = (
+        train(
+            *settings, f"run.threads={n}", "model.hidden=136", "data.batch_size=3000", name=f"{n}"
+        )
+        for n in (1, 2, 5)
+    )
+    for other in others:
+        assert_close(other.weights, one.weights, rtol=0, atol=0)
+        assert other.logged("loss") == one.logged("loss")
+        assert other.logged("val_loss") == one.logged("val_loss")
+
+
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(train):
+    whole = train(*DEEP, *BUCKETS, CONSTANT, name="whole")
+    train(*DEEP, *BUCKETS, CONSTANT, length="train.steps=4")
+    resumed = train(*DEEP, *BUCKETS, CONSTANT)
+    assert is_same(resumed, whole)
+    assert "Warning" not in resumed.result.stderr
+
+
+def test_a_run_that_began_in_float32_carries_on_in_it(train, monkeypatch):
+    floats = train(CONSTANT, "model.arithmetic=float32", name="floats")
+    with monkeypatch.context() as patch:
+        patch.setattr(int16, "MAX_WORKSPACE_BYTES", 1000)
+        train(CONSTANT, length="train.steps=4")
+    train(CONSTANT, length="train.steps=7")
+    resumed = train(CONSTANT)
+    assert is_same(resumed, floats)
+    assert "Warning" not in resumed.result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "factor"),
+    [
+        ("nnue-demo", ["export.qa=181"], 181),
+        ("nnue-demo", ["export.qa=403", "export.layout=float"], 403),
+        ("nnue-stockfish15", [], 127),
+        ("nnue-threats", ["export.qa=100"], 255),
+    ],
+)
+def test_the_layout_gives_the_factor(name, settings, factor):
+    config = load_config(DEMO_GAMES.with_name(f"{name}.yaml"), *settings, schema=NnueConfig)
+    assert int16.int16_factor(config, torch.device("cpu"), was_float=False) == factor
+    assert int16.int16_factor(config, torch.device("cuda"), was_float=False) is None
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [("model.activation=relu", "a clipped activation"), ("model.layers=[200]", "up to 128 wide")],
+)
+def test_auto_takes_float32_where_int16_is_refused(train, setting, reason):
+    message = train.error(setting, "model.arithmetic=int16", name="int16")
+    assert message.startswith("model.arithmetic is int16, but") and reason in message
+    assert is_same(train(setting), train(setting, "model.arithmetic=float32", name="floats"))
