@@ -20,8 +20,8 @@ import numpy as np
 from benchmarks.chess_data import write_file
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.blocks import BlockReader
+from stoker.nnue.data.catalog import open_files
 from stoker.nnue.data.decode import Decoder, empty_samples
-from stoker.nnue.data.files import open_files
 from stoker.nnue.data.settings import SHUFFLE_BUFFER, ReadingSettings
 from stoker.terminal import format_bytes, format_table
 

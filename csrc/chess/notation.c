@@ -13,6 +13,11 @@ typedef struct {
     int type, to, promotion; // PAWN is no promotion
 } MovePattern;
 
+// Unlike `in_check`, this counts the other king as an attacker.
+static bool is_king_attacked(const Position *p) {
+    return in_check(p) || (KING_ATTACKS[lowest_bit(kings(p) & p->ours)] & kings(p));
+}
+
 static bool is_legal(Position position, Move move) {
     if (!can_play(&position, move))
         return false;
@@ -21,16 +26,40 @@ static bool is_legal(Position position, Move move) {
     mover.ours = position.theirs;
     mover.theirs = position.ours;
     mover.side = !position.side;
-    return !in_check(&mover);
+    return !is_king_attacked(&mover);
+}
+
+// The squares of a rank from one to another, both included.
+static Bitboard span(int from, int to) {
+    return (bits_below(from) ^ bits_below(to)) | bit(from) | bit(to);
+}
+
+// Whether nothing is in the way, and the king neither starts on nor crosses an attacked square.
+static bool has_castling_path(const Position *p, Move move) {
+    int king = origin(move), rook = destination(move);
+    Bitboard kings_path = span(king, castled_king(move));
+    Bitboard others = occupied(p) ^ bit(king) ^ bit(rook);
+    if (others & (kings_path | span(rook, castled_rook(move))))
+        return false;
+    for (; kings_path; kings_path &= kings_path - 1) {
+        Position crossing = *p;
+        int square = lowest_bit(kings_path);
+        set_type(&crossing, king, 0);
+        set_type(&crossing, square, KING);
+        crossing.ours = (p->ours ^ bit(king)) | bit(square);
+        if (is_king_attacked(&crossing))
+            return false;
+    }
+    return true;
 }
 
 static Fault castle_with(const Position *p, Bitboard rook, Move *move) {
     int king = lowest_bit(kings(p) & p->ours);
     rook &= p->castling & rook_attacks(king, occupied(p));
-    if (!rook || in_check(p))
+    if (!rook)
         return ILLEGAL_MOVE;
     *move = make_move(king, lowest_bit(rook), CASTLING, KNIGHT);
-    return is_legal(*p, *move) ? NULL : ILLEGAL_MOVE;
+    return is_legal(*p, *move) && has_castling_path(p, *move) ? NULL : ILLEGAL_MOVE;
 }
 
 static Bitboard wing(const Position *p, bool is_kingside) {

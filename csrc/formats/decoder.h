@@ -32,10 +32,12 @@ void decode_viri(Decoder *decoder);
 void decode_binpack(Decoder *decoder);
 void decode_plain(Decoder *decoder);
 void decode_text(Decoder *decoder);
+void decode_pgn(Decoder *decoder);
 
 size_t find_viri_boundary(const uint8_t *bytes, size_t size);
 size_t find_plain_boundary(const uint8_t *bytes, size_t size);
 size_t find_text_boundary(const uint8_t *bytes, size_t size);
+size_t find_pgn_boundary(const uint8_t *bytes, size_t size);
 
 // Each viriformat game also starts with a marlinformat record.
 Fault read_marlin_record(const uint8_t *record, Position *position, Label *label);

@@ -1,4 +1,4 @@
-// Writing positions as bulletformat, marlinformat or lines of `FEN | score | result`.
+// Writing positions as bulletformat, marlinformat, viriformat or lines of `FEN | score | result`.
 #include "formats/decoder.h"
 
 INLINE void write_u16(uint8_t *at, int value) {
@@ -120,8 +120,56 @@ INLINE bool complete(ChessPosition *full, MissingLabels missing, EncodeReport *r
     return true;
 }
 
+static bool is_same_position(const Position *a, const Position *b) {
+    return a->ours == b->ours && a->theirs == b->theirs && a->side == b->side &&
+           a->castling == b->castling && !memcmp(a->type, b->type, sizeof a->type);
+}
+
+static uint8_t *end_game(uint8_t *at) {
+    memset(at, 0, 4);
+    return at + 4;
+}
+
+// Within a game, a position without a score gets Stockfish's mark, since the game would be cut in
+// two without it. The default filter drops such a score.
+static uint8_t *write_games(uint8_t *at, const ChessPosition *positions, size_t count,
+                            MissingLabels missing, EncodeReport *report) {
+    Position next = {0}; // what the last move that was written leads to
+    bool is_in_game = false;
+    for (size_t i = 0; i < count; i++) {
+        ChessPosition full = positions[i];
+        Position position = board_of(&full);
+        bool continues = is_in_game && is_same_position(&position, &next) &&
+                         full.result == positions[i - 1].result &&
+                         (full.ply == NO_PLY || full.ply == positions[i - 1].ply + 1);
+        bool has_move = full.move != NO_MOVE && can_play(&position, full.move);
+        report->dropped_without_move += !has_move;
+        bool is_kept =
+            has_move &&
+            complete(&full, continues && missing == MISSING_DROP ? MISSING_MARK : missing, report);
+        if (is_in_game && !(continues && is_kept))
+            at = end_game(at);
+        is_in_game = is_kept;
+        if (!is_kept)
+            continue;
+        if (!continues) {
+            at = write_marlin(at, &full, report);
+            report->games++;
+        }
+        write_u16(at, full.move);
+        write_u16(at + 2, full.score);
+        at += 4;
+        report->written++;
+        next = position;
+        play(&next, full.move);
+    }
+    return is_in_game ? end_game(at) : at;
+}
+
 size_t stoker_encode(ChessFormat format, const ChessPosition *positions, size_t count,
                      MissingLabels missing, uint8_t *output, EncodeReport *report) {
+    if (format == FORMAT_VIRI)
+        return (size_t)(write_games(output, positions, count, missing, report) - output);
     EncodeReport counts = *report; // a local copy, which `output` can't alias
     uint8_t *at = output;
     for (size_t i = 0; i < count; i++) {

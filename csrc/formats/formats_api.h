@@ -44,7 +44,8 @@ typedef enum {
     FORMAT_VIRI,
     FORMAT_BINPACK,
     FORMAT_PLAIN,
-    FORMAT_TEXT
+    FORMAT_TEXT,
+    FORMAT_PGN
 } ChessFormat;
 
 // The meaning of the numbers after a FEN, unless a bracket or an EPD operation labels them.
@@ -54,6 +55,12 @@ typedef enum {
     COLUMNS_RESULT,
     COLUMNS_SCORE
 } TextColumns;
+
+// Where a table has each field, counting its columns from 0. -1 if it has no such column.
+typedef struct {
+    uint8_t separator; // 0 if the text is not a table; a space stands for any run of blanks
+    int32_t fen, score, result, mate;
+} TableColumns;
 
 // Whom a positive score, or a win, favours.
 typedef enum { PERSPECTIVE_DEFAULT, PERSPECTIVE_WHITE, PERSPECTIVE_STM } Perspective;
@@ -71,7 +78,9 @@ typedef struct {
 typedef struct {
     ChessFormat format;
     TextColumns columns;
-    bool signed_results; // text has -1, 0 and 1 rather than 0, 0.5 and 1
+    TableColumns table;   // takes the place of `columns`
+    bool signed_results;  // text has -1, 0 and 1 rather than 0, 0.5 and 1
+    bool keep_unlabelled; // a line with only a FEN is no fault; needs `full_positions`
     Perspective score_view, result_view;
     ChessFilter filter;
     uint32_t holdout;    // the share, of 2^32, of games (or lone positions) that is held out
@@ -86,6 +95,7 @@ typedef struct {
     size_t bad_records, bad_bytes;
     const char *fault; // a description of the first bad record, or NULL
     size_t fault_offset;
+    size_t games, other_variants; // counted only in PGN
 } DecodeReport;
 
 // Decode whole records, games, chunks or lines. `seed` decides random skipping and nothing else.
@@ -121,17 +131,6 @@ STOKER_API void stoker_chess768_indices(const ChessSample *samples, size_t count
 STOKER_API void stoker_fill_targets(const ChessSample *samples, size_t count,
                                     const float *expected_results, float wdl, float *targets);
 
-typedef struct {
-    DecodeReport decoded; // a bad record is a whole game
-    size_t consumed;      // bytes
-    size_t games, other_variants;
-} PgnReport;
-
-// Decode the games in `bytes`. Unless `is_last`, the final one is left, as it may be incomplete.
-STOKER_API PgnReport stoker_decode_pgn(const DecodeOptions *options, const uint8_t *bytes,
-                                       size_t size, bool is_last, uint64_t seed,
-                                       ChessPosition *positions, size_t capacity);
-
 // How to encode a position that lacks a score or a result.
 typedef enum {
     MISSING_DROP,
@@ -141,13 +140,14 @@ typedef enum {
 
 // Counts of positions: those written, and those affected by each kind of loss.
 typedef struct {
-    size_t written;
-    size_t dropped_without_score, dropped_without_result;
+    size_t written, games;
+    size_t dropped_without_score, dropped_without_result, dropped_without_move;
     size_t marked_scores, invented_zeros, invented_draws, rounded_results, mate_scores;
     size_t castling_rights, en_passant_squares, long_clocks;
 } EncodeReport;
 
-// Write bulletformat, marlinformat or text, add to `report`, and return the number of bytes.
+// Write bulletformat, marlinformat, text or viriformat, add to `report`, and return the number of
+// bytes. In viriformat, each run of positions that follow from one another is a game.
 STOKER_API size_t stoker_encode(ChessFormat format, const ChessPosition *positions, size_t count,
                                 MissingLabels missing, uint8_t *output, EncodeReport *report);
 

@@ -17,6 +17,11 @@ typedef struct {
     bool is_chess;
 } Tags;
 
+typedef struct {
+    int result;    // that closes the moves
+    uint64_t hash; // of the starting position and the moves
+} Ending;
+
 // An engine's comment scores the position before its move, and %eval the one after. So a position
 // is emitted only at the next move, when both kinds of comment have been read.
 typedef struct {
@@ -25,6 +30,7 @@ typedef struct {
     Move move;                   // between the two, or NO_MOVE at the start
     int score_before, score_now; // for the side to move
     int result;
+    uint64_t hash;
 } Game;
 
 // A comment in braces, or to the end of the line. An unclosed brace takes the rest of the text.
@@ -145,7 +151,9 @@ static Fault take_tags(Scanner *s, Tags *tags) {
 }
 
 static void emit_position(const Game *game, const Position *p, Move move, int score) {
-    emit(game->decoder, p, move, flip_label((Label){score, game->result}, false, p->side));
+    bool has_target = score != NO_SCORE || game->result != NO_RESULT;
+    if (has_target || game->decoder->options.full_positions)
+        emit(game->decoder, p, move, flip_label((Label){score, game->result}, false, p->side));
 }
 
 static void advance(Game *game, Move move) {
@@ -153,6 +161,7 @@ static void advance(Game *game, Move move) {
         emit_position(game, &game->before, game->move, game->score_before);
     game->before = game->now;
     game->move = move;
+    game->hash = mix(game->hash + move);
     game->score_before = game->score_now;
     game->score_now = NO_SCORE;
     if (move != NO_MOVE)
@@ -163,23 +172,93 @@ static int mate_score(int sign, int distance) {
     return sign * (MATE_SCORE - (distance < MAX_MATE_DISTANCE ? distance : MAX_MATE_DISTANCE));
 }
 
-// `+0.31/14 0.9s` or `-M5/20`, at the start of a comment. Returns NO_SCORE if there is none.
-static int read_engine_score(Scanner comment) {
-    skip_any_of(&comment, BLANKS);
-    Scanner mate = comment;
-    int sign = take_sign(&mate), distance;
-    if ((take_char(&mate, 'M') || take_char(&mate, '#')) && take_count(&mate, &distance))
-        return peek(&mate) == '/' ? mate_score(sign, distance) : NO_SCORE;
-    const uint8_t *start = comment.at;
-    double pawns_ahead;
-    if (!take_number(&comment, true, &pawns_ahead) || !take_char(&comment, '/'))
-        return NO_SCORE;
-    size_t length = (size_t)(comment.at - start);
-    bool has_decimals = memchr(start, '.', length) || memchr(start, ',', length); // unlike 1/2-1/2
-    return has_decimals && is_digit(peek(&comment)) ? rounded_score(100 * pawns_ahead) : NO_SCORE;
+// `M5`, `-M5`, `#-5` or `-#5`.
+static bool take_mate(Scanner *s, int *score) {
+    Scanner rest = *s;
+    int sign = take_sign(&rest), distance;
+    if (!take_char(&rest, 'M') && !take_char(&rest, '#'))
+        return false;
+    sign *= take_sign(&rest);
+    if (!take_count(&rest, &distance))
+        return false;
+    *score = mate_score(sign, distance);
+    *s = rest;
+    return true;
 }
 
-// `[%eval 0.31]` or `[%eval #-3]`, anywhere in a comment, for White. `side` is to move.
+static bool has_decimals(const uint8_t *start, const uint8_t *end) {
+    return memchr(start, '.', (size_t)(end - start)) || memchr(start, ',', (size_t)(end - start));
+}
+
+// Whether a score is followed by what engines' comments have there, rather than by prose.
+static bool ends_score(Scanner s) {
+    if (take_char(&s, '/'))
+        return is_digit(peek(&s));
+    if (take_char(&s, ','))
+        return true;
+    skip_any_of(&s, BLANKS);
+    return at_end(&s) || is_digit(peek(&s)) || peek(&s) == '[';
+}
+
+// `/14` or `/14 250`, and no more: the depth and the milliseconds after a score in centipawns.
+static bool is_only_depth(Scanner s) {
+    int number;
+    if (!take_char(&s, '/') || !take_count(&s, &number))
+        return false;
+    skip_any_of(&s, BLANKS);
+    take_count(&s, &number);
+    skip_any_of(&s, BLANKS);
+    return at_end(&s);
+}
+
+// The mover's score at the start of a comment, or NO_SCORE: `+0.31/14 0.9s`, `-M5/20`, `+0.31`,
+// `+0.57 17/28 583 363004` or `31/14`. The expected moves may come first, in parentheses.
+static int read_engine_score(Scanner comment) {
+    skip_any_of(&comment, BLANKS);
+    if (peek(&comment) == '(') {
+        while (!at_end(&comment) && !take_char(&comment, ')'))
+            comment.at++;
+        skip_any_of(&comment, BLANKS);
+    }
+    const Scanner start = comment;
+    int mate;
+    if (take_mate(&comment, &mate))
+        return ends_score(comment) && (peek(&start) != '#' || peek(&comment) == '/') ? mate
+                                                                                     : NO_SCORE;
+    double number;
+    if (!take_number(&comment, true, &number) || !ends_score(comment))
+        return NO_SCORE;
+    if (has_decimals(start.at, comment.at)) {
+        bool has_hundredths = comment.at - start.at > 3 && is_any_of(comment.at[-3], ".,");
+        return has_hundredths || peek(&comment) == '/' || !is_digit(peek(&start))
+                   ? rounded_score(100 * number)
+                   : NO_SCORE;
+    }
+    Scanner half = start;
+    bool is_draw = take_word(&half, "1/2") && at_end(&half);
+    return is_only_depth(comment) && !is_draw ? rounded_score(number) : NO_SCORE;
+}
+
+// TCEC's `wv=0.73` or `wv=-M5`, among other fields: the mover's score, but for White.
+static int read_white_value(Scanner comment) {
+    for (const uint8_t *start = comment.at;;) {
+        const uint8_t *w = memchr(comment.at, 'w', (size_t)(comment.end - comment.at));
+        if (!w)
+            return NO_SCORE;
+        comment.at = w + 1;
+        if ((w == start || is_any_of(w[-1], BLANKS ",")) && take_char(&comment, 'v') &&
+            take_char(&comment, '='))
+            break;
+    }
+    int mate;
+    double pawns_ahead;
+    if (take_mate(&comment, &mate))
+        return mate;
+    return take_number(&comment, false, &pawns_ahead) ? rounded_score(100 * pawns_ahead) : NO_SCORE;
+}
+
+// `[%eval 0.31]` or `[%eval #-3]`, anywhere in a comment, for White. `side` is to move. A whole
+// number with a depth, `[%eval 31,14]`, is in centipawns.
 static int read_eval_command(Scanner comment, int side) {
     do {
         comment.at = memchr(comment.at, '%', (size_t)(comment.end - comment.at));
@@ -194,13 +273,21 @@ static int read_eval_command(Scanner comment, int side) {
             return NO_SCORE;
         return mate_score(distance ? sign : side == WHITE ? -1 : 1, distance); // #0: it is mated
     }
-    double pawns_ahead;
-    return take_number(&comment, false, &pawns_ahead) ? rounded_score(100 * pawns_ahead) : NO_SCORE;
+    const uint8_t *start = comment.at;
+    double number;
+    if (!take_number(&comment, false, &number))
+        return NO_SCORE;
+    bool is_centipawns = !has_decimals(start, comment.at) && peek(&comment) == ',';
+    return rounded_score(is_centipawns ? number : 100 * number);
 }
 
 static void note_comment(Game *game, Scanner comment) {
     int score = read_engine_score(comment);
     bool is_whites = game->decoder->options.score_view == PERSPECTIVE_WHITE;
+    if (score == NO_SCORE) {
+        score = read_white_value(comment);
+        is_whites = true;
+    }
     if (score != NO_SCORE)
         game->score_before = is_whites && game->before.side ? -score : score;
     score = read_eval_command(comment, game->now.side);
@@ -241,11 +328,14 @@ static Fault take_move(Game *game, Scanner *s) {
     return NULL;
 }
 
-// Take the moves up to the closing result, which is stored in `ending`.
-static Fault take_moves(Decoder *d, Scanner *s, const Tags *tags, int *ending) {
-    Game game = {d, tags->start, tags->start, NO_MOVE, NO_SCORE, NO_SCORE, tags->result};
+// Take the moves and the closing result.
+static Fault take_moves(Decoder *d, Scanner *s, const Tags *tags, Ending *ending) {
+    const Position *start = &tags->start;
+    uint64_t hash =
+        mix(mix(mix(mix(start->ours) + start->theirs) + start->type[0]) + start->type[1]);
+    Game game = {d, *start, *start, NO_MOVE, NO_SCORE, NO_SCORE, tags->result, hash};
     Scanner last_word = *s;
-    for (skip_blanks(s); !take_result(s, ending); skip_blanks(s)) {
+    for (skip_blanks(s); !take_result(s, &ending->result); skip_blanks(s)) {
         Fault fault = NULL;
         if (at_end(s) || peek(s) == '[') {
             *s = last_word;
@@ -260,6 +350,7 @@ static Fault take_moves(Decoder *d, Scanner *s, const Tags *tags, int *ending) {
             return fault;
     }
     advance(&game, NO_MOVE);
+    ending->hash = game.hash;
     if (game.score_before != NO_SCORE)
         emit_position(&game, &game.now, NO_MOVE, game.score_before);
     return NULL;
@@ -272,17 +363,22 @@ static Fault take_game(Decoder *d, Scanner *s, Tags *tags) {
         return fault;
     DecodeReport before = d->report;
     Scanner moves = *s;
-    int ending;
-    fault = take_moves(d, s, tags, &ending);
-    if (fault || ending == tags->result || ending == NO_RESULT)
+    Ending ending;
+    if ((fault = take_moves(d, s, tags, &ending)))
         return fault;
-    if (tags->result != NO_RESULT) {
+    bool is_tagged = ending.result == tags->result || ending.result == NO_RESULT;
+    if (!is_tagged && tags->result != NO_RESULT) {
         *s = moves;
         return "a game that ends with another result than its Result tag";
     }
-    tags->result = ending; // no Result tag gave it, so replay the game with this result
-    roll_back(d, before);
-    return take_moves(d, &moves, tags, &ending);
+    if (d->options.holdout && !in_wanted_part(d, ending.hash)) {
+        roll_back(d, before);
+    } else if (!is_tagged) { // replay the game with the result that closed it
+        tags->result = ending.result;
+        roll_back(d, before);
+        return take_moves(d, &moves, tags, &ending);
+    }
+    return NULL;
 }
 
 // Skip a game that can't be replayed, up to the first tag line that follows a line of moves.
@@ -296,31 +392,48 @@ static void skip_game(Scanner *s) {
     }
 }
 
-PgnReport stoker_decode_pgn(const DecodeOptions *options, const uint8_t *bytes, size_t size,
-                            bool is_last, uint64_t seed, ChessPosition *positions,
-                            size_t capacity) {
-    Decoder d = {*options, bytes, bytes + size, seed, positions, capacity, {0}};
-    PgnReport report = {0};
-    Scanner text = {d.start, d.end};
-    for (skip_comments(&text); !at_end(&text);) {
-        DecodeReport before = d.report;
+void decode_pgn(Decoder *d) {
+    Scanner text = {d->start, d->end};
+    for (skip_comments(&text); !at_end(&text); skip_comments(&text)) {
+        const DecodeReport before = d->report;
+        const uint8_t *start = text.at;
         Scanner game = text;
         Tags tags;
-        Fault fault = take_game(&d, &game, &tags);
+        Fault fault = take_game(d, &game, &tags);
         if (fault || !tags.is_chess)
             skip_game(&text);
         else
             text = game;
-        skip_comments(&text);
-        bool may_be_cut = !is_last && at_end(&text);
-        if (fault || may_be_cut)
-            roll_back(&d, before);
-        if (may_be_cut || (fault && !skip_bad(&d, fault, game.at, 0)))
-            break;
-        report.games += !fault && tags.is_chess;
-        report.other_variants += !tags.is_chess && !fault;
-        report.consumed = (size_t)(text.at - bytes);
+        if (fault) {
+            roll_back(d, before);
+            if (!skip_bad(d, fault, game.at, (size_t)(text.at - start)))
+                return;
+        } else {
+            d->report.games += tags.is_chess;
+            d->report.other_variants += !tags.is_chess;
+        }
     }
-    report.decoded = d.report;
-    return report;
+}
+
+// A game starts at a tag that follows a result or a line of moves. In a file without tags, it
+// starts at a line that begins with "1." after a result.
+size_t find_pgn_boundary(const uint8_t *bytes, size_t size) {
+    Scanner s = {bytes, bytes + size}, name, value;
+    bool follows_moves = false, follows_result = false;
+    for (skip_blanks(&s); !at_end(&s); skip_blanks(&s)) {
+        Scanner word = s;
+        int result;
+        bool starts_line = s.at > bytes && is_any_of(s.at[-1], "\r\n\xbf"); // 0xbf ends a BOM
+        if ((follows_result || (follows_moves && starts_line)) && take_tag(&word, &name, &value))
+            return (size_t)(s.at - bytes);
+        if (follows_result && starts_line && take_char(&word, '1') && take_char(&word, '.'))
+            return (size_t)(s.at - bytes);
+        word = s;
+        follows_result = s.at > bytes && take_result(&word, &result) && is_blank(word);
+        s = word;
+        while (!at_end(&s) && !is_blank(s))
+            s.at++;
+        follows_moves = s.at[-1] != ']';
+    }
+    return 0;
 }

@@ -1,4 +1,5 @@
-// One position a line: a FEN, then its score and result as columns, in brackets or as EPD.
+// One position a line: a FEN, then its score and result as columns, in brackets or as EPD. Or a
+// table, which may have these in any of its columns.
 #include <math.h>
 
 #include "chess/fen.h"
@@ -166,34 +167,124 @@ static Fault take_label(Line *line) {
     if (has_columns && !has_operations && next_column(line) != NOTHING &&
         !line->is_read[next_column(line)])
         return "one number where a score and a result should be";
-    bool is_empty = line->label.score == NO_SCORE && line->label.result == NO_RESULT;
-    return is_empty ? "neither a score nor a result after the FEN" : NULL;
+    return NULL;
+}
+
+static Fault take_fen_and_label(Line *line, Position *position) {
+    skip_any_of(&line->rest, PADDING);
+    Fault fault = take_fen(&line->rest, position);
+    line->side = position->side;
+    return fault ? fault : take_label(line);
+}
+
+// The text up to the next separator that is not in quotes. `row` is left at that separator.
+static Scanner take_cell(Scanner *row, int separator) {
+    Scanner cell = *row;
+    for (bool quoted = false; !at_end(row); row->at++) {
+        if (!quoted && (*row->at == separator || (separator == ' ' && *row->at == '\t')))
+            break;
+        quoted ^= *row->at == '"';
+    }
+    cell.end = row->at;
+    skip_any_of(&cell, PADDING "\t");
+    return cell;
+}
+
+// The moves to mate, as in Lichess's evaluations, whose score is then empty.
+static Fault take_mate(Line *line) {
+    double moves;
+    if (take_missing_value(&line->rest))
+        return NULL;
+    if (!take_number(&line->rest, false, &moves))
+        return "a mate that is not a number";
+    if (moves != 0 && line->label.score == NO_SCORE)
+        line->label.score = moves > 0 ? MATE_SCORE : -MATE_SCORE;
+    return NULL;
+}
+
+static Fault take_cell_value(Line *line, int column) {
+    const TableColumns *table = &line->options->table;
+    Scanner *s = &line->rest;
+    Fault fault = NULL;
+    if (column == table->result)
+        fault = take_char(s, '[') ? take_bracketed_result(line) : take_result(line);
+    else if (column == table->mate)
+        fault = take_mate(line);
+    else if (column != table->score)
+        return NULL;
+    else if (table->result >= 0 || !take_pgn_result(s, &line->label.result)) // a game's "score"
+        fault = take_score(line);
+    skip_any_of(s, PADDING "\t");
+    return fault || at_end(s) ? fault : "more than one value in a column";
+}
+
+static Fault take_row(Line *line, Position *position) {
+    const TableColumns *table = &line->options->table;
+    const int separator = line->separator = table->separator;
+    Scanner row = line->rest;
+    for (int column = 0; column <= table->fen || column <= table->score ||
+                         column <= table->result || column <= table->mate;
+         column++) {
+        if (separator == ' ')
+            skip_any_of(&row, " \t");
+        if (separator == ' ' ? at_end(&row) : column && !take_char(&row, separator))
+            return "a row with too few columns";
+        Fault fault;
+        if (column == table->fen && separator == ' ') {
+            skip_any_of(&row, PADDING);
+            fault = take_fen(&row, position);
+            skip_any_of(&row, "\"'");
+        } else {
+            line->rest = take_cell(&row, separator);
+            fault = column == table->fen ? take_fen(&line->rest, position)
+                                         : take_cell_value(line, column);
+        }
+        if (fault)
+            return fault;
+    }
+    return NULL;
 }
 
 static Fault take_position(Decoder *d, Scanner text) {
     Position position;
-    skip_any_of(&text, PADDING);
-    Fault fault = take_fen(&text, &position);
+    Line line = {text, &d->options, WHITE, 0, true, {false, false}, {NO_SCORE, NO_RESULT}};
+    Fault fault = d->options.table.separator ? take_row(&line, &position)
+                                             : take_fen_and_label(&line, &position);
     if (fault)
         return fault;
-    Line line = {text, &d->options, position.side, 0, true, {false, false}, {NO_SCORE, NO_RESULT}};
-    fault = take_label(&line);
-    if (!fault)
-        emit_lone(d, &position, label_for_stm(d, line.label, position.side, PERSPECTIVE_WHITE));
-    return fault;
+    if (line.label.score == NO_SCORE && line.label.result == NO_RESULT &&
+        !d->options.keep_unlabelled)
+        return "neither a score nor a result with the FEN";
+    emit_lone(d, &position, label_for_stm(d, line.label, position.side, PERSPECTIVE_WHITE));
+    return NULL;
 }
 
-// Blank, a comment, or the bare separators that a spreadsheet saves for an empty row.
-static bool is_empty_line(Scanner line) {
+// `take_line` trims tabs, which at either end of a row stand for empty cells.
+static Scanner with_outer_tabs(Scanner line, Scanner untrimmed) {
+    while (line.at > untrimmed.at && is_any_of(line.at[-1], " \t"))
+        line.at--;
+    while (line.end < untrimmed.end && is_any_of(*line.end, " \t"))
+        line.end++;
+    return line;
+}
+
+// Blank, a comment, or the bare separators that a spreadsheet saves for an empty row. A row of a
+// table may start with a mate, such as #-3.
+static bool is_empty_line(Scanner line, const TableColumns *table) {
     skip_any_of(&line, PADDING SEPARATORS);
-    return at_end(&line) || peek(&line) == '#';
+    if (!take_char(&line, '#'))
+        return at_end(&line);
+    take_sign(&line);
+    return !(table->separator && table->fen > 0 && is_digit(peek(&line)));
 }
 
 void decode_text(Decoder *d) {
     for (Scanner text = {d->start, d->end}; !at_end(&text);) {
         const uint8_t *start = text.at;
         Scanner line = take_line(&text);
-        Fault fault = is_empty_line(line) ? NULL : take_position(d, line);
+        if (d->options.table.separator == '\t')
+            line = with_outer_tabs(line, (Scanner){start, text.at});
+        Fault fault = is_empty_line(line, &d->options.table) ? NULL : take_position(d, line);
         if (fault && !skip_bad(d, fault, start, (size_t)(text.at - start)))
             return;
     }

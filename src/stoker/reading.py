@@ -1,5 +1,6 @@
-"""Read input files: plain, gzip or zstd. The one place where their bytes become text."""
+"""Read input files: plain or compressed. The one place where their bytes become text."""
 
+import bz2
 import codecs
 import gzip
 import io
@@ -7,7 +8,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -20,6 +21,7 @@ else:
     from backports import zstd
 
 _GZIP = re.compile(rb"\x1f\x8b\x08")
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")  # the second is an empty stream
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with the second
 # Large data sets are often compressed with `zstd --long=31`.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
@@ -28,25 +30,27 @@ _NOT_UTF8 = re.compile(r"[\udc80-\udcff]")  # a byte, as "surrogateescape" keeps
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Open `path` for reading, and decompress gzip or zstd if its first bytes show either.
+    """Open `path` for reading, and decompress it if its first bytes show gzip, zstd or bzip2.
 
     A failure to open, read or decompress it becomes a DataError with the path.
     """
     try:
-        with ExitStack() as opened:
-            file = opened.enter_context(path.open("rb"))
-            start = file.peek(4)
-            if _GZIP.match(start):
-                yield cast(io.BufferedReader, opened.enter_context(gzip.open(file)))
-            elif _ZSTD.match(start):
-                unpacked = zstd.ZstdFile(file, options=_ZSTD_OPTIONS)
-                yield cast(io.BufferedReader, opened.enter_context(unpacked))
-            else:
-                yield file
+        with path.open("rb") as file, decompressed(file) as content:
+            yield content
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
         raise DataError(f"{path}: the compressed data is cut or damaged ({error}).") from error
     except OSError as error:
         raise DataError(f"Could not read {path}: {error.strerror or error}.") from error
+
+
+def decompressed(file: io.BufferedReader) -> io.BufferedReader:
+    """The content of an open file. It is the file itself, unless that is compressed."""
+    start = file.peek(10)
+    if _GZIP.match(start):
+        return cast(io.BufferedReader, gzip.open(file))
+    if _ZSTD.match(start):
+        return cast(io.BufferedReader, zstd.ZstdFile(file, options=_ZSTD_OPTIONS))
+    return cast(io.BufferedReader, bz2.open(file)) if _BZIP2.match(start) else file
 
 
 def has_utf16_bom(file: io.BufferedReader) -> bool:

@@ -5,7 +5,7 @@ import numpy as np
 
 from stoker.nnue import BatchLoader
 from stoker.nnue.data.blocks import read_positions
-from stoker.nnue.data.files import open_files
+from stoker.nnue.data.catalog import open_files
 from stoker.nnue.data.settings import ReadingSettings
 
 NO_SCORE, NO_RESULT, RESULT_WIN = -32768, 65535, 60000

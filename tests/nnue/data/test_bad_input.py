@@ -53,9 +53,7 @@ NOT_DATA = {
     "an empty file": b"",
     "only blank lines": b"\n \n",
     "text without a FEN: 'version https": b"version https://git-lfs.github.com/spec/v1\n",
-    "PGN": b'[Event "?"]\n\n1. e4 1-0\n',
     "xz data": lzma.compress(b"x"),
-    "bzip2 data": bz2.compress(b"x"),
     "a board without exactly one king": bytes(6400),
     "more than 32 pieces": b"\xff" * 8 + random.Random(0).randbytes(6392),
 }
@@ -91,7 +89,9 @@ def test_a_long_chunk_that_is_cut_between_games_is_one_fault(compress, small_blo
     assert epoch_skipping_bad(path) == (expected, 1)
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress], ids=["gzip", "zstd"])
+@pytest.mark.parametrize(
+    "compress", [gzip.compress, zstd.compress, bz2.compress], ids=["gzip", "zstd", "bzip2"]
+)
 def test_a_cut_compressed_file(compress, tmp_path):
     path = written(tmp_path / "data", compress(encoded("viri"))[:-20])
     refused(path, ": the compressed data is cut or damaged")
@@ -204,6 +204,7 @@ def test_a_file_that_is_cut_or_removed_while_it_is_read(tmp_path):
         ({"part": "holdout"}, "holdout must be above 0"),
         ({"weights": [1, 2]}, "expected one for each of the 1 files"),
         ({"weights": [0]}, "not all zero"),
+        ({"files": ["a", "b"], "weights": [1e308, 1e308]}, "a finite sum"),
         ({"filter": {"min_plies": 3}}, "filter.min_plies .* The rules are usual, min_ply"),
         ({"filter": {"min_ply": 9, "max_ply": 3}}, "must be at most max_ply"),
         ({"score_view": "black"}, "score_view is 'black'"),

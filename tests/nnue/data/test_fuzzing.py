@@ -12,6 +12,7 @@ import pytest
 from stoker import native
 from tests.nnue.data.encoders import ENCODERS
 from tests.nnue.data.games import random_games
+from tests.nnue.tools.commands import cutechess_game
 
 CSRC = Path(__file__).parents[3] / "csrc"
 C_SOURCES = [*CSRC.glob("chess/*.c"), *CSRC.glob("formats/*.c"), CSRC / "nnue/features_768.c"]
@@ -28,6 +29,7 @@ READERS = {
     "binpack": ["binpack"],
     "plain": ["plain"],
     "text": ["text"],
+    "pgn": ["pgn"],
 }
 OTHER_LINES = [
     b"4k3/8/8/8/8/8/8/R3K2R w HA - [1/2-1/2] +3.5e1\r\n",
@@ -35,6 +37,17 @@ OTHER_LINES = [
     b"\xef\xbb\xbf4k3/8/8/8/8/8/8/4K3 w - - 0 1;#-3;0,5\n# note\n",
     b"4k3/8/8/8/8/8/8/4K3 w - - 0|none|-1\n",
 ]
+TABLE_ROWS = {  # by the option bytes for the separator, the FEN's column and the other columns
+    (3 | 1 << 3, 3 | 1 << 2 | 4 << 4): b'"1-0","4k3/8/8/8/8/8/8/4K3 w - -",,-3,"a,b"\n',
+    (6 | 2 << 3, 1 | 2 << 2): b"#-3\t[0,5]\t4k3/8/8/8/8/8/8/4K3 b - - 0 1\t\n",
+    (7 | 1 << 3, 3): b'"7"  "4k3/8/8/8/8/8/8/4K3 w - - 0 1" 35\n',
+}
+COMMENTS = b"""[FEN "r3k2r/8/8/8/8/8/8/R3K2R w KQkq - 0 9"]
+9. O-O {+0.57 17/28 583} O-O-O {d=14, wv=-M3,} 10. Kh1 {(Kb8) 31/14 9} Kb8 {[%eval 31,14]} 1-0
+
+1. e4 {-0.31} *
+"""
+WRITERS = ENCODERS | {"pgn": lambda games: "".join(map(cutechess_game, games)).encode()}
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +72,14 @@ def write_corpus(folder, reader):
     """Short valid files, with no option and with most of them."""
     games = [game[start : start + 6] for game in random_games()[:12] for start in (0, 40)]
     for number, name in enumerate(READERS[reader]):
-        files = [ENCODERS[name]([game]) for game in games if game]
-        files.append(ENCODERS[name]([game[:2] for game in games[:10:2]]))
-        for index, content in enumerate(files + OTHER_LINES * (name == "text")):
-            options = [0, 0, 0] if index % 2 else [0, 127, 5]
+        files = [WRITERS[name]([game]) for game in games if game]
+        files.append(WRITERS[name]([game[:2] for game in games[:10:2]]))
+        files += {"text": OTHER_LINES, "pgn": [COMMENTS] * 2}.get(name, [])
+        for index, content in enumerate(files):
+            options = [0] * 7 if index % 2 else [0, 127, 5, 0, 0, 0b00100100, 9]
             (folder / f"{name}{index}").write_bytes(bytes([number, *options]) + content)
+    for index, (columns, row) in enumerate(TABLE_ROWS.items() if reader == "text" else ()):
+        (folder / f"table{index}").write_bytes(bytes([0, 0, 0, 0, *columns, 0, 0]) + row)
 
 
 def fuzz(program, reader, corpus, limit):

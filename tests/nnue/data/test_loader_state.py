@@ -99,7 +99,7 @@ def test_a_state_of_other_data_is_refused(first, changes, message, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"version": 3}, "version 3, but this stoker reads up to 2"),
+        ({"version": 4}, "version 4, but this stoker reads up to 3"),
         ({"epoch": -1}, "damaged"),
         ({"place": "start"}, "damaged"),
         ({"place": []}, "damaged"),
@@ -117,13 +117,32 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage, message, tmp_pat
     assert loader.state_dict() == before
 
 
-@pytest.mark.parametrize("saved", STORED, ids=["v1-default", "v1-mixed", "v2"])
+@pytest.mark.parametrize("saved", STORED, ids=["v1-default", "v1-mixed", "v2", "v3"])
 def test_a_stored_state_goes_on_with_the_same_positions(saved, isa, tmp_path):
     """If this fails, the order of the stream has changed, and saved runs can't resume exactly."""
     files = [written(tmp_path / str(n), numbered_records(50_000 * n, 50_000)) for n in (0, 1)]
     loader = BatchLoader(files, **saved["arguments"])
     loader.load_state_dict(saved["state"])
     assert [numbers_of(loader.next_batch()[1])[:4] for _ in saved["next"]] == saved["next"]
+
+
+def test_a_released_state_goes_on_with_the_files_and_columns_that_it_had(tmp_path):
+    """The release read `a.bf` twice, passed over `desktop.bf`, and took the ply for the score."""
+    saved = json.loads((Path(__file__).with_name("fixtures") / "legacy_reading.json").read_text())
+    written(tmp_path / "a.bf", numbered_records(0, 40))
+    written(tmp_path / "desktop.bf", numbered_records(40, 40))
+    written(tmp_path / "table.csv", saved["table"])
+    state = saved["state"]
+    for expected in saved["next"]:  # each time from the state that the resumed loader gives
+        loader = BatchLoader([tmp_path, tmp_path / "a.bf"], 25)
+        loader.load_state_dict(state)
+        _, batch = loader.next_batch()
+        assert batch.stm.sum(1).tolist() == expected["features"]
+        assert batch.target.tolist() == pytest.approx(expected["targets"], abs=1e-6)
+        state = loader.state_dict()
+    start = BatchLoader([tmp_path, tmp_path / "a.bf"], 25)
+    loader.load_state_dict(start.state_dict())
+    assert fingerprints(loader) == fingerprints(start)
 
 
 def with_another_end(count, changed):
@@ -143,7 +162,7 @@ def test_a_file_that_has_changed_past_its_start_is_refused_on_a_resume(tmp_path,
 @pytest.mark.parametrize("in_place", [True, False])
 def test_a_file_that_changes_during_an_epoch_is_refused(tmp_path, pack, in_place):
     file = written(tmp_path / "data", pack(numbered_records(0, 100_000)))
-    loader = BatchLoader(file, 1000, shuffle_buffer=10_000)
+    loader = BatchLoader(file, 1000, shuffle=pack is bytes, shuffle_buffer=10_000)
     loader.next_batch()
     written(file if in_place else tmp_path / "new", pack(with_another_end(100_000, 50_000)))
     if not in_place:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from stoker.nnue import BatchLoader
-from stoker.nnue.data.files import open_files
+from stoker.nnue.data.catalog import open_files
 from stoker.nnue.data.settings import ReadingSettings
 from tests.nnue.data.games import features
 from tests.nnue.data.reading import describe, described, positions_in

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from stoker.nnue import BatchLoader
-from stoker.nnue.data.files import open_files
+from stoker.nnue.data.catalog import open_files
 from stoker.nnue.data.settings import ReadingSettings
 from stoker.reading import zstd
 from tests.nnue.data import encoders

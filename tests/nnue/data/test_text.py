@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from stoker.errors import DataError
+from stoker.errors import DataError, StokerWarning
 from stoker.nnue import BatchLoader
 from tests.nnue.data.encoders import encoded
 from tests.nnue.data.reading import describe, described, positions_in, written
@@ -152,3 +152,65 @@ def test_plain_whose_ply_never_falls_is_still_cut_between_entries(tmp_path):
     entries = (f"fen {FEN}\nscore 9\nply {ply}\nresult 1\ne\n" for ply in range(20_000))
     positions = positions_in(written(tmp_path / "data", "".join(entries)))
     assert positions["ply"].tolist() == list(range(20_000))
+
+
+@pytest.mark.parametrize(
+    ("heading", "row", "score", "result"),
+    [
+        ("fen,ply,result", "{},12,1", None, 1),
+        ("fen,score,is_check", "{},35,1", 35, None),
+        ("fen,score", "{},1", 1, None),
+        (",fen,score,result", "7,{},35,0.5", 35, 0.5),
+        ("Unnamed: 0,FEN,Evaluation", "7,{},#-3", -32000, None),
+        ("eval,fen", "#-3,{}", -32000, None),
+        ("result,score,fen", "1,0,{}", 0, 1),
+        ('"fen" "score" "result"', '"7" "{}" 35 0', 35, 0),  # as R writes it
+        ("fen ply result", "{} 12 0.5", None, 0.5),
+        ("id,event,fen,gameResult,eval_cp,eval_depth", '3,"Wijk, A ""B""",{},1-0,35,20', 35, 1),
+        ("Position;Ply;Game result;Score", '"{}";12;"0,5";35', 35, 0.5),
+        ("\tfen\tscore\tresult", "\t{}\t35\t", 35, None),
+        ("# fen | depth | score | wdl", "{} | 9 | 35 | [0.0]", 35, 0),
+        ("fen, score, result", "{} | 35 | 0.5 | e7e5", 35, 0.5),
+        ("My games\n\nfen | ply | result\n--- | --- | ---", "{} | 1 | 1", None, 1),
+        ("fen,line,depth,knodes,cp,mate", "{},e7e5 g1f3,30,900,,-4", -32000, None),
+        ("fen,score", "{},1-0", None, 1),
+        ("Scores and results, 2024", "{},35,0.5", 35, 0.5),
+        ("Position evaluations", "{} 35 0.5", 35, 0.5),
+        ("", "7,{},35,0.5", 35, 0.5),
+    ],
+)
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+def test_a_table_is_read_by_its_heading(heading, row, score, result, start, tmp_path):
+    path = written(tmp_path / "data", start + f"{heading}\r\n" + f"{row.format(FEN)}\r\n" * 2)
+    assert described(positions_in(path)) == [describe(FEN, score, result)] * 2
+
+
+@pytest.mark.parametrize(
+    ("heading", "warning", "score", "result"),
+    [
+        ("fen,ply,a,b", "so 'a', 'b' are read by their values", 35, 1),
+        ("fen,ply,sf15,result", "the result from 'result', and ignoring 'sf15'", None, 1),
+        ("fen,static_eval,score,result", "the score from 'score' .* ignoring 'static_eval'", 35, 1),
+    ],
+)
+def test_a_guess_about_columns_is_announced(heading, warning, score, result, tmp_path):
+    with pytest.warns(StokerWarning, match=warning):
+        positions = positions_in(written(tmp_path / "data", f"{heading}\n{FEN},12,35,1\n"))
+    assert described(positions) == [describe(FEN, score, result)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"35,{FEN},1\n", "Add a first line that names the columns"),
+        (f"fen,score,result\n{FEN},1,35\n", "line 2 .* a result that is not from 0 to 1"),
+        (f"fen,ply,result\n{FEN},1,1\n{FEN},1\n", "line 3 .* a row with too few columns"),
+        (f"fen,score\n{FEN},35 1\n", "line 2 .* more than one value in a column"),
+        (f"fen,ply,depth\n{FEN},1,1\n", "line 2 .* neither a score nor a result"),
+        (f'{FEN4} bm e5; id "1";\n', "line 1 .* neither a score nor a result"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_table_that_cannot_be_trained_on(text, message, tmp_path):
+    with pytest.raises(DataError, match=message):
+        BatchLoader(written(tmp_path / "data", text), 1).next_batch()

@@ -15,20 +15,21 @@ static void check_round_trip(DecodeOptions options, const ChessPosition *positio
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     DecodeOptions options = {
+        .format = FORMAT_PGN,
         .filter = {.max_ply = INT32_MAX, .max_score = INT16_MAX, .max_pieces = 32},
         .full_positions = true,
         .skip_bad = true,
     };
-    size_t room = size / 2; // as the Python side allows
+    size_t room = size / 2; // no move is shorter than two bytes
     ChessPosition *positions = malloc(room * sizeof *positions);
-    PgnReport report = stoker_decode_pgn(&options, bytes, size, size % 4, 0, positions, room);
-    CHECK(report.decoded.kept <= room && report.consumed <= size);
-    CHECK(report.decoded.fault_offset <= size);
+    DecodeReport report = stoker_decode(&options, bytes, size, 0, positions, room);
+    CHECK(report.kept <= room && stoker_find_boundary(FORMAT_PGN, bytes, size) <= size);
+    CHECK(report.fault_offset <= size);
 
     static Histograms histograms;
-    stoker_add_to_histograms(positions, report.decoded.kept, &histograms);
+    stoker_add_to_histograms(positions, report.kept, &histograms);
     const ChessFormat formats[] = {FORMAT_BULLET, FORMAT_MARLIN, FORMAT_TEXT};
-    for (size_t i = 0; i < report.decoded.kept; i++) {
+    for (size_t i = 0; i < report.kept; i++) {
         options.format = formats[(i + size) % 3];
         check_round_trip(options, &positions[i]);
     }

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from stoker.nnue import BatchLoader, Network
+from stoker.nnue.data.catalog import Catalog
 from stoker.nnue.train.stages import Schedule
 from stoker.run.recipe import load_recipe
 from stoker.weights import VarBuilder
@@ -129,7 +130,7 @@ def test_a_finished_run_goes_on_with_more_superbatches(games, tmp_path, monkeypa
 
 def demo_schedule():
     config = load_recipe("nnue-demo", "train.stages=[{steps: 2}, {steps: 3}]", "data.batch_size=4")
-    return Schedule(SimpleNamespace(rank=0, world_size=1, device="cpu"), config.config)
+    return Schedule(SimpleNamespace(rank=0, world_size=1, device="cpu"), config.config, Catalog())
 
 
 def test_a_version_1_state_resumes_where_it_did():

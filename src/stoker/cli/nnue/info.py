@@ -4,10 +4,11 @@ from typing import Any
 import click
 
 from stoker.cli.nnue.options import perspective_options
-from stoker.nnue.data.files import find_files, shown_path
+from stoker.nnue.data.catalog import open_files
+from stoker.nnue.data.files import shown_path
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
 from stoker.nnue.tools.info import DataStats, collect_stats, file_row, show
-from stoker.nnue.tools.inputs import ReadProgress, open_inputs
+from stoker.nnue.tools.inputs import ReadProgress, find_inputs
 
 
 @click.command("info")
@@ -20,7 +21,7 @@ def command(entries: tuple[str, ...], as_json: bool, **perspectives: Any) -> Non
     Each FILE may also be a folder or a glob. Every record is read and checked.
     """
     settings = ReadingSettings(filter=FilterSettings(usual=False), skip_bad=True, **perspectives)
-    files = open_inputs(find_files(entries), settings)
+    files = open_files(find_inputs(entries), settings)
     total, rows, lines = DataStats(), [], []
     with ReadProgress("Reading", files) as progress:
         for file in files:

@@ -9,15 +9,13 @@ from pydantic import ValidationError
 
 from stoker.errors import ConfigError
 from stoker.messages import first_problem
-from stoker.nnue.data.files import find_files
+from stoker.nnue.data.catalog import open_files
+from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
-from stoker.nnue.tools.convert import TARGETS
-from stoker.nnue.tools.inputs import InputFile, open_inputs
+from stoker.nnue.tools.inputs import find_inputs
 from stoker.writing import refuse_overwriting
 
 F = TypeVar("F", bound=Callable[..., None])
-
-TARGET = click.Choice(list(TARGETS), case_sensitive=False)
 
 _PERSPECTIVE = click.Choice(["white", "stm"], case_sensitive=False)
 _RULES = [name for name in FilterSettings.model_fields if name != "usual"]
@@ -68,11 +66,11 @@ rewriting_options = _together(
 
 def open_for_rewriting(
     inputs: Sequence[str], output: Path, filter: bool, rules: Sequence[str], **reading: Any
-) -> tuple[list[InputFile], ReadingSettings]:
+) -> tuple[list[DataFile], ReadingSettings]:
     settings = ReadingSettings(filter=_read_filter(filter, rules), **reading)
-    paths = find_files(inputs)
+    paths = find_inputs(inputs)
     refuse_overwriting(output, paths)
-    return open_inputs(paths, settings), settings
+    return open_files(paths, settings), settings
 
 
 def _read_filter(use_default: bool, rules: Sequence[str]) -> FilterSettings:

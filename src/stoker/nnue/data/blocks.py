@@ -1,21 +1,17 @@
 """Read a file's blocks: runs of whole records, games, chunks or lines."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from stoker import limits
 from stoker.errors import DataError
+from stoker.nnue.data.content import Content, SeekableContent, StreamedContent
 from stoker.nnue.data.decode import Bytes, Decoder, DecodeReport, Records, find_boundary
-from stoker.nnue.data.files import (
-    BLOCK_BYTES,
-    SKIP_ADVICE,
-    Content,
-    DataFile,
-    SeekableContent,
-    StreamedContent,
-)
+from stoker.nnue.data.files import BLOCK_BYTES, SKIP_ADVICE, DataFile
+from stoker.nnue.data.formats import PGN
 from stoker.nnue.data.permutation import order_seed
 from stoker.nnue.data.settings import ReadingSettings
 from stoker.reading import quote_bytes
@@ -56,7 +52,8 @@ class BlockReader:
         if file not in self._open:
             self.close_seekable()
             self._open[file] = _open(file)
-        block = _read_block(file, self._open[file], index)
+        first, last = file.edges[index : index + 2].tolist()
+        block = cut_block(file, partial(_read, file, self._open[file]), first, last)
         file.refuse_if_changed()
         if index == file.blocks - 1:
             self._open.pop(file).close()
@@ -67,54 +64,63 @@ def _open(file: DataFile) -> Content:
     return StreamedContent(file.path) if file.is_streamed else SeekableContent(file.path)
 
 
-def _read_block(file: DataFile, content: Content, index: int) -> Block:
-    first, last = file.edges[index : index + 2].tolist()
+def cut_block(file: DataFile, read: Callable[[int, int], bytes], first: int, last: int) -> Block:
+    """The block between two edges. `read(offset, size)` gives fewer bytes only at the file's end.
+
+    Of the file's edges this needs only the first, so a file can be cut while it is measured.
+    """
     if file.format.layout in ("records", "chunks"):
-        return Block(file, first, _read(file, content, first, last))
+        return Block(file, first, memoryview(read(first, last - first)))
 
     # The blocks on both sides of an edge search the same bytes, so they agree on the boundary.
-    data = _read(file, content, first, last + _LOOKAHEAD_BYTES)
+    data, asked = memoryview(b""), first
+    longest = limits.PGN_GAME_BYTES if file.format == PGN else limits.LINE_BYTES
+
+    def read_past(stop: int) -> None:
+        nonlocal data, asked
+        if asked <= stop:
+            data, asked = memoryview(read(first, stop + 1 - first)), stop + 1
 
     def boundary(edge: int) -> int:
-        nonlocal data
-        if edge in (file.edges[0], file.size):
+        if edge == file.edges[0]:
             return edge
-        for lookahead in (_LOOKAHEAD_BYTES, limits.LINE_BYTES):
-            if first + len(data) < min(edge + lookahead, file.size):
-                data = _read(file, content, first, edge + lookahead)
+        for lookahead in (_LOOKAHEAD_BYTES, longest):
+            read_past(edge + lookahead)
             if found := find_boundary(file.format, data[edge - first : edge - first + lookahead]):
                 return edge + found
-        if edge + lookahead >= file.size:
-            return file.size
+            if first + len(data) <= edge + lookahead:
+                return first + len(data)
+        if file.format == PGN:
+            raise DataError(
+                f"{_locate(file, edge)}: expected PGN, found a game longer than the limit of "
+                f"{longest:,} bytes. Remove it."
+            )
         return edge  # the damage is so long that both blocks will report it
 
+    read_past(last + _LOOKAHEAD_BYTES)
     start, stop = boundary(first), boundary(last)
-    if first + len(data) < stop:
-        data = _read(file, content, first, stop)
     return Block(file, start, data[start - first : stop - first])
 
 
-def _read(file: DataFile, content: Content, start: int, stop: int) -> memoryview:
-    size = min(stop, file.size) - start
+def _read(file: DataFile, content: Content, start: int, size: int) -> bytes:
+    size = min(size, file.size - start)
     data = content.read(start, size)
     if len(data) < size:
         raise DataError(
             f"{file.path}, byte {start + len(data)}: the file had {file.size} bytes when it was "
             "opened, and has since been cut. Don't change data while it is being read."
         )
-    return memoryview(data)
+    return data
 
 
 def describe_fault(block: Block, report: DecodeReport) -> str:
     """Where the block's first bad record is, what was expected, and what was found."""
-    file, offset = block.file, block.offset + report.fault_offset
-    location = f"byte {offset}" + (" after decoding" if file.is_streamed else "")
-    found = report.fault
-    if file.format.layout == "lines":
-        location = f"line {_line_number(file, offset)} ({location})"
-        line = bytes(block.data[report.fault_offset :][:_QUOTED_BYTES]).splitlines()[0]
-        found = f"{found}: {quote_bytes(line)}"
-    return f"{file.path}, {location}: expected {file.format.title}, found {found}."
+    file, found = block.file, report.fault
+    if file.format.is_text:
+        lines = bytes(block.data[report.fault_offset :][:_QUOTED_BYTES]).splitlines()
+        found = f"{found}: {quote_bytes(b''.join(lines[:1]))}"
+    location = _locate(file, block.offset + report.fault_offset)
+    return f"{location}: expected {file.format.title}, found {found}."
 
 
 def check_report(block: Block, report: DecodeReport, settings: ReadingSettings) -> None:
@@ -122,14 +128,24 @@ def check_report(block: Block, report: DecodeReport, settings: ReadingSettings) 
         raise DataError(f"{describe_fault(block, report)} {SKIP_ADVICE}")
 
 
-def _line_number(file: DataFile, offset: int) -> int:
-    feeds = returns = 0
+def _locate(file: DataFile, offset: int) -> str:
+    """The path, with the member's name for an archive, and the line or byte that is at `offset`."""
+    path, start, heading = file.path, 0, b""
     with closing(_open(file)) as content:
-        for start in range(0, offset, BLOCK_BYTES):
-            text = content.read(start, min(BLOCK_BYTES, offset - start))
+        if isinstance(content, StreamedContent) and content.read(0, 1) and content.members:
+            content.read(offset, 1)
+            name, start, heading = [each for each in content.members if each.start <= offset][-1]
+            path /= name.lstrip("/")
+        byte = f"byte {offset - start + len(heading)}" + " after decoding" * file.is_streamed
+        if not file.format.is_text:
+            return f"{path}, {byte}"
+        feeds, returns = heading.count(b"\n"), heading.count(b"\r")
+        for at in range(start, offset, BLOCK_BYTES):
+            text = content.read(at, min(BLOCK_BYTES, offset - at))
             feeds += text.count(b"\n")
             returns += 0 if feeds else text.count(b"\r")
-    return 1 + (feeds or returns)
+    line = f"{path}, line {1 + (feeds or returns)}"
+    return line if file.format == PGN else f"{line} ({byte})"
 
 
 @dataclass(frozen=True)
@@ -139,8 +155,8 @@ class PositionBlock:
     seen: int  # valid positions, before the filter
     bad_records: int
     first_fault: str | None  # location and cause; set only in the first block with a bad record
-    games: int = 0  # counted only in PGN
-    other_variants: int = 0  # PGN games that were skipped
+    games: int  # counted only in PGN
+    other_variants: int  # PGN games that were skipped
 
 
 def read_positions(file: DataFile, settings: ReadingSettings) -> Iterator[PositionBlock]:
@@ -155,4 +171,5 @@ def read_positions(file: DataFile, settings: ReadingSettings) -> Iterator[Positi
             check_report(block, report, settings)
             fault = describe_fault(block, report) if report.fault and not any_bad else None
             any_bad |= bool(fault)
-            yield PositionBlock(positions, block.data, report.seen, report.bad_records, fault)
+            counts = report.seen, report.bad_records, fault, report.games, report.other_variants
+            yield PositionBlock(positions, block.data, *counts)

@@ -5,7 +5,7 @@ memoryview. A traceback keeps variables, and CPython can crash if it collects a 
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -40,12 +40,14 @@ class DecodeReport:
     bad_bytes: int
     fault: str | None  # a description of the first bad record
     fault_offset: int
+    games: int  # counted only in PGN
+    other_variants: int  # PGN games that were skipped
 
     @classmethod
     def from_c(cls, report: Any) -> "DecodeReport":
         fault = _fault_text(report.fault) if report.fault else None
         counts = report.kept, report.seen, report.bad_records, report.bad_bytes
-        return cls(*counts, fault, report.fault_offset)
+        return cls(*counts, fault, report.fault_offset, report.games, report.other_variants)
 
 
 class Decoder:
@@ -89,10 +91,13 @@ class Decoder:
 
     def _option_fields(self, dialect: Dialect) -> dict[str, object]:
         settings, by_pieces = self.settings, self.settings.filter.skip_by_pieces or ()
+        is_full, table = self._struct == "ChessPosition", dialect.table
         return {
             "format": c_enum("format", dialect.format.name),
             "columns": c_enum("columns", dialect.columns),
+            "table": asdict(table) | {"separator": ord(table.separator)} if table else {},
             "signed_results": dialect.signed_results,
+            "keep_unlabelled": dialect.is_unlabelled and is_full,
             "score_view": c_enum("perspective", settings.score_view or "default"),
             "result_view": c_enum("perspective", settings.result_view or "default"),
             "filter": {
@@ -104,7 +109,7 @@ class Decoder:
             },
             "holdout": _as_32_bit_fraction(self.holdout),
             "keep_holdout": self.part == "holdout",
-            "full_positions": self._struct == "ChessPosition",
+            "full_positions": is_full,
             "skip_bad": settings.skip_bad,
         }
 

@@ -1,12 +1,9 @@
-"""Find, open and measure data files, and divide each into blocks that decode independently."""
+"""Find data files, and divide each into blocks that decode independently."""
 
 import glob
-import io
 import os
 import stat
-import zlib
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +14,11 @@ from numpy.typing import NDArray
 
 from stoker import limits
 from stoker.errors import ConfigError, DataError
-from stoker.messages import warn
-from stoker.nnue.data.decode import Decoder, lenient_decoder
-from stoker.nnue.data.formats import HEAD_BYTES, RECORD_BYTES, Dialect, Format, detect
-from stoker.nnue.data.score_check import check_labels
+from stoker.nnue.data.content import Content, SeekableContent, open_content
+from stoker.nnue.data.decode import lenient_decoder
+from stoker.nnue.data.formats import HEAD_BYTES, Dialect, Format, detect
+from stoker.nnue.data.notes import is_hidden, is_note, may_be_note
 from stoker.nnue.data.settings import ReadingSettings
-from stoker.reading import has_utf16_bom, open_bytes, text_stream
-from stoker.terminal import Progress
 
 Entry = str | os.PathLike[str]  # a file, a folder or a glob
 
@@ -31,10 +26,7 @@ BLOCK_BYTES = 1 << 18  # large enough to hide the cost of a call, and small enou
 SKIP_ADVICE = "Fix or replace the file, or set skip_bad (--skip-bad) to skip the damage."
 
 _CHUNK_HEADER_BYTES = 8
-_PIECE_BYTES = 1 << 18
-_SAMPLES, _SAMPLE_BYTES = 32, 1 << 12  # that a large file is recognised by
-_NOTE_SUFFIXES = {".md", ".json", ".yaml", ".yml", ".toml", ".log", ".py", ".sh", ".sha256", ".md5"}
-_NOTE_NAMES = {"readme", "license", "licence", "sha256sums", "md5sums", "thumbs", "desktop"}
+_MAX_LISTED = 50
 
 
 def as_entries(files: Entry | Iterable[Entry]) -> list[Entry]:
@@ -45,25 +37,111 @@ def as_entries(files: Entry | Iterable[Entry]) -> list[Entry]:
 
 
 def find_files(files: Entry | Iterable[Entry]) -> list[Path]:
-    """The files in the order given. A folder or glob adds its files not yet listed, by name.
+    """Each file once, in the order given. A folder or glob adds its files by name.
 
     The paths are absolute, because files are reopened later, when the working folder may differ.
     """
-    found: list[Path] = []
-    listed: set[Path] = set()
-    for entry in as_entries(files):
-        path = Path(os.path.expanduser(entry))  # noqa: PTH111, as Path's raises on ~draft
+    return Listing(files).files
+
+
+class Listing:
+    """The files of `find_files`, and those that it passes over.
+
+    `legacy` lists them as runs with a loader state before version 3 did: a file that is named
+    again, or reached by another path, is repeated, and whatever `may_be_note` is passed over.
+    """
+
+    def __init__(self, files: Entry | Iterable[Entry], *, legacy: bool = False) -> None:
+        self._legacy = legacy
+        self.files: list[Path] = []
+        self._notes: set[Path] = set()
+        self._repeats: set[Path] = set()
         try:
-            new = (
-                [path.absolute()]
-                if path.is_file()
-                else sorted(_expand(path) - listed, key=Path.as_posix)
-            )
+            for entry in as_entries(files):
+                self._add(Path(os.path.expanduser(entry)))  # noqa: PTH111, as Path's raises on ~draft
+            if not legacy:
+                self._drop_repeats()
         except OSError as error:
             raise DataError(f"Could not read {error.filename}: {error.strerror}.") from error
-        found += new
-        listed.update(new)
-    return found
+
+    def describe_skipped(self) -> list[str]:
+        """Lines for the log."""
+        kinds = {
+            "Skipped as notes or hidden files": self._notes - set(self.files),
+            "Named more than once, and read once": self._repeats,
+        }
+        return [f"{kind}: {_list_paths(sorted(paths))}" for kind, paths in kinds.items() if paths]
+
+    def _add(self, path: Path) -> None:
+        if path.is_file():
+            self.files.append(path.absolute())
+        else:
+            self.files += sorted(self._expand(path).difference(self.files), key=Path.as_posix)
+
+    def _drop_repeats(self) -> None:
+        first: dict[object, Path] = {}
+        for path in self.files:
+            if (key := same_file_key(path)) in first:
+                self._repeats.add(path)
+            first.setdefault(key, path)
+        self.files = list(first.values())
+
+    def _expand(self, path: Path) -> set[Path]:
+        matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not matches:
+            is_pattern = glob.escape(str(path)) != str(path)
+            raise DataError(
+                f"{path}: {'nothing matches this' if is_pattern else 'no such file or folder'}."
+            )
+        files = {f for match in matches for f in (self._walk(match) if match.is_dir() else [match])}
+        if not files:
+            notes = f" but {_list_paths(sorted(self._notes))}" if self._notes else ""
+            raise DataError(f"{path}: expected data files in this folder, found none{notes}.")
+        for file in sorted(files):
+            if not stat.S_ISREG(file.stat().st_mode):
+                raise DataError(f"{file} is a pipe or a device. Save the data to a file first.")
+        return set(map(Path.absolute, files))
+
+    def _walk(self, folder: Path) -> Iterator[Path]:
+        """The files at any depth, except hidden files and notes."""
+
+        def refuse(error: OSError) -> None:
+            raise error
+
+        visited = set()
+        for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+            if (real := Path(parent).resolve()) in visited:  # reached again through a link
+                folders.clear()
+                continue
+            visited.add(real)
+            self._notes.update(Path(parent, name).absolute() for name in folders if is_hidden(name))
+            folders[:] = sorted(name for name in folders if not is_hidden(name))
+            for file in (Path(parent, name) for name in names):
+                is_doubtful = may_be_note(file) and (self._legacy or not _may_be_data(file))
+                if is_hidden(file.name) or is_note(file) or is_doubtful:
+                    self._notes.add(file.absolute())
+                else:
+                    yield file
+
+
+def _may_be_data(path: Path) -> bool:
+    with suppress(DataError):
+        if path.is_file():
+            with closing(open_content(path)) as content:
+                detect(path, read_head(path, content), lenient_decoder(ReadingSettings()))
+            return True
+    return False
+
+
+def same_file_key(path: Path) -> object:
+    """Equal for all paths and links to one file. Some file systems have no inode numbers."""
+    status = path.stat()
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+
+
+def _list_paths(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - _MAX_LISTED} more" if len(paths) > _MAX_LISTED else ""
+    return ", ".join(str(shown_path(path)) for path in paths[:_MAX_LISTED]) + more
 
 
 def shown_path(path: Path) -> Path:
@@ -73,149 +151,6 @@ def shown_path(path: Path) -> Path:
 
 def name_files(paths: Sequence[Path]) -> str:
     return f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 1 else str(paths[0])
-
-
-def _expand(path: Path) -> set[Path]:
-    matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not matches:
-        is_pattern = glob.escape(str(path)) != str(path)
-        raise DataError(
-            f"{path}: {'nothing matches this' if is_pattern else 'no such file or folder'}."
-        )
-    files = {
-        file for match in matches for file in (_files_in(match) if match.is_dir() else [match])
-    }
-    if not files:
-        raise DataError(f"{path}: expected data files in this folder, found none.")
-    for file in sorted(files):
-        if not stat.S_ISREG(file.stat().st_mode):
-            raise DataError(f"{file} is a pipe or a device. Save the data to a file first.")
-    return set(map(Path.absolute, files))
-
-
-def _files_in(folder: Path) -> list[Path]:
-    """The files at any depth, except hidden files and the notes that are often kept beside data."""
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    files, visited = [], set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:  # reached again through a link
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return [
-        file
-        for file in files
-        if file.suffix.lower() not in _NOTE_SUFFIXES and file.stem.lower() not in _NOTE_NAMES
-    ]
-
-
-class SeekableContent:
-    """A file's bytes at any offset. `read` gives fewer than `size` only at the end."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            self._file = path.open("rb")
-        except OSError as error:
-            raise self._unreadable(error) from error
-
-    def read(self, offset: int, size: int) -> bytes:
-        try:
-            self._file.seek(offset)
-            return self._file.read(size)
-        except OSError as error:
-            raise self._unreadable(error) from error
-
-    def size(self) -> int:
-        return os.fstat(self._file.fileno()).st_size
-
-    def fingerprint(self, size: int) -> int:
-        """A checksum of evenly spaced samples of the first `size` bytes, both ends included."""
-        if size <= _SAMPLES * _SAMPLE_BYTES:
-            return zlib.crc32(self.read(0, size))
-        starts = (n * (size - _SAMPLE_BYTES) // (_SAMPLES - 1) for n in range(_SAMPLES))
-        return zlib.crc32(b"".join(self.read(start, _SAMPLE_BYTES) for start in starts))
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _unreadable(self, error: OSError) -> DataError:
-        return DataError(f"Could not read {self._path}: {error.strerror or error}.")
-
-
-class StreamedContent:
-    """As SeekableContent, after decompression, and with UTF-16 converted to UTF-8.
-
-    Seeking forward reads everything between, and seeking back starts again.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._pieces = _pieces(path)
-        self._buffer = bytearray()
-        self._buffer_start = 0  # the file offset of the buffer's first byte
-        self._checksum = 0  # of all the bytes up to the buffer's end
-
-    def read(self, offset: int, size: int) -> bytes:
-        if offset < self._buffer_start:
-            self.close()
-            self._checksum = 0
-            self._pieces, self._buffer, self._buffer_start = _pieces(self._path), bytearray(), 0
-        self._drop_before(offset)
-        while self._buffer_start + len(self._buffer) < offset + size and (
-            piece := next(self._pieces, b"")
-        ):
-            self._buffer += piece
-            self._checksum = zlib.crc32(piece, self._checksum)
-            self._drop_before(offset)
-        return bytes(memoryview(self._buffer)[:size])
-
-    def size(self) -> int:
-        self.read(1 << 63, 1)
-        return self._buffer_start
-
-    def fingerprint(self, size: int) -> int:
-        """A checksum of everything, since measuring the file has to read it all anyway."""
-        self.size()
-        return self._checksum
-
-    def close(self) -> None:
-        self._pieces.close()
-
-    def _drop_before(self, offset: int) -> None:
-        passed = min(offset - self._buffer_start, len(self._buffer))
-        del self._buffer[:passed]
-        self._buffer_start += passed
-
-
-Content = SeekableContent | StreamedContent
-
-
-def open_content(path: Path) -> Content:
-    with open_bytes(path) as file:
-        is_seekable = isinstance(file, io.BufferedReader) and not _is_utf16(file)
-    return SeekableContent(path) if is_seekable else StreamedContent(path)
-
-
-def _pieces(path: Path) -> Generator[bytes, None, None]:
-    with open_bytes(path) as file:
-        if _is_utf16(file):
-            text = text_stream(file, newline="")
-            yield from iter(lambda: text.read(_PIECE_BYTES).encode(), b"")
-        else:
-            yield from iter(lambda: file.read(_PIECE_BYTES), b"")
-
-
-def _is_utf16(file: io.BufferedReader) -> bool:
-    """Binary records can start with a byte-order mark too, but don't go on as ASCII."""
-    start = file.peek(32)[:32]
-    is_ascii = start.count(0) >= 14 and "\0" not in start.decode("utf-16", "replace")
-    return has_utf16_bom(file) and is_ascii
 
 
 class FileIdentity(NamedTuple):
@@ -232,7 +167,7 @@ class DataFile:
 
     path: Path
     dialect: Dialect
-    is_streamed: bool  # compressed or UTF-16, so that it has to be read in order
+    is_streamed: bool  # compressed, archived or UTF-16, so that it has to be read in order
     checksum: int  # of the first bytes; seeds depend on it
     edges: NDArray[np.int64] = field(repr=False)
     fingerprint: int  # of the whole file, by samples
@@ -252,7 +187,7 @@ class DataFile:
 
     def refuse_if_changed(self) -> None:
         """Raise if the file was replaced or written over. Touching it or appending is allowed."""
-        if (stamp := _stamp(self.path)) and stamp not in self._checked_stamps:
+        if (stamp := stamp_of(self.path)) and stamp not in self._checked_stamps:
             with closing(open_content(self.path)) as content:
                 if content.fingerprint(self.size) != self.fingerprint:
                     raise DataError(
@@ -262,33 +197,12 @@ class DataFile:
             self._checked_stamps.add(stamp)
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def stamp_of(path: Path) -> tuple[int, ...]:
     """Numbers that any write changes. Empty for a deleted file, which stays readable if open."""
     with suppress(OSError):
         status = path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return ()
-
-
-def open_files(paths: Sequence[Path], settings: ReadingSettings) -> list[DataFile]:
-    """Identify and measure the paths from `find_files`. A compressed file is read to its end.
-
-    A file that is visibly truncated is refused now, rather than late in the first epoch.
-    """
-    decoder, files = lenient_decoder(settings), []
-    suspects = defaultdict(list)  # paths by warning, so that a thousand files give only one
-    sizes = [path.stat().st_size for path in paths]
-    is_slow = len(paths) > 100 or sum(sizes) > 1 << 30
-    with Progress("Opening data", sum(sizes), "files", show=is_slow) as progress:
-        for path, size in zip(paths, sizes, strict=True):
-            file, head = _open_file(path, decoder, settings.skip_bad)
-            for warning in check_labels(file.dialect, head, decoder):
-                suspects[warning].append(path)
-            files.append(file)
-            progress.advance(size, units=1)
-    for warning, suspect_paths in suspects.items():
-        warn(f"{name_files(suspect_paths)}: {warning}")
-    return files
 
 
 def read_head(path: Path, content: Content) -> bytes:
@@ -297,45 +211,29 @@ def read_head(path: Path, content: Content) -> bytes:
     raise DataError(f"{path}, byte 0: expected training data, found an empty file.")
 
 
-def _open_file(path: Path, decoder: Decoder, skip_bad: bool) -> tuple[DataFile, bytes]:
-    stamp = _stamp(path)
-    with closing(open_content(path)) as content:
-        head = read_head(path, content)
-        dialect, start = detect(path, head, decoder)
-        if dialect.format.layout == "chunks":
-            edges = _chunk_edges(path, content, skip_bad)
-        else:
-            size = content.size()
-            edges = np.append(np.arange(start, size, BLOCK_BYTES, dtype=np.int64), size)
-        is_streamed = isinstance(content, StreamedContent)
-        fingerprint = content.fingerprint(int(edges[-1]))
-        file = DataFile(path, dialect, is_streamed, zlib.crc32(head), edges, fingerprint, {stamp})
-        if not skip_bad:
-            _refuse_truncated(file, content)
-        return file, head[start:]
-
-
-def _refuse_truncated(file: DataFile, content: Content) -> None:
-    if file.format.layout == "records" and (excess := file.size % RECORD_BYTES):
-        offset, found = file.size - excess, f"a last record of {excess} bytes rather than 32"
-    elif file.format.layout == "games" and (
-        file.size % 4 or (not file.is_streamed and any(content.read(file.size - 4, 4)))
-    ):
-        offset, found = file.size, "that the file ends in the middle of a game"
+def block_edges(
+    path: Path, format: Format, content: Content, start: int, skip_bad: bool
+) -> Iterator[int]:
+    """Yield `DataFile.edges`, reading no further ahead than the next."""
+    yield start
+    if format.layout == "chunks":
+        yield from _chunk_edges(path, content, skip_bad)
+    elif isinstance(content, SeekableContent):
+        size = content.size()
+        yield from range(start + BLOCK_BYTES, size, BLOCK_BYTES)
+        yield size
     else:
-        return
-    raise DataError(
-        f"{file.path}, byte {offset}: expected {file.format.title}, found {found}. "
-        f"It seems cut short. {SKIP_ADVICE}"
-    )
+        while len(data := content.read(start, BLOCK_BYTES + 1)) > BLOCK_BYTES:
+            yield (start := start + BLOCK_BYTES)
+        yield start + len(data)
 
 
-def _chunk_edges(path: Path, content: Content, skip_bad: bool) -> NDArray[np.int64]:
-    """The block edges of a binpack, from its chunk headers. Small chunks share a block."""
-    edges, offset = [0], 0
+def _chunk_edges(path: Path, content: Content, skip_bad: bool) -> Iterator[int]:
+    """The block edges of a binpack after 0, from its chunk headers. Small chunks share a block."""
+    edge = offset = 0
     while header := content.read(offset, _CHUNK_HEADER_BYTES):
-        if offset - edges[-1] >= BLOCK_BYTES:
-            edges.append(offset)
+        if offset - edge >= BLOCK_BYTES:
+            yield (edge := offset)
         length = int.from_bytes(header[4:], "little")
         if len(header) == _CHUNK_HEADER_BYTES and not header.startswith(b"BINP"):
             found = f"{header[:4]!r} where a chunk should start with BINP"
@@ -345,7 +243,8 @@ def _chunk_edges(path: Path, content: Content, skip_bad: bool) -> NDArray[np.int
             offset += _CHUNK_HEADER_BYTES + length
             continue
         elif skip_bad:  # the last block takes the rest, to save the games before the truncation
-            return np.array([*edges, content.size()], np.int64)
+            offset += len(content.read(offset, _CHUNK_HEADER_BYTES + length))
+            break
         else:
             found = "a chunk that is cut short"
         if not skip_bad:
@@ -353,7 +252,7 @@ def _chunk_edges(path: Path, content: Content, skip_bad: bool) -> NDArray[np.int
                 f"{path}, byte {offset}: expected binpack, found {found}. {SKIP_ADVICE}"
             )
         offset = _next_chunk(content, offset + 1)
-    return np.array([*edges, offset], np.int64)
+    yield offset
 
 
 def _next_chunk(content: Content, offset: int) -> int:

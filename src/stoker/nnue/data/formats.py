@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from stoker.errors import DataError
 from stoker.nnue.data.net_signatures import kind_of_net
+from stoker.nnue.data.tables import AmbiguousTable, Table, possible_tables
 from stoker.reading import quote_bytes
 
 if TYPE_CHECKING:
@@ -27,6 +28,10 @@ class Format:
     default_perspective: Literal["white", "stm"] | None  # of labels; None without colours
     default_filter: Mapping[str, int] = field(default_factory=dict, compare=False)
 
+    @property
+    def is_text(self) -> bool:
+        return self.layout == "lines" or self == PGN
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -35,6 +40,9 @@ class Dialect:
     format: Format
     columns: Columns = "score_result"
     signed_results: bool = False  # -1, 0 and 1, rather than 0, 0.5 and 1
+    table: Table | None = None  # takes the place of `columns`
+    is_unlabelled: bool = False  # many lines have only a FEN, as in a book of openings
+    warning: str | None = field(default=None, compare=False)  # of a guess about the columns
 
 
 # Formats that hold whole games need a filter. The others were filtered when written.
@@ -49,6 +57,7 @@ VIRI = Format("viri", "viriformat", "games", 7, "white", _VIRI_FILTER)
 BINPACK = Format("binpack", "binpack", "chunks", 4, "stm", _STOCKFISH_FILTER)
 PLAIN = Format("plain", "Stockfish plain text", "lines", 160, "stm", _STOCKFISH_FILTER)
 TEXT = Format("text", "a FEN with a score or a result", "lines", 60, "white")
+PGN = Format("pgn", "PGN", "games", 40, "stm", _STOCKFISH_FILTER)
 
 
 HEAD_BYTES = 1 << 16
@@ -57,33 +66,41 @@ _CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\r\n"))
 _BOARD = re.compile(rb"(?:[^/\s]{1,8}/){6}")
 _PART_OF_A_RECORD = re.compile(rb"\|\s*[-+]?\d|\s[wb]\s+[-KQkq]+\s")
 _PLAIN_FEN = re.compile(rb"(?:^|[\r\n]|\xef\xbb\xbf)[ \t]*fen[ \t]+[^/\s]{1,8}/", re.IGNORECASE)
-_PGN_TAG = re.compile(rb'^(?:\xef\xbb\xbf)?\[\w+ ".*"\]\s*$', re.MULTILINE)
+_PGN_TAG = re.compile(
+    rb'(?:^|(?<=[\r\n]))(?:\xef\xbb\xbf)?[ \t]*\[[ \t]*\w+[ \t]*"[^\r\n\0]*"[ \t]*\]'
+)
+_FIRST_MOVE = re.compile(rb"(?:^|[\r\n])(?:\xef\xbb\xbf)?[ \t]*1\. *N?[a-h][1-4][^\r\n\0/]{6}")
+_PART_OF_A_GAME = re.compile(rb"[\[}]")  # text before the first game is a title if it has none
 _MAX_HEADING_LINES = 8
 _QUOTED_BYTES = 60
-_FORMATS = "bulletformat, viriformat, marlinformat, binpack, Stockfish plain or lines of FENs"
+_FORMATS = "bulletformat, viriformat, marlinformat, binpack, Stockfish plain, PGN or lines of FENs"
 _ARCHIVES = {
     rb"PK\x03\x04": "zip",
     rb"\xfd7zXZ\x00": "xz",
-    rb"BZh\d1AY&SY": "bzip2",
     rb"7z\xbc\xaf\x27\x1c": "7z",
     rb"(?s).{257}ustar[\x00 ]": "tar",
 }
 
 
-def detect(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, int]:
-    """The dialect of the file that starts with `head`, and the offset of its first record."""
+def detect(
+    path: Path, head: bytes, decoder: "Decoder", *, tables: bool = True
+) -> tuple[Dialect, int]:
+    """The dialect of the file that starts with `head`, and the offset of its first record.
+
+    Without `tables`, a heading only says whether the result comes before the score.
+    """
     if head.startswith(b"BINP"):
         return Dialect(BINPACK), 0
     for start, archive in _ARCHIVES.items():
         if re.match(start, head):
             raise DataError(
                 f"{path}, byte 0: expected training data, found {archive} data. Unpack it first. "
-                "Only zstd and gzip are read directly."
+                "Only zstd, gzip, bzip2 and tar are read directly."
             )
     try:
         # At least one byte in 32 of each binary format is a result of 0, 1 or 2.
         if len(head) - len(head.translate(None, _CONTROL_BYTES)) <= len(head) / 40:
-            return _detect_text(path, head, decoder)
+            return _detect_text(path, head, decoder, tables)
         return _detect_binary(path, head, decoder), 0
     except DataError:
         if kind := kind_of_net(path, head):  # only now, since data may start as a net does
@@ -111,27 +128,48 @@ def _detect_binary(path: Path, head: bytes, decoder: "Decoder") -> Dialect:
     )
 
 
-def _detect_text(path: Path, head: bytes, decoder: "Decoder") -> tuple[Dialect, int]:
+def _detect_text(path: Path, head: bytes, decoder: "Decoder", tables: bool) -> tuple[Dialect, int]:
     if _PLAIN_FEN.search(head):
         return Dialect(PLAIN), 0
-    if _PGN_TAG.search(head):
-        raise DataError(
-            f"{path}: expected training data, found PGN. Convert it with: "
-            "stoker nnue convert FILE -o OUTPUT --to bullet"
-        )
+    if games := [found.start() for mark in (_PGN_TAG, _FIRST_MOVE) if (found := mark.search(head))]:
+        return Dialect(PGN), 0 if _PART_OF_A_GAME.search(head[: min(games)]) else min(games)
     if not _BOARD.search(head):
         start = head.strip()[:_QUOTED_BYTES]
         found = f"text without a FEN: {quote_bytes(start)}" if start else "only blank lines"
         raise DataError(f"{path}, line 1 (byte 0): expected {_FORMATS}, found {found}.")
     heading = _heading(head)
-    orders: list[Columns] = ["score_result", "result", "score", "result_score"]
-    if re.search(rb"(result|wdl|outcome).*(score|eval|cp)", heading, re.IGNORECASE):
-        orders = ["result_score", "result", "score"]
-    candidates = [Dialect(TEXT, order, signed) for order in orders for signed in (False, True)]
     body = head[len(heading) :]
     if len(head) == HEAD_BYTES:
         body = body[: max(body.rfind(b"\n"), body.rfind(b"\r")) + 1]
-    return _best_fit(candidates, body, decoder)[0], len(heading)
+    layouts = (tables and _as_tables(path, heading, body)) or _as_lines(heading)
+    candidates = [replace(each, signed_results=s) for each in layouts for s in (False, True)]
+    dialect, bad_bytes = _best_fit(candidates, body, decoder)
+    if bad_bytes:
+        book = replace(dialect, is_unlabelled=True)
+        if bad_bytes - decoder.count(book, body).bad_bytes > len(body) / 4:
+            dialect = book
+    return dialect, len(heading)
+
+
+def _as_tables(path: Path, heading: bytes, body: bytes) -> list[Dialect]:
+    row = next(filter(_BOARD.search, body.splitlines()), b"")
+    texts = [text.decode("utf-8-sig", "replace").replace("\0", "") for text in (heading, row)]
+    try:
+        tables, warning = possible_tables(*texts)
+    except AmbiguousTable:
+        raise DataError(
+            f"{path}: expected a FEN at the start of each line, or a heading, found "
+            f"{quote_bytes(row[:_QUOTED_BYTES])}. Add a first line that names the columns, with "
+            "`fen`, `score` and `result` among them."
+        ) from None
+    return [Dialect(TEXT, table=table, warning=warning) for table in tables]
+
+
+def _as_lines(heading: bytes) -> list[Dialect]:
+    orders: list[Columns] = ["score_result", "result", "score", "result_score"]
+    if re.search(rb"(result|wdl|outcome).*(score|eval|cp)", heading, re.IGNORECASE):
+        orders = ["result_score", "result", "score"]
+    return [Dialect(TEXT, order) for order in orders]
 
 
 def _heading(head: bytes) -> bytes:

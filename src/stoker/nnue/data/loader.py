@@ -4,6 +4,7 @@ import hashlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -17,6 +18,7 @@ from stoker.errors import CheckpointError, ConfigError
 from stoker.messages import check_version, first_problem
 from stoker.native.transfer import Transfer
 from stoker.nnue.data.batch import SparseBatch, batch_from
+from stoker.nnue.data.catalog import Catalog
 from stoker.nnue.data.files import Entry, FileIdentity, as_entries
 from stoker.nnue.data.mixing import SampleStream
 from stoker.nnue.data.plugin import LibraryStream
@@ -29,7 +31,10 @@ from stoker.nnue.data.settings import (
 )
 
 # The state's version covers the data order too: block sizes, seeds and the permutation.
-VERSION = 2
+VERSION = 3
+# Up to this version, other files were found and tables were read otherwise (`Catalog.legacy`). A
+# loader that resumes such a state goes on in that way, and so do the states that it gives.
+LEGACY_VERSION = 2
 _SAMPLES = "checksum of samples of the files"  # the one entry that version 1 lacks
 
 _FREE_TO_CHANGE = {"scale", "offset", "rank", "world_size", "threads", "skip_bad"}
@@ -61,6 +66,7 @@ class BatchLoader:
 
     splits_batches = True  # each rank gets a slice of every batch; stoker itself never reads this
     is_filler = False  # no rank is ever given a filler batch
+    _shared_catalog: Catalog | None = None
 
     def __init__(
         self,
@@ -86,17 +92,12 @@ class BatchLoader:
         device: torch.device | str = "cpu",
         offset: float = 0.0,
     ) -> None:
-        options = _check_options(locals())
-        wdl_at = _wdl_schedule(wdl)
+        self._options = _check_options(locals())
+        self._wdl_at = _wdl_schedule(wdl)
         self._device = torch.device(device)
-        self._stream = (
-            LibraryStream(as_entries(files), options.library, options)
-            if options.library
-            else SampleStream(as_entries(files), options)
-        )
-        self._prefetcher = _Prefetcher(self._stream, wdl_at)
-        self._close = weakref.finalize(self, self._stream.close)
-        self._description = _describe_stream(options, self._stream.identities)
+        self._entries = as_entries(files)
+        catalog = self._shared_catalog or Catalog()
+        self._use(catalog, self._open_stream(catalog))
         self._epoch = self._batches = 0
         self._starts_epoch = False
         self._process: int | None = None  # the id of the first process to read
@@ -134,6 +135,7 @@ class BatchLoader:
     def state_dict(self) -> dict[str, Any]:
         """A few plain values, which are the same on every rank."""
         return BatchLoaderState(
+            version=LEGACY_VERSION if self._catalog.legacy else VERSION,
             epoch=self._epoch,
             batches=self._batches,
             starts_epoch=self._starts_epoch,
@@ -142,11 +144,23 @@ class BatchLoader:
         ).model_dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        state = _read_state(state_dict, self._description)
-        try:
-            self._prefetcher.set_state(state.place)
-        except ValueError as error:
-            raise _damaged_state(f"place: {error}") from None
+        state, catalog, stream = _read_state(state_dict), self._catalog, self._stream
+        with ExitStack() as on_error:
+            if (legacy := state.version <= LEGACY_VERSION) != catalog.legacy:
+                self._refuse_if_closed()
+                catalog = catalog.switched(legacy=legacy)
+                stream = self._open_stream(catalog)
+                on_error.callback(stream.close)
+            _refuse_other_stream(state, _describe_stream(self._options, stream.identities))
+            try:
+                stream.set_state(state.place)
+            except ValueError as error:
+                raise _damaged_state(f"place: {error}") from None
+            on_error.pop_all()
+        if stream is not self._stream:
+            self._close()
+            self._use(catalog, stream)
+        self._prefetcher.drop_ahead()
         self._epoch, self._batches = state.epoch, state.batches
         self._starts_epoch = state.starts_epoch
 
@@ -160,6 +174,18 @@ class BatchLoader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _open_stream(self, catalog: Catalog) -> SampleStream | LibraryStream:
+        options = self._options
+        if options.library:
+            return LibraryStream(catalog.find(self._entries), options.library, options)
+        return SampleStream(self._entries, options, catalog)
+
+    def _use(self, catalog: Catalog, stream: SampleStream | LibraryStream) -> None:
+        self._catalog, self._stream = catalog, stream
+        self._prefetcher = _Prefetcher(stream, self._wdl_at)
+        self._close = weakref.finalize(self, stream.close)
+        self._description = _describe_stream(self._options, stream.identities)
+
     def _next_in_epoch(self, device: torch.device) -> SparseBatch | None:
         """The next batch. At the end of an epoch, start the next epoch and return None."""
         self._refuse_if_unusable()
@@ -172,15 +198,26 @@ class BatchLoader:
         self._batches += 1
         return batch
 
-    def _refuse_if_unusable(self) -> None:
+    def _refuse_if_closed(self) -> None:
         if not self._close.alive:
             raise ConfigError("This BatchLoader is closed. Make a new one.")
+
+    def _refuse_if_unusable(self) -> None:
+        self._refuse_if_closed()
         self._process = self._process or os.getpid()
         if self._process != os.getpid():  # threads don't survive a fork, so reading would hang
             raise ConfigError(
                 "This BatchLoader was in use before the process forked. Make one in each process, "
                 "and not inside a DataLoader with workers: it has threads of its own."
             )
+
+
+class CatalogLoader(BatchLoader):
+    """A BatchLoader that shares its open files with others, and finds them as they do."""
+
+    def __init__(self, catalog: Catalog, *arguments: Any, **options: Any) -> None:
+        self._shared_catalog = catalog
+        super().__init__(*arguments, **options)
 
 
 def _check_options(arguments: Mapping[str, object]) -> LoaderOptions:
@@ -250,8 +287,7 @@ class _Prefetcher:
     def get_state(self) -> list[list[int]]:
         return self._state_before_ahead if self._ahead else self._stream.get_state()
 
-    def set_state(self, saved: list[list[int]]) -> None:
-        self._stream.set_state(saved)
+    def drop_ahead(self) -> None:
         self._ahead = None
 
     def _read(self, number: int, device: torch.device) -> _PendingBatch:
@@ -292,16 +328,17 @@ def _digest(values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
-def _read_state(saved: Mapping[str, Any], stream: Mapping[str, Any]) -> BatchLoaderState:
+def _read_state(saved: Mapping[str, Any]) -> BatchLoaderState:
     version = saved.get("version") if isinstance(saved, Mapping) else None
     check_version("The loader's state", version, VERSION, CheckpointError)
     try:
-        state = BatchLoaderState.model_validate(
-            dict(saved) if isinstance(saved, Mapping) else saved
-        )
+        return BatchLoaderState.model_validate(dict(saved) if isinstance(saved, Mapping) else saved)
     except ValidationError as error:
         problem = first_problem(error)
         raise _damaged_state(f"{problem.key}: {problem.message}") from None
+
+
+def _refuse_other_stream(state: BatchLoaderState, stream: Mapping[str, Any]) -> None:
     differences = [
         f"{name} was {state.stream.get(name)} and is now {stream.get(name)}"
         for name in {**state.stream, **stream}
@@ -312,7 +349,6 @@ def _read_state(saved: Mapping[str, Any], stream: Mapping[str, Any]) -> BatchLoa
             f"The loader's state is for other data: {'; '.join(differences)}. "
             "Use the same data and settings, or start a new run."
         )
-    return state
 
 
 def _damaged_state(cause: str) -> CheckpointError:

@@ -3,18 +3,25 @@
 import os
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from math import ceil, fsum
+from math import ceil, fsum, isfinite
 
 from stoker.errors import ConfigError
+from stoker.messages import warn
 from stoker.nnue.data.batch import BatchArrays, BatchBuilder
+from stoker.nnue.data.catalog import Catalog
 from stoker.nnue.data.decode import Decoder, Records, empty_samples
-from stoker.nnue.data.files import Entry, FileIdentity, find_files, open_files
+from stoker.nnue.data.files import Entry, FileIdentity, name_files
 from stoker.nnue.data.permutation import draw_samples, order_seed
 from stoker.nnue.data.settings import LoaderOptions
 from stoker.nnue.data.shuffle_buffer import BufferPlan, DecodeThreads, ShuffledFiles, ShuffleState
 from stoker.terminal import Progress
 
 _GOLDEN_RATIO = 0x9E3779B9  # as a fraction of 2^32: its multiples spread evenly
+_POORLY_MIXED = (
+    "a compressed file is read from its start, and this one is larger than shuffle_buffer, so a "
+    "batch holds only one stretch of it. Unless its positions are already shuffled, unpack it, "
+    "split it into several files, or raise shuffle_buffer."
+)
 
 
 class SampleStream:
@@ -24,18 +31,21 @@ class SampleStream:
     out starts another pass, and the epoch ends once every source has finished a pass.
     """
 
-    def __init__(self, entries: Sequence[Entry], options: LoaderOptions) -> None:
+    def __init__(self, entries: Sequence[Entry], options: LoaderOptions, catalog: Catalog) -> None:
         weights = None if options.part == "holdout" else options.weights
-        groups, self._shares = _group_entries(entries, weights)
-        self._options, self._batch_size = options, options.batch_size
+        groups, self._shares = group_entries(entries, weights)
+        self._options, self._batch_size, self._catalog = options, options.batch_size, catalog
         self._threads = DecodeThreads(options.threads or _default_threads())
         decoder = Decoder(options, "ChessSample", options.holdout, options.part)
         self._sources = []
         self.identities: list[FileIdentity] = []
         for number, (group, share) in enumerate(zip(groups, self._shares, strict=True)):
-            files = open_files(find_files(group), options)
+            files = catalog.open(catalog.find(group), options)
             self.identities += [FileIdentity(f.size, f.checksum, f.fingerprint) for f in files]
             plan = BufferPlan(files, ceil(share * options.shuffle_buffer), options.shuffle)
+            can_warn = options.part == "train" and not (options.rank or catalog.legacy)
+            if can_warn and (unmixed := plan.poorly_mixed()):
+                warn(f"{name_files(unmixed)}: {_POORLY_MIXED}")
             seed = order_seed(options.seed, number)
             self._sources.append(ShuffledFiles(plan, decoder, self._threads, seed))
         self._states = [ShuffleState()] * len(groups)
@@ -104,7 +114,9 @@ class SampleStream:
     def count_batches(self) -> int:
         blocks = sum(source.plan.blocks for source in self._sources)
         with Progress("Counting positions", blocks, "blocks") as progress:
-            counts = [source.count(progress.advance) for source in self._sources]
+            counts = [
+                source.count(self._catalog.counts, progress.advance) for source in self._sources
+            ]
         return max(
             ceil(count / (share * self._batch_size))
             for count, share in zip(counts, self._shares, strict=True)
@@ -126,7 +138,7 @@ class SampleStream:
         self._states, self._finished = states, finished
 
 
-def _group_entries(
+def group_entries(
     entries: Sequence[Entry], weights: Sequence[float] | None
 ) -> tuple[list[Sequence[Entry]], list[float]]:
     """The entries of each source, and each source's share of a batch."""
@@ -136,6 +148,11 @@ def _group_entries(
         raise ConfigError(
             f"weights: expected one for each of the {len(entries)} files, folders or globs, and "
             f"not all zero; found {list(weights)}."
+        )
+    if not isfinite(sum(weights)):
+        raise ConfigError(
+            f"weights: expected numbers with a finite sum, found {list(weights)}. Only their "
+            "ratios matter, so use smaller ones."
         )
     used = [(entry, weight) for entry, weight in zip(entries, weights, strict=True) if weight]
     return [[entry] for entry, _ in used], [weight / fsum(weights) for _, weight in used]

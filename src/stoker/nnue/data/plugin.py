@@ -15,14 +15,8 @@ from numpy.typing import NDArray
 
 from stoker.errors import ConfigError, DataError, SetupError
 from stoker.nnue.data.batch import BatchArrays
-from stoker.nnue.data.files import (
-    Entry,
-    FileIdentity,
-    SeekableContent,
-    find_files,
-    name_files,
-    read_head,
-)
+from stoker.nnue.data.content import SeekableContent
+from stoker.nnue.data.files import FileIdentity, name_files, read_head
 from stoker.nnue.data.settings import FilterSettings, LoaderOptions, LoaderSettings
 from stoker.nnue.model.features import BATCH_FEATURES
 
@@ -37,9 +31,9 @@ class LibraryStream:
 
     bad_records = 0
 
-    def __init__(self, entries: Sequence[Entry], library: Path, options: LoaderOptions) -> None:
+    def __init__(self, paths: Sequence[Path], library: Path, options: LoaderOptions) -> None:
         _refuse_unsupported(options)
-        self._paths, self._options = find_files(entries), options
+        self._paths, self._options = paths, options
         self.identities = [_identify(path) for path in self._paths]
         self._library = LoaderLibrary(library, options.batch_size, options.scale)
         self._file = self._given = 0  # the current file, and the batches given from it

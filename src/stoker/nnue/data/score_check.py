@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.nnue.data.decode import Decoder, Records, c_enum
-from stoker.nnue.data.formats import TEXT, Dialect
+from stoker.nnue.data.formats import PGN, TEXT, Dialect
 
 _MAX_POSITIONS = 4000
 _MIN_POSITIONS = 20  # with each side to move
@@ -26,6 +26,8 @@ _PERSPECTIVE_NAMES = {"white": "White", "stm": "the side to move"}
 
 def check_labels(dialect: Dialect, head: bytes, decoder: Decoder) -> Iterator[str]:
     """Yield the warnings for a file that starts with `head`. `decoder` is a `lenient_decoder`."""
+    if dialect.warning:
+        yield dialect.warning
     if dialect.format.default_perspective is None:
         return
     if dialect.format.layout == "chunks":  # shorten the first chunk, so that it is whole
@@ -33,8 +35,13 @@ def check_labels(dialect: Dialect, head: bytes, decoder: Decoder) -> Iterator[st
         head = b"BINP" + len(chains).to_bytes(4, "little") + chains
     positions, _ = decoder.decode(dialect, head)
     positions = positions[:: len(positions) // _MAX_POSITIONS | 1]  # odd, to get both sides
-    for label in ("score", "result"):
-        if is_contradicted(positions, label):
+    if dialect.format == PGN and len(positions) and not len(_having(positions, "score")):
+        yield (
+            "no comment in its first games holds a score in a known form, such as {+0.31/14} or "
+            "{[%eval 0.31]}. To train on results alone, set the filter's skip_unscored to false."
+        )
+    for label in ("score",) if dialect.format == PGN else ("score", "result"):
+        if _is_contradicted(positions, label):
             chosen = getattr(decoder.settings, f"{label}_view")
             yield _wrong_perspective(label, chosen or dialect.format.default_perspective)
     if dialect.format == TEXT and _is_in_pawns(_having(positions, "score")):
@@ -70,7 +77,7 @@ def _is_in_pawns(positions: Records) -> bool:
     return bool(is_small and _trend(_material(positions), scores.clip(-_MAX_PAWNS, _MAX_PAWNS)))
 
 
-def is_contradicted(positions: Records, label: str) -> bool:
+def _is_contradicted(positions: Records, label: str) -> bool:
     """Whether `label` rises with material for one side to move, and falls for the other."""
     positions = _having(positions, label)
     material = _material(positions)

@@ -7,10 +7,11 @@ The labels given to `order_seed` here and in `mixing` are part of the data order
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from math import ceil
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ from stoker.nnue.data.formats import RECORD_BYTES
 from stoker.nnue.data.permutation import draw_samples, order_seed, permutation
 
 _MAX_OPEN_STREAMS = 16  # streamed files that are open, and partly read, at one time
+_MIXED_STREAMS = 8  # a batch with parts of this many streamed files counts as mixed
+_SMALL_FILE_BYTES = 1 << 19
 _OVERALLOCATION = 2  # pages that are never written cost nothing, and growing a buffer costs a copy
 
 BlockNumbers = NDArray[np.int64]  # counted through all the files, in order
@@ -40,6 +43,20 @@ Task = tuple[DataFile, int, int]  # a file, the index of a block in it, and a se
 
 class NoPositions(DataError):
     """The files are valid, but the filter or the holdout leaves no position."""
+
+
+def no_positions(files: Sequence[DataFile], decoder: Decoder, bad_records: int) -> NoPositions:
+    (first, *others), causes = files, []
+    if rules := filter_rules(decoder.settings.filter, first.format):
+        listed = ", ".join(f"{name}={value}" for name, value in rules.items())
+        causes.append(f"the filter ({listed}), which `filter: false` turns off")
+    if decoder.holdout:
+        causes.append(f"taking the {decoder.part} part of a holdout of {decoder.holdout:g}")
+    if bad_records:
+        causes.append(f"skipping {bad_records} bad records")
+    extent = f" and {len(others)} more" if others else f", bytes 0 to {first.size}"
+    after = f" after {', and '.join(causes)}" if causes else ""
+    return NoPositions(f"{first.path}{extent}: expected positions, but none is left{after}.")
 
 
 class ShuffleState(NamedTuple):
@@ -110,6 +127,19 @@ class BufferPlan:
 
     def estimate_positions(self, blocks: BlockNumbers) -> int:
         return ceil(float(self._positions[blocks].sum()))
+
+    def poorly_mixed(self) -> list[Path]:
+        """The streamed files that fill more than a buffer, and a large share of each batch."""
+        if not self.shuffle or self.buffers == 1:
+            return []
+        total = self._positions.sum()
+        least = max(total / self.buffers, total / _MIXED_STREAMS)
+        positions = np.add.reduceat(self._positions, self._first_blocks[:-1])
+        return [
+            file.path
+            for file, count in zip(self.files, positions, strict=True)
+            if file.is_streamed and count > least and file.size > _SMALL_FILE_BYTES
+        ]
 
     def assign(self, seed: int) -> list[BlockNumbers]:
         """Divide all blocks among buffers of about equal size, each sorted for reading in order."""
@@ -184,8 +214,11 @@ class ShuffledFiles:
             raise self._no_positions()
         return state, count
 
-    def count(self, advance: Callable[[int], None]) -> int:
-        """The number of positions in the first pass. `advance` receives progress, in blocks."""
+    def count(self, known: Mapping[Path, int], advance: Callable[[int], None]) -> int:
+        """The number of positions in the first pass, which for some files is `known`.
+
+        `advance` receives progress, in blocks.
+        """
         files = self.plan.files
         if not any(self._needs_decoding_to_count(file) for file in files):
             advance(self.plan.blocks)
@@ -194,16 +227,18 @@ class ShuffledFiles:
             total = self._buffer_at(ShuffleState()).size  # training is about to need this buffer
             advance(self.plan.blocks)
         else:
-            total = self._count_by_decoding(advance)
+            total = self._count_by_decoding(known, advance)
         if not total:
             raise self._no_positions()
         return total
 
-    def _count_by_decoding(self, advance: Callable[[int], None]) -> int:
-        counter, total = _BufferFiller(self._decoder, self._threads), 0
+    def _count_by_decoding(self, known: Mapping[Path, int], advance: Callable[[int], None]) -> int:
+        counter = _BufferFiller(self._decoder, self._threads)
+        total = sum(known.get(file.path, 0) for file in self.plan.files)
         try:
             for blocks in np.array_split(np.arange(self.plan.blocks), self.plan.buffers):
-                total += self._threads.lead.submit(counter.count, self._tasks(blocks, 0)).result()
+                tasks = [task for task in self._tasks(blocks, 0) if task[0].path not in known]
+                total += self._threads.lead.submit(counter.count, tasks).result()
                 advance(len(blocks))
         finally:
             self._threads.lead.submit(counter.close)
@@ -260,18 +295,7 @@ class ShuffledFiles:
             warn(f"{fault} It is skipped, and so is any later damage in this file.")
 
     def _no_positions(self) -> NoPositions:
-        (first, *others), decoder = self.plan.files, self._decoder
-        causes = []
-        if rules := filter_rules(decoder.settings.filter, first.format):
-            listed = ", ".join(f"{name}={value}" for name, value in rules.items())
-            causes.append(f"the filter ({listed}), which `filter: false` turns off")
-        if decoder.holdout:
-            causes.append(f"taking the {decoder.part} part of a holdout of {decoder.holdout:g}")
-        if self.bad_records:
-            causes.append(f"skipping {sum(self.bad_records.values())} bad records")
-        extent = f" and {len(others)} more" if others else f", bytes 0 to {first.size}"
-        after = f" after {', and '.join(causes)}" if causes else ""
-        return NoPositions(f"{first.path}{extent}: expected positions, but none is left{after}.")
+        return no_positions(self.plan.files, self._decoder, sum(self.bad_records.values()))
 
 
 class _BufferFiller:

@@ -1,4 +1,4 @@
-"""Convert any inputs to one file of bulletformat, marlinformat or text."""
+"""Convert any inputs to one file of bulletformat, marlinformat, text or viriformat."""
 
 import gzip
 from collections.abc import Generator, Iterator, Sequence
@@ -10,21 +10,35 @@ import numpy as np
 
 from stoker import native
 from stoker.errors import DataError
-from stoker.nnue.data.blocks import PositionBlock
+from stoker.nnue.data.blocks import PositionBlock, read_positions
 from stoker.nnue.data.decode import c_enum, filter_rules
-from stoker.nnue.data.formats import BINPACK, BULLET, MARLIN, PLAIN, RECORD_BYTES, TEXT, Format
+from stoker.nnue.data.files import DataFile
+from stoker.nnue.data.formats import (
+    BINPACK,
+    BULLET,
+    MARLIN,
+    PGN,
+    PLAIN,
+    RECORD_BYTES,
+    TEXT,
+    VIRI,
+    Format,
+)
 from stoker.nnue.data.settings import ReadingSettings
-from stoker.nnue.tools.inputs import InputFile, ReadProgress, read_input
+from stoker.nnue.tools.inputs import ReadProgress
 from stoker.reading import zstd  # type: ignore[attr-defined]
 from stoker.terminal import format_bytes, format_table
 from stoker.writing import atomic_path
 
-TARGETS = {format.name: format for format in (BULLET, MARLIN, TEXT)}
+POSITION_TARGETS = {format.name: format for format in (BULLET, MARLIN, TEXT)}
+TARGETS = POSITION_TARGETS | {VIRI.name: VIRI}
 
+_WITH_MOVES = (VIRI, BINPACK, PLAIN, PGN)
 _KEEP = "--keep-incomplete keeps them."
 _LOSSES = {  # by the fields of EncodeReport
     "dropped_without_score": f"had no score and were left out. {_KEEP}",
     "dropped_without_result": f"had no result and were left out. {_KEEP}",
+    "dropped_without_move": "had no move, which viriformat needs, and were left out.",
     "marked_scores": "without a score kept the mark 32002, which other trainers may take for a "
     "mate. --rule skip_unscored=true drops them.",
     "invented_zeros": "without a score got 0. Train on them with a wdl of 1.",
@@ -35,7 +49,7 @@ _LOSSES = {  # by the fields of EncodeReport
     "en_passant_squares": "lost their en passant square.",
     "long_clocks": "had their half-move clock cut to 255.",
 }
-_TITLES = {BULLET: BULLET.title, MARLIN: MARLIN.title, TEXT: "text"}
+_TITLES = {BULLET: BULLET.title, MARLIN: MARLIN.title, TEXT: "text", VIRI: VIRI.title}
 
 
 class Conversion:
@@ -43,11 +57,17 @@ class Conversion:
 
     def __init__(
         self,
-        files: Sequence[InputFile],
+        files: Sequence[DataFile],
         target: Format,
         settings: ReadingSettings,
         keep_incomplete: bool,
     ) -> None:
+        for file in files:
+            if target == VIRI and file.format not in _WITH_MOVES:
+                raise DataError(
+                    f"{file.path}: expected games, to write as viriformat, found positions without "
+                    "moves. Convert it to marlin, bullet or text."
+                )
         self.files, self.target, self.settings = files, target, settings
         self._keep_incomplete, self._library = keep_incomplete, native.load()
         self._report = self._library.ffi.new("EncodeReport *")
@@ -60,7 +80,7 @@ class Conversion:
     def pieces(self) -> Generator[bytes, None, None]:
         with self._progress:
             for file in self.files:
-                for block in read_input(file, self.settings):
+                for block in read_positions(file, self.settings):
                     self._progress.add(block)
                     yield self._encode(block, file)
         if not self.written:
@@ -68,12 +88,15 @@ class Conversion:
 
     def summary(self, output: Path) -> str:
         size = format_bytes(output.stat().st_size)
-        head = f"Wrote {self.written:,} positions to {output} ({_TITLES[self.target]}, {size})."
+        games = f" in {self._report.games:,} games" if self.target == VIRI else ""
+        head = (
+            f"Wrote {self.written:,} positions{games} to {output} ({_TITLES[self.target]}, {size})."
+        )
         return "\n".join([head, *self._losses(), *self._notes()])
 
-    def _encode(self, block: PositionBlock, file: InputFile) -> bytes:
+    def _encode(self, block: PositionBlock, file: DataFile) -> bytes:
         c, buffer = self._library.c, self._library.ffi.from_buffer
-        max_bytes = c.MAX_ENCODED_BYTES if self.target == TEXT else RECORD_BYTES
+        max_bytes = RECORD_BYTES if self.target.layout == "records" else c.MAX_ENCODED_BYTES
         missing = c.MISSING_FILL if self._keep_incomplete else c.MISSING_DROP
         output = np.empty(len(block.positions) * max_bytes, np.uint8)
         size = c.stoker_encode(
@@ -101,6 +124,13 @@ class Conversion:
         """Notes on the losses that affect every position converted between these formats."""
         sources, filter = [file.format for file in self.files], self.settings.filter
         is_filtered = any(filter_rules(filter, source) for source in sources)
+        if self.target == VIRI:
+            if is_filtered:
+                yield (
+                    "The filter cut the games into parts, which a holdout takes for separate "
+                    "games. Training filters viriformat itself."
+                )
+            return
         if self.target == BULLET and any(source.default_perspective for source in sources):
             yield "bulletformat has no colours or move counters."
         if self.target != BULLET and not all(source.default_perspective for source in sources):

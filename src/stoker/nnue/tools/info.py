@@ -14,11 +14,12 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker import native
-from stoker.nnue.data.blocks import PositionBlock
+from stoker.nnue.data.blocks import PositionBlock, read_positions
 from stoker.nnue.data.decode import Records
+from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.formats import TEXT, Format
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
-from stoker.nnue.tools.inputs import InputFile, ReadProgress, read_input
+from stoker.nnue.tools.inputs import ReadProgress
 from stoker.terminal import format_bytes, format_table, printable
 
 _SCORE_STEP = 10
@@ -214,7 +215,7 @@ class DataStats:
         }
 
 
-def collect_stats(file: InputFile, settings: ReadingSettings, progress: ReadProgress) -> DataStats:
+def collect_stats(file: DataFile, settings: ReadingSettings, progress: ReadProgress) -> DataStats:
     """Read a whole file. `settings` must have no filter, and must skip bad records."""
     stats = DataStats({file.format}, file.path.stat().st_size)
     for block, kept in _unfiltered_and_filtered(file, settings):
@@ -230,13 +231,13 @@ def collect_stats(file: InputFile, settings: ReadingSettings, progress: ReadProg
 
 
 def _unfiltered_and_filtered(
-    file: InputFile, settings: ReadingSettings
+    file: DataFile, settings: ReadingSettings
 ) -> Iterator[tuple[PositionBlock, PositionBlock]]:
-    blocks = read_input(file, settings)
+    blocks = read_positions(file, settings)
     if not file.format.default_filter:
         return ((block, block) for block in blocks)
     default = settings.model_copy(update={"filter": FilterSettings()})
-    return zip(blocks, read_input(file, default), strict=True)
+    return zip(blocks, read_positions(file, default), strict=True)
 
 
 def file_row(path: Path, stats: DataStats) -> Row:

@@ -10,7 +10,7 @@ from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,7 @@ from stoker.nnue.data.files import DataFile
 from stoker.nnue.data.formats import BULLET, RECORD_BYTES, TEXT, Format
 from stoker.nnue.data.permutation import permutation
 from stoker.nnue.data.settings import ReadingSettings
-from stoker.nnue.tools.convert import TARGETS, Conversion, open_output
-from stoker.nnue.tools.inputs import InputFile
+from stoker.nnue.tools.convert import POSITION_TARGETS, Conversion, open_output
 from stoker.terminal import Progress
 
 _PARTITIONS = 128
@@ -111,19 +110,19 @@ class Shuffler:
 
 
 def plan_shuffle(
-    files: Sequence[InputFile],
+    files: Sequence[DataFile],
     target: Format | None,
     settings: ReadingSettings,
     keep_incomplete: bool,
 ) -> Conversion:
     """Without a `target`, the files keep their format if they share one that can be written."""
     formats = {file.format for file in files}
-    can_keep_format = len(formats) == 1 and files[0].format in TARGETS.values()
+    can_keep_format = len(formats) == 1 and files[0].format in POSITION_TARGETS.values()
     target = target or (files[0].format if can_keep_format else BULLET)
     is_unchanged = formats == {target} and not (
         filter_rules(settings.filter, target) or settings.score_view or settings.result_view
     )
-    if is_unchanged and _can_mix_lines(cast(Sequence[DataFile], files)):
+    if is_unchanged and _can_mix_lines(files):
         return _Copy(files, target, settings, keep_incomplete)
     return Conversion(files, target, settings, keep_incomplete)
 
@@ -147,11 +146,11 @@ def shuffle(conversion: Conversion, output: Path, memory: int, seed: int) -> Non
 class _Copy(Conversion):
     """Copies valid records and lines unchanged, with their spare bytes and further columns."""
 
-    def _encode(self, block: PositionBlock, file: InputFile) -> bytes:
+    def _encode(self, block: PositionBlock, file: DataFile) -> bytes:
         kind, data = _items_of(self.target), bytes(block.data)
         items = kind.split(data.replace(codecs.BOM_UTF8, b"") if self.target == TEXT else data)
         if len(items) > len(block.positions):  # some are damaged, blank or comments
-            decoder, dialect = Decoder(self.settings, "ChessPosition"), cast(DataFile, file).dialect
+            decoder, dialect = Decoder(self.settings, "ChessPosition"), file.dialect
             items = items[[decoder.count(dialect, bytes(item)).kept > 0 for item in items]]
         self._report.written += len(block.positions)
         return kind.join(items)

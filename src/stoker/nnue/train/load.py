@@ -112,6 +112,7 @@ def load_network(path: Path, config: NnueConfig) -> Network:
     shape = stored_shapes(network.architecture)["factoriser"]
     stored.setdefault("factoriser", torch.zeros(shape))
     _check_shapes(source, stored, network)
+    _refuse_non_finite(source, stored)
     _warn_of_changed_settings(source, _describe(config))
     if network.factoriser is None:
         stored = _merge_factoriser(stored, network.architecture)
@@ -195,4 +196,16 @@ def _check_shapes(path: Path, stored: dict[str, Tensor], network: Network) -> No
                 f"{path} doesn't fit {architecture}: for {name}, expected "
                 f"{wanted.get(name, 'nothing')}, found {found.get(name, 'nothing')}. "
                 "Make the config's model section match it."
+            )
+
+
+def _refuse_non_finite(path: Path, stored: dict[str, Tensor]) -> None:
+    """Training might not show it for long: a row is used only by positions with its feature."""
+    for name, tensor in stored.items():
+        if len(places := (~tensor.float().isfinite()).nonzero()):
+            first = places[0].tolist()
+            raise WeightsError(
+                f"{path}: expected finite weights, found {tensor[tuple(first)].item():g} at "
+                f"{name}{first}, and {len(places) - 1:,} more in that tensor. Use weights from "
+                "before the run diverged, or an undamaged copy."
             )

@@ -17,6 +17,7 @@ from stoker.nnue.train.clipping import find_clipped_weights, find_unsafe_clip, w
 from stoker.nnue.train.config import NnueConfig, NnueLoss
 from stoker.nnue.train.int16 import Int16Objective, int16_factor
 from stoker.nnue.train.load import load_network, make_network, save_network
+from stoker.nnue.train.run_data import make_catalog
 from stoker.nnue.train.shadow_weights import AveragedBuffers, ShadowWeights, look_ahead
 from stoker.nnue.train.stages import Schedule, StagedLoader, refuse_changes_to_past_steps
 from stoker.nnue.train.summary import (
@@ -45,7 +46,9 @@ MAX_SUMMARY_BATCHES = 256
 def train(run: Run, config: NnueConfig) -> None:
     data, loss = config.data, config.loss
     network = _starting_network(run, config)
-    schedule = Schedule(run, config)
+    catalog = make_catalog(run, config)
+    validation = read_validation(config, catalog)  # first, to sample files as they are measured
+    schedule = Schedule(run, config, catalog)
     with closing(schedule.loader) as loader:
         refuse_changes_to_past_steps(run, config, schedule)
         if (first := config.train.average_from or 0) > schedule.total_steps:
@@ -53,7 +56,6 @@ def train(run: Run, config: NnueConfig) -> None:
                 f"train.average_from is {first:,}, but the run has {schedule.total_steps:,} steps. "
                 "Give a step within the run."
             )
-        validation = read_validation(config)
         if leaked := find_leaked_file(config):
             _warn(run, f"{leaked} is in data.train too, so the validation loss will look too good.")
         _training_loop(run, config, network, schedule, validation)

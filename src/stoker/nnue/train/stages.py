@@ -11,7 +11,8 @@ import torch
 from stoker.errors import CheckpointError
 from stoker.messages import check_version
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.data.loader import BatchLoader
+from stoker.nnue.data.catalog import Catalog
+from stoker.nnue.data.loader import BatchLoader, CatalogLoader
 from stoker.nnue.train.config import NnueConfig, Stage
 from stoker.run.folder import RunFolder
 from stoker.run.optimizer import learning_rate
@@ -25,10 +26,10 @@ _FIXED_ONCE_BEGUN = ("data", "weights", "wdl", "final_wdl")  # as they are in a 
 class Schedule:
     """Each stage's config and steps. Making one opens every stage's data, so faults show early."""
 
-    def __init__(self, run: Run, config: NnueConfig) -> None:
-        self._run, self.stages = run, config.stage_configs()
+    def __init__(self, run: Run, config: NnueConfig, catalog: Catalog) -> None:
+        self._run, self._catalog, self.stages = run, catalog, config.stage_configs()
         self._lengths: list[int] = []
-        self._first = self.open(0)  # which is kept, since opening may unpack all its files
+        self._first = self.open(0)  # which is kept, with what counting has decoded
         try:
             self._lengths.append(_count_steps(self.stages[0], self._first))
             for number, stage in enumerate(self.stages[1:], 1):
@@ -52,7 +53,8 @@ class Schedule:
     def open(self, number: int) -> BatchLoader:
         run, stage = self._run, self.stages[number]
         data, loss = stage.data, stage.loss
-        return BatchLoader(
+        return CatalogLoader(
+            self._catalog,
             data.train,
             data.batch_size,
             wdl=lambda step: loss.wdl_at(step, self._lengths[number]),

@@ -1,19 +1,24 @@
 """Fixed samples of positions, and a network's loss on them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from stoker.nnue.data.batch import SparseBatch, batch_from, tensors_of
-from stoker.nnue.data.files import find_files
-from stoker.nnue.data.loader import BatchLoader
+from stoker.nnue.data.batch import BatchBuilder, SparseBatch, batch_from, tensors_of
+from stoker.nnue.data.catalog import Catalog
+from stoker.nnue.data.decode import Decoder
+from stoker.nnue.data.files import find_files, same_file_key
+from stoker.nnue.data.loader import CatalogLoader
+from stoker.nnue.data.mixing import group_entries
+from stoker.nnue.data.sampling import sample_positions
 from stoker.nnue.data.shuffle_buffer import NoPositions
 from stoker.nnue.model.network import Network
-from stoker.nnue.train.config import NnueConfig, NnueLoss
+from stoker.nnue.train.config import NnueConfig, NnueData, NnueLoss
 from stoker.run.run import Run
 
 _CHUNK = 16384  # positions, which bounds the activations of a network that isn't fused
@@ -21,43 +26,70 @@ _VALIDATIONS_IN_A_RUN, MAX_DEFAULT_INTERVAL = 20, 1000
 MIN_TRAINED_PER_VALIDATED = 20  # positions, so that validation takes under 2% of the time
 
 
-def read_validation(config: NnueConfig) -> SparseBatch | None:
+def read_validation(config: NnueConfig, catalog: Catalog | None = None) -> SparseBatch | None:
     """The same positions whatever the seed, with the targets of the run's end.
 
     So losses can be compared along a run whose `wdl` changes, and between runs.
     """
-    data = config.data
+    data, catalog = config.data, catalog or Catalog()
     if not data.validation:
         return None
-    options: dict[str, Any] = data.loader_options() | {"weights": None}
+    files = data.train if isinstance(data.validation, float) else data.validation
+    wdl, target = config.stage_configs()[-1].loss.last_wdl, config.loss.target_options()
+    try:
+        if catalog.legacy or data.library:
+            return _read_with_loader(data, catalog, files, wdl=wdl, **target)
+        decoder = Decoder(data, "ChessSample", data.holdout, "holdout" if data.holdout else "train")
+        weights = data.weights if data.holdout else None
+        samples = sample_positions(catalog, files, weights, decoder, data.validation_positions)
+    except NoPositions:
+        if data.holdout:  # too few games to hold any out, but a trial run may go on
+            return None
+        raise
+    arrays = BatchBuilder(target["scale"], target.get("offset", 0.0)).build(samples, wdl)
+    return batch_from(*(torch.from_numpy(array) for array in arrays if array is not None))
+
+
+def _read_with_loader(
+    data: NnueData, catalog: Catalog, files: Sequence[Path], **options: Any
+) -> SparseBatch:
+    """A sample of all that a library gives or, for a legacy run, a loader's first positions."""
+    size = data.validation_positions
+    options |= data.loader_options() | {"weights": None}
     if data.holdout:
         options |= {"holdout": data.holdout, "part": "holdout"}
     if not data.library:
-        options["shuffle_buffer"] = data.validation_positions
-    files = data.train if isinstance(data.validation, float) else data.validation
-    size = data.batch_size if data.library else data.validation_positions
-    options |= config.loss.target_options()
-    with BatchLoader(
-        files, size, wdl=config.stage_configs()[-1].loss.last_wdl, **options
-    ) as loader:
-        try:
-            positions = join(islice(loader, math.ceil(data.validation_positions / size)))
-        except NoPositions:
-            if data.holdout:  # too few games to hold any out, but a trial run may go on
-                return None
-            raise
-    return _slice(positions, slice(data.validation_positions))
+        options["shuffle_buffer"] = size
+    batch_size = data.batch_size if data.library else size
+    with CatalogLoader(catalog, files, batch_size, **options) as loader:
+        if catalog.legacy:
+            return _slice(join(islice(loader, math.ceil(size / batch_size))), slice(size))
+        return _sample_batches(iter(loader), size, math.ceil(size / batch_size))
+
+
+def _sample_batches(batches: Iterator[SparseBatch], size: int, at_once: int) -> SparseBatch:
+    """The `size` positions with the lowest of random keys, in the order in which they came."""
+    random, keys = np.random.RandomState(0), np.empty(0)
+    kept: list[SparseBatch] = []
+    while more := list(islice(batches, at_once)):
+        keys = np.append(keys, random.random_sample(sum(map(len, more))))
+        lowest = np.sort(np.argsort(keys, kind="stable")[:size])
+        keys, kept = keys[lowest], [_slice(join(kept + more), torch.from_numpy(lowest))]
+    return kept[0]
 
 
 def find_leaked_file(config: NnueConfig) -> Path | None:
     """A validation file that is trained on too, as when it lies in the training data's folder."""
     if isinstance(config.data.validation, float):
         return None
-    trained = {
-        file.resolve() for stage in config.stage_configs() for file in find_files(stage.data.train)
-    }
+    groups = [
+        group
+        for stage in config.stage_configs()
+        for group in group_entries(stage.data.train, stage.data.weights)[0]
+    ]
+    trained = {same_file_key(file) for group in groups for file in find_files(group)}
     files = find_files(config.data.validation)
-    return next((file for file in files if file.resolve() in trained), None)
+    return next((file for file in files if same_file_key(file) in trained), None)
 
 
 def steps_between_validations(config: NnueConfig, total_steps: int, positions: int) -> int:
@@ -83,5 +115,5 @@ def join(batches: Iterable[SparseBatch]) -> SparseBatch:
     return batch_from(*map(torch.cat, zip(*map(tensors_of, batches), strict=True)))
 
 
-def _slice(positions: SparseBatch, rows: slice) -> SparseBatch:
+def _slice(positions: SparseBatch, rows: slice | torch.Tensor) -> SparseBatch:
     return batch_from(*(tensor[rows] for tensor in tensors_of(positions)))
