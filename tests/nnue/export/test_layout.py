@@ -206,7 +206,7 @@ def test_factors_that_no_engine_could_use_are_refused(name, change, message):
         ("4e 4e", "4e 4", "line 4.*pairs of hex digits"),
         ("{name: layers.0.bias, type: f32}", "{name: layers.0.bias}", "needs a type"),
         ("arithmetic: float", "arithmetic: float\nmodel: {hiden: 8}", "unknown key hiden"),
-        ("arithmetic: float", "arithmetic: float\nmodel: {hidden: 9}", "multiple of 8"),
+        ("arithmetic: float", "arithmetic: float\nmodel: {hidden: 9}", "model: hidden must be"),
     ],
 )
 def test_a_mistake_in_a_layouts_file_is_located(old, new, message, tmp_path):
@@ -256,6 +256,14 @@ def test_an_integer_tails_sums_must_fit_32_bits():
     assert "layers.2.weight[1] may reach 2,147,483,648" in find_overflow(net)
 
 
+def test_an_added_skip_doubles_the_output_layers_inputs():
+    net = zero_net(replace(DUAL, layers=(3, 6), skip="add"))
+    net.arrays["layers.2.weight"][0, 0] = 4095
+    assert find_overflow(net) is None
+    net.arrays["layers.2.weight"][0, 0] += 1
+    assert "layers.2.weight[0] may reach 2,147,483,648" in find_overflow(net)
+
+
 def float_tail(shift, **first_layer):
     layout = stated_layout("float-tail")
     tensors = [
@@ -297,7 +305,8 @@ def test_rows_of_bytes_that_no_game_has_together_bring_only_a_warning(tmp_path):
 
 def test_a_layouts_choices_are_read_in_any_letter_case(tmp_path):
     model = "model: {activation: CReLU, layers: [3, 5], layer_activations: [CReLU + CSReLU, CRELU]}"
-    assert net_in(written(tmp_path, model + OWN)).layout.model["activation"] == "crelu"
+    text = model + OWN.replace("input.bias", "Input.Bias")
+    assert net_in(written(tmp_path, text)).layout.model["activation"] == "crelu"
 
 
 def test_wide_padding_does_not_change_the_hidden_size(tmp_path):

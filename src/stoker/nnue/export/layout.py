@@ -55,7 +55,7 @@ def as_choice(value: object) -> object:
 class Entry(Section):
     """A part of the file: a tensor, fixed bytes, a text, or entries that repeat for each bucket."""
 
-    name: str | None = None  # of a tensor, as in Architecture.shapes
+    name: Annotated[str | None, BeforeValidator(as_choice)] = None  # as in Architecture.shapes
     type: Literal["i8", "i16", "i32", "f32"] | None = None
     factor: Annotated[float, Field(ge=1e-6, le=1 << 31), BeforeValidator(_read_factor)] = 1.0
     transpose: bool = False  # [outputs][inputs] rather than [inputs][outputs], as in bullet
@@ -140,7 +140,7 @@ class Layout(Section):
             whole = TypeAdapter(Architecture).validate_python(stated)
         except ValidationError as error:
             problem = first_problem(error)
-            raise ValueError(f"{problem.key}: {problem.message}") from None
+            raise ValueError(": ".join(filter(None, (problem.key, problem.message)))) from None
         return {key: getattr(whole, key) for key in model}
 
     @property
