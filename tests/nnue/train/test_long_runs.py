@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -174,12 +175,13 @@ def stages(*each):
     return f"train.stages={json.dumps(each)}"
 
 
-def test_a_finished_run_gains_stages_and_a_longer_last_one(train, other):
-    tuning = {"data": str(other), "lr": 0.001, "wdl": 1.0}
-    whole = stages({"steps": 3}, {"steps": 4, **tuning}, {"steps": 2})
-    train(CONSTANT, length="train.steps=2")
-    train(CONSTANT, stages({"steps": 3}, {"steps": 2, **tuning}), length="")
-    grown, unbroken = (train(CONSTANT, whole, name=name, length="") for name in ("run", "unbroken"))
+def test_a_finished_run_gains_stages_and_a_longer_last_one(train, games, other):
+    train = partial(train, CONSTANT, f"data.train={other}", "data.batch_size=4096", length="")
+    tuning = {"data": str(games), "lr": 0.001, "wdl": 1.0}
+    train("train.epochs=2")
+    train(stages({"epochs": 3}, {"steps": 2, **tuning}))
+    whole = stages({"epochs": 3}, {"steps": 4, **tuning}, {"steps": 2})
+    grown, unbroken = train(whole), train(whole, name="unbroken")
     assert "Resum" in grown.result.stderr
     torch.testing.assert_close(grown.weights, unbroken.weights, rtol=0, atol=0)
 

@@ -188,6 +188,20 @@ def test_a_users_heads_buffers_are_averaged_with_its_weights(train, own_code):
     torch.testing.assert_close(found, {name: sum(w[name] for w in plain) / 3 for name in found})
 
 
+@pytest.mark.slow
+def test_averaged_buffers_resume_on_another_number_of_ranks(own_code, games, tmp_path):
+    (config := tmp_path / "normed.yaml").write_text(
+        "defaults: [nnue-demo]\nmodel: {hidden: 8, custom_head: own_net:Normed}"
+    )
+    command = [config, f"data.train={games}", "data.batch_size=512", f"run.dir={tmp_path / 'run'}"]
+    command += ["train.average_from=1", "run.device=cpu", "run.threads=1"]
+    stoker_train(*command, "train.steps=2", world_size=2).check()
+    stoker_train(*command, "train.steps=3").check()
+    assert (
+        load_file(tmp_path / "run/model.safetensors")["custom_head.norm.num_batches_tracked"] == 3
+    )
+
+
 @pytest.mark.parametrize(
     ("settings", "warning"),
     [
