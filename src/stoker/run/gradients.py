@@ -120,6 +120,11 @@ class ShardedMeanGradient(MeanGradient):
         super().add(loss, count, index, is_last)
         if is_last:
             self._sharded.checks_every_call = False
+            self._sharded.reshard()
+
+    def finish(self) -> None:
+        self._sharded.reshard()
+        super().finish()
 
     def _typical_count(self, count: float) -> float:
         (total,) = self._group.all_reduce_sum(SyncPoint.BACKWARD, count)

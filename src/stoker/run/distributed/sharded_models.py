@@ -59,7 +59,7 @@ class ShardedModels:
             self.modules[module] = list(_own_slots(module))
             # One hook on each side of FSDP's own, which gathers the parameters.
             module.register_forward_pre_hook(torch.compiler.disable(before), prepend=True)
-            module.register_forward_pre_hook(torch.compiler.disable(self._note_gathered))
+            module.register_forward_pre_hook(torch.compiler.disable(self._after_gathering))
         self.find_shards()
         for parameter in root.parameters():
             _copy_first_replica(parameter)
@@ -67,13 +67,14 @@ class ShardedModels:
     def reshard(self) -> None:
         """After a forward pass with no backward pass, the outermost module keeps its copies.
 
-        It would go on using them after the optimizer's next step.
+        `parameters()` would give those, which have no gradients, and the model would go on using
+        them after the optimizer's next step.
         """
         for module in self.modules:
             module.reshard()
 
     def find_shards(self) -> None:
-        """For each microbatch again, as loading weights may have replaced them."""
+        """For each step again, as loading weights may have replaced them."""
         self.reshard()
         self._shards = {slot: getattr(*slot) for slots in self.modules.values() for slot in slots}
 
@@ -131,7 +132,12 @@ class ShardedModels:
         if is_outermost or self.checks_every_call:
             self.require_same_calls(SyncPoint.FORWARD, int(torch.is_grad_enabled()))
 
-    def _note_gathered(self, module: nn.Module, *_: object) -> None:
+    def _after_gathering(self, module: nn.Module, _: object) -> None:
+        # The gradient of a cast from an earlier call would arrive after FSDP has reduced the rest.
+        torch.clear_autocast_cache()
+        self._note_gathered(module)
+
+    def _note_gathered(self, module: nn.Module) -> None:
         for slot in self.modules[module]:
             if not is_dtensor(copy := getattr(*slot)):
                 self._shard_of[copy] = self._shards[slot]

@@ -281,10 +281,10 @@ class FSDP(DDP):
             )
 
     def mean_gradient(self, microbatches: int, parameters: Parameters) -> MeanGradient:
+        self._sharded.find_shards()
         if not self._is_checked:
             self._is_checked = True
             require_no_pipeline()
-            self._sharded.find_shards()
             self._require_known(parameters())
         if not self._sharded.modules:
             return super().mean_gradient(microbatches, parameters)
@@ -293,10 +293,6 @@ class FSDP(DDP):
             return dict.fromkeys(map(self._sharded.shard_of, parameters()))
 
         return ShardedMeanGradient(self._group, microbatches, stored, self._sharded)
-
-    def accumulate(self, *, sync: bool) -> AbstractContextManager[None]:  # type: ignore[override]
-        self._sharded.find_shards()
-        return super().accumulate(sync=sync)
 
     def reshard(self) -> None:
         self._sharded.reshard()
