@@ -49,6 +49,10 @@ FAULTS = {
         {"setup": EMA, "end": UPDATE_EMA, "after": "ema[0].bias.numpy().dump('ema.pkl')"},
         ["The file ema.pkl differs"],
     ),
+    "counter that is only saved": (
+        {"setup": "n = 0", "end": "n += 1", "after": "torch.save(dict(n=n), 'last.pth.tar')"},
+        ["The file last.pth.tar (besides its tensors) differs"],
+    ),
     "best score that only names files": (
         {"setup": "best = 0", "end": "if not best: best = 1; np.save(f'best-{step.number}', 0)"},
         ["The file best-4.npy is not written by the unbroken run"],
@@ -141,7 +145,7 @@ def test_the_same_parts_pass_once_they_are_tracked(verify):
         begin="own['n'] += 1; weight = g.uniform(1, 2) / own['n']",
         batch="loss = loss * weight",
         end=f"scheduler.step()\n{UPDATE_EMA}\nrun.log(n=own['n'])",
-        after="if run.rank == 0: torch.save(ema.state_dict(), 'ema.pt')",
+        after="if not run.rank: torch.save([ema.state_dict(), optimizer.state_dict()], 'a.pt')",
     )
     status, output = verify(script)
     assert status == 0, output
@@ -209,6 +213,7 @@ def test_several_loops_are_stopped_between_them(verify):
     [
         ({"top": "sys.exit()"}, "ended without making a stoker.Run"),
         ({"steps": "run.steps(batches, steps=1)"}, "expected 2 or more steps"),
+        ({"track": "", "batch": "continue"}, "nothing to compare"),
         ({"end": "1 / (step.number - 2)"}, "ZeroDivisionError"),
         ({"end": "os.kill(os.getpid(), 9)"}, "killed by signal 9"),
     ],
@@ -245,6 +250,7 @@ def test_the_bundled_configs_pass(verify, project, name):
     if name.startswith("esm"):
         table = write_labelled_table(project / "proteins.csv", 90)
         overrides = [f"data.train={table.name}", f"model.name={save_tiny_model(project / 'tiny')}"]
-    status, output = verify("--steps", 24, name, *overrides)
+    steps = 4 if name == "nnue-stockfish15" else 24  # whose step takes seconds
+    status, output = verify("--steps", steps, name, *overrides)
     assert status == 0, output
     assert "2 processes the same, up to rounding" in output

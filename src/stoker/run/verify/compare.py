@@ -76,7 +76,8 @@ class Varying:
             logged.update(_differing(a.logged, b.logged))
         # A name that has the time in it is in one trial only.
         names = (first.weight_files | first.exports).keys() ^ (second.weight_files | second.exports)
-        files = names | set(_differing(first.other_files, second.other_files))
+        files = {*names, *_differing(first.other_files, second.other_files)}
+        files.update(_differing(first.exports, second.exports))
         return cls(state, logged, files, has_new_names=bool(names))
 
 

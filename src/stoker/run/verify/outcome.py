@@ -1,9 +1,11 @@
 """`Outcome`: all that a trial of a script did, from its records and from the files that it left."""
 
 import json
+import pickletools
 import re
 import zipfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,6 +26,7 @@ class Outcome:
     steps: list[list[StepRecord]] = field(default_factory=list)  # by step, then by rank
     error: str | None = None  # how the script failed, with the end of its output
     weight_files: Fingerprints = field(default_factory=dict)
+    exports: Fingerprints = field(default_factory=dict)  # results that may also hold a time
     other_files: Fingerprints = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -31,12 +34,6 @@ class Outcome:
     def was_stopped(self) -> bool:
         """Whether the recorder ended it, rather than the script itself."""
         return bool(self.steps) and self.steps[-1][0].is_stop
-
-    @property
-    def exports(self) -> Fingerprints:
-        """The other files that may hold a model."""
-        files = self.other_files.items()
-        return {name: text for name, text in files if Path(name).suffix in _EXPORT_SUFFIXES}
 
     def read_files(self, scratch: Scratch, working: Path) -> None:
         """Add the metrics, warnings and output files that the script has left."""
@@ -54,12 +51,23 @@ class Outcome:
             for path in (each.log, each.metrics, each.checkpoints, each.tensorboard, each.lock_file)
         ]
         start = scratch.inside(working)
-        self.weight_files, self.other_files = {}, {}  # a later start may have removed some
+        self.weight_files, self.exports, self.other_files = {}, {}, {}  # a start may remove some
         for path in scratch.written_files():
             if "__pycache__" not in path.parts and not any(map(path.is_relative_to, own)):
-                files = self.weight_files if _has_weights(path) else self.other_files
                 base = start if path.is_relative_to(start) else scratch.tree
-                files[str(path.relative_to(base))] = _fingerprint(path)
+                self._add_file(str(path.relative_to(base)), path)
+
+    def _add_file(self, name: str, path: Path) -> None:
+        if not _has_weights(path):
+            files = self.exports if path.suffix in _EXPORT_SUFFIXES else self.other_files
+            is_pickle = path.suffix in (".pkl", ".pickle")
+            files[name] = _of_pickle(path.read_bytes()) if is_pickle else _fingerprint(path)
+            return
+        self.weight_files[name] = _fingerprint(path)
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                for member in (each for each in archive.namelist() if each.endswith("/data.pkl")):
+                    self.exports[f"{name} (besides its tensors)"] = _of_pickle(archive.read(member))
 
 
 def _rows(folder: RunFolder) -> list[dict[str, object]]:
@@ -69,6 +77,19 @@ def _rows(folder: RunFolder) -> list[dict[str, object]]:
 
 def _has_weights(path: Path) -> bool:
     return Path(path.name.lower().removesuffix(".tar")).suffix in _WEIGHT_SUFFIXES  # model.pth.tar
+
+
+def _of_pickle(data: bytes) -> str:
+    """Of the set of its numbers and texts, as its bytes also say which of them are one object."""
+    with suppress(ValueError):
+        operations = pickletools.genops(data)  # which runs none of them
+        values = {
+            ascii(value)
+            for operation, value, _ in operations
+            if value is not None and not operation.name.endswith(("GET", "PUT", "FRAME"))
+        }
+        data = "\n".join(sorted(values)).encode()
+    return str(zlib.crc32(data))
 
 
 def _fingerprint(path: Path) -> str:

@@ -121,6 +121,14 @@ class Verification:
                 f"{self._name}: expected 2 or more steps of run.steps, to stop between them, and "
                 f"found {count}. Make the run longer."
             )
+        if not any(ranks[0].losses for ranks in outcome.steps):
+            if not any(ranks[0].after for ranks in outcome.steps):
+                raise StokerError(
+                    f"{self._name} gives nothing to run.track and no loss to run.backward, so its "
+                    "checkpoints hold no model, and there is nothing to compare. Pass the model "
+                    "and the optimizer to run.track."
+                )
+            self._report.not_checked.append("Losses, as none was given to run.backward.")
         ending = "" if outcome.was_stopped else ", to its end"
         self._report.rows.append(Row("unbroken", f"{count:,} steps{ending}"))
         self._report.warnings += outcome.warnings
