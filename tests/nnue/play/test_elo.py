@@ -1,4 +1,4 @@
-"""The expected values are what fastchess 74deac2 computes for these counts."""
+"""The expected values are those in fastchess's own tests, at its commit 74deac2."""
 
 import math
 import random

@@ -141,6 +141,13 @@ def test_two_engines_must_have_the_nets_that_are_named(match, tmp_path):
     assert json.loads(match(engines=engines).stdout)["games"] == 4
 
 
+def test_a_new_engine_behind_the_same_script_is_another_match(match, tmp_path):
+    engines = [write_engine(tmp_path / name, f"{name}.bin") for name in "ab"]
+    match(nets=[], engines=engines)
+    write_random_net(Path("a.bin"), seed=2)
+    assert "Give another --pgn" in match(nets=[], engines=engines).stderr
+
+
 def test_an_engine_that_misreads_its_net_is_warned_of(match):
     result = match("--option-b=Bug=transposed")
     assert (result.exit_code, result.stderr.count("doesn't evaluate b.bin")) == (0, 1)

@@ -12,6 +12,7 @@ from stoker.config.merge import bundled_configs
 from stoker.nnue import SparseBatch
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.train.summary import (
+    advise,
     batch_of,
     fit_material,
     format_losses,
@@ -106,9 +107,40 @@ def test_the_summary_says_so_when_the_network_is_worse():
         ["75%", "lower"],
         ["25%", "higher"],
     ]
-    assert "overfitting" in table
-    assert "Train for longer" in format_losses({"training": (5, 4), "validation": (5, 4)})
-    assert len(format_losses({"training": (1, 4), "validation": (3, 4)}).splitlines()) == 3
+
+
+AHEAD = {"training": (3, 5), "validation": (4, 5)}
+BEHIND_ON_VALIDATION = {"training": (3, 5), "validation": (6, 5)}
+BEHIND = {"training": (6, 5), "validation": (6, 5)}
+
+
+@pytest.mark.parametrize(
+    ("losses", "curve", "is_fine_tune", "advice"),
+    [
+        (BEHIND_ON_VALIDATION, [9, 7, 6.1, 6.01, 6], False, "still falling: train longer"),
+        (BEHIND_ON_VALIDATION, [9, 5, 5.5, 6], False, "20% since step 1: the net is overfitting"),
+        (AHEAD, [9, 3.5, 4], False, "overfitting"),
+        (AHEAD, [9, 7, 5, 4], False, "train longer"),
+        (AHEAD, [9, 4.02, 4.01, 4], False, None),
+        (BEHIND_ON_VALIDATION, [6], False, None),
+        (BEHIND, [5, 5.5, 6], False, "has risen 20% since step 0."),
+        (BEHIND, [], False, "another optim.lr"),
+        (BEHIND, [6.02, 6.01, 6], True, None),
+    ],
+)
+def test_the_advice_follows_the_validation_curve(losses, curve, is_fine_tune, advice):
+    given = advise(losses, dict(enumerate(curve)), is_fine_tune)
+    assert advice in given if advice else given is None
+
+
+def test_the_advice_for_real_runs(train):
+    short = train("optim.lr=1e-3", "loss.wdl=0", length="train.steps=40")
+    assert list(curve := short.logged("val_loss").values()) == sorted(curve, reverse=True)
+    assert "still falling: train longer" in short.result.stdout
+    long = train("loss.wdl=1", name="long", length="train.steps=150")
+    assert "is overfitting" in long.result.stdout
+    tuned = train(f"model.init={short.dir}", "optim.lr=8e-7", "loss.wdl=0.9", name="tuned")
+    assert re.search(r"training .* higher\nvalidation .*\n\nEvaluation", tuned.result.stdout)
 
 
 def test_a_long_run_is_timed_in_hours():

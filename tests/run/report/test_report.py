@@ -123,3 +123,42 @@ def test_a_fine_tune_shows_its_saved_model_and_the_metric_that_chose_it():
     loss_panels([History.read(Path("ended"))])[-1](axes := Figure().add_subplot())
     assert axes.get_title() == "Validation MCC"
     assert axes.lines[-1].get_xydata().tolist() == [[10, 0.6]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "caveat"),
+    [
+        (
+            "loss: {wdl: 0}",
+            "loss: {wdl: 0.5}",
+            "by loss or val_loss, since they differ in loss.wdl.",
+        ),
+        ("data: {validation: 0.1}", "data: {validation: 0.2}", "by val_loss, since"),
+        ("loss: {wdl: 0, final_wdl: 1}", "loss: {wdl: 1}", "by loss, since"),
+        (
+            "data: {train: a, validation: [v]}",
+            "data: {train: b, validation: [v]}",
+            "by loss, since",
+        ),
+        ("train: {stages: [{wdl: 0}]}", "train: {stages: [{steps: 1}]}", "in train.stages."),
+        ("train: {stages: [{steps: 2}]}", "train: {steps: 1}", None),
+        ("loss: {wdl: 0, l1: 0}\noptim: {lr: 1}", "loss: {wdl: 0}\ndata: {batch_size: 8}", None),
+    ],
+)
+def test_it_says_which_losses_do_not_compare(first, second, caveat):
+    for name, config in {"x": first, "y": second}.items():
+        make_run(name, [{"step": 1, "loss": 1, "val_loss": 1}], f"recipe: nnue\n{config}")
+    shown = report("x", "y")[0].stdout
+    assert caveat in shown if caveat else "don't compare" not in shown
+
+
+def test_a_stored_match_is_shown_and_a_damaged_one_is_named():
+    Path("a/matches").mkdir()
+    stored = Path(__file__).with_name("fixtures").joinpath("match-1.json").read_text()
+    Path("a/matches/1.json").write_text(stored)
+    Path("a/matches/2.json").write_text(stored[:40])
+    Path("a/matches/3.json").write_text('{"version": 2}')
+    result, table = report("a")
+    assert table[-1][:5] == ["a", "runs/demo", "-449 ± 91", "200", "1,000 nodes"]
+    assert "2.json is left out" in result.stderr
+    assert "3.json has format version 2" in result.stderr

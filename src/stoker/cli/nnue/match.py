@@ -1,6 +1,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from stoker.cli.nnue.engine_options import (
 from stoker.cli.nnue.net_options import find_net
 from stoker.errors import ConfigError, WeightsError
 from stoker.lazy import require_extra
+from stoker.messages import warn
 from stoker.terminal import printable, say
 
 if TYPE_CHECKING:
@@ -102,7 +104,9 @@ def command(as_json: bool, **given: Any) -> None:
     if not given["no_verify"]:
         say("Checking that the sides differ, and have their nets.")
         reading = EvalReading(given["eval_command"] or "eval", given["eval_pattern"])
-        verify_sides(*match.sides, match.short_limit, reading)
+        match = replace(match, answers=verify_sides(*match.sides, match.short_limit, reading))
+    elif ignored := [side for side in match.sides if side.net and not side.net_option]:
+        warn(f"{ignored[0].net} is not given to the engine, which has no option for a net.")
     pgn = given["pgn"] or Path("matches", f"{match.id}.pgn")
     tally = play_match(match, pgn, pairs, sprt, count_jobs(given["jobs"]))
     save_in_runs(match, tally)

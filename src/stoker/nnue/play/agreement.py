@@ -15,6 +15,8 @@ Values = NDArray[np.float64]
 View = Literal["stm", "white"]
 
 _LEAST_SPREAD = 5  # times the rounding; evaluations that vary less would fit anything
+_FLAT_NET = 50  # the spread of a hardly trained net's evaluations
+_LEAST_SCALING = 0.05  # the range of a factor that depends on material, as a share of it
 
 
 class Fit(NamedTuple):
@@ -49,14 +51,17 @@ def fit_factors(
         rounding = 1.5 * 10.0**-decimals + 2 * np.abs(factors)
         is_close = (np.abs(theirs - factors * ours) <= rounding).all()
         if is_close and theirs.std() > _LEAST_SPREAD * rounding.max():
-            return Fit(factors, terms is material)
+            return Fit(factors, np.ptp(factors) > _LEAST_SCALING * abs(factors.mean()))
     return None
 
 
-def follows(net: QuantisedNet, boards: Sequence[chess.Board], printed: Evaluations) -> bool:
-    """Whether the engine evaluates with this net, in any unit and for either side."""
+def follows(net: QuantisedNet, boards: Sequence[chess.Board], printed: Evaluations) -> bool | None:
+    """Whether the engine evaluates with this net, in any unit and for either side.
+
+    None for a net whose evaluations vary too little to tell.
+    """
     ours = evaluate(net, boards)
-    return any(
-        fit_factors(ours, for_side_to_move(printed, boards, view), boards, printed.decimals)
-        for view in ("stm", "white")
-    )
+    views = (for_side_to_move(printed, boards, view) for view in ("stm", "white"))
+    if any(fit_factors(ours, theirs, boards, printed.decimals) for theirs in views):
+        return True
+    return None if ours.std() < _FLAT_NET else False

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import chess
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.errors import SetupError
 from stoker.messages import shorten
@@ -117,8 +118,8 @@ class _Comparison:
         return self.settings.tolerance + rounding + 1e-6
 
     @cached_property
-    def differs(self) -> Values:
-        return np.abs(self.theirs - self.ours) > self.allowed
+    def differs(self) -> NDArray[np.bool_]:
+        return ~(np.abs(self.theirs - self.ours) <= self.allowed)
 
     @cached_property
     def fit(self) -> Fit | None:

@@ -1,7 +1,7 @@
 """Play two sides against each other, in pairs of games that share an opening."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass, field
 from functools import cached_property, partial
@@ -31,11 +31,13 @@ class Match:
     limit: Limit
     rules: Adjudication
     openings: Openings
+    answers: Sequence[object] = ()  # of `verify_sides`: they show a new engine behind a script
 
     @cached_property
     def id(self) -> str:
         engines = [side.engine.identity() for side in self.sides]
-        return job_id(engines, astuple(self.limit), astuple(self.rules), self.openings.identity())
+        settings = astuple(self.limit), astuple(self.rules), self.openings.identity()
+        return job_id(engines, self.answers, *settings)
 
     @property
     def short_limit(self) -> Limit:

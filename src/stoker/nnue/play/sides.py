@@ -63,7 +63,8 @@ class _Probe(NamedTuple):
     repeats: bool  # whether a second search gave the same
 
 
-def verify_sides(a: Side, b: Side, limit: Limit, reading: EvalReading) -> None:
+def verify_sides(a: Side, b: Side, limit: Limit, reading: EvalReading) -> list[object]:
+    """Returns those of the sides' answers that must be the same each time."""
     if a.engine.identity() == b.engine.identity():
         raise ConfigError(
             f"{a.name} and {b.name} are identical: the same engine, options and net. {_SKIP_ADVICE}"
@@ -86,6 +87,10 @@ def verify_sides(a: Side, b: Side, limit: Limit, reading: EvalReading) -> None:
             "Could not make sure that the sides differ and have their nets: an engine prints no "
             "evaluation, and its searches don't repeat. Try --eval-command."
         )
+    return [
+        (probe.evaluations and probe.evaluations.printed, probe.repeats and probe.searches)
+        for probe in probes
+    ]
 
 
 def _verify_net(side: Side, probe: _Probe, probe_of: Callable[[EngineSettings], _Probe]) -> None:
@@ -117,7 +122,7 @@ def _verify_net(side: Side, probe: _Probe, probe_of: Callable[[EngineSettings], 
 
 
 def _is_followed(path: Path, probe: _Probe) -> bool | None:
-    """None if the engine prints no evaluations, or stoker doesn't know the net's layout."""
+    """None if the engine prints no evaluations, or stoker can't read or recognise the net."""
     with suppress(StokerError):
         if probe.evaluations and (description := describe_net(path)):
             boards = spread_positions()[:_EVALUATED_POSITIONS]

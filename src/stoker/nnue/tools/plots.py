@@ -15,8 +15,7 @@ from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.train.config import NnueConfig
 from stoker.nnue.train.load import find_weights, load_network, read_run_config
 from stoker.nnue.train.validation import read_validation
-from stoker.run.report.plots import Panel
-from stoker.terminal import printable
+from stoker.run.report.plots import Panel, short_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -77,7 +76,7 @@ def _panels_of(folder: Path) -> list[Panel]:
     in_range = np.abs(true) <= MAX_SCORE * scale
     if not (in_range.any() and np.isfinite(predicted).all()):
         raise StokerError("its scores, or the network's, are all out of range.")
-    name, part = printable(str(folder)), "validation" if config.data.validation else "training"
+    name, part = short_name(folder), "validation" if config.data.validation else "training"
     return [
         partial(_draw_scores, name, part, true[in_range], predicted[in_range]),
         partial(_draw_boards, name, fit_piece_squares(positions, predicted)),
@@ -108,7 +107,7 @@ def _draw_scores(name: str, part: str, true: Values, predicted: Values, axes: "A
     )
     axes.axline((0, 0), slope=1, color="crimson", linewidth=0.8)
     axes.set(xlim=bounds, ylim=bounds, xlabel="score in the data", ylabel="network's score")
-    axes.set_title(f"{name}: predicted against true scores", parse_math=False)
+    axes.set_title(f"{name}\npredicted against true scores", parse_math=False)
     lines = [
         f"{len(true):,} {part} positions",
         f"median error {np.median(abs(true - predicted)):.0f}",
@@ -123,7 +122,7 @@ def _draw_boards(name: str, values: Values, axes: "Axes") -> None:
     bonuses = values - medians[:, None]
     limit = max(float(np.quantile(np.abs(np.nan_to_num(bonuses)), 0.98)), 1)
     axes.set_axis_off()
-    axes.set_title(f"{name}: piece-square values", parse_math=False)
+    axes.set_title(f"{name}\npiece-square values", parse_math=False)
     for index, piece in enumerate(_PIECES):
         board = axes.inset_axes((0.31 * (index % 3), 0.5 - 0.52 * (index // 3), 0.29, 0.42))
         board.set_facecolor("0.75")

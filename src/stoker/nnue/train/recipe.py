@@ -21,11 +21,13 @@ from stoker.nnue.train.run_data import make_catalog
 from stoker.nnue.train.shadow_weights import AveragedBuffers, ShadowWeights, look_ahead
 from stoker.nnue.train.stages import Schedule, StagedLoader, refuse_changes_to_past_steps
 from stoker.nnue.train.summary import (
+    advise,
     fit_material,
     format_evaluations,
     format_losses,
     format_totals,
     material_loss,
+    read_validation_curve,
 )
 from stoker.nnue.train.validation import (
     find_leaked_file,
@@ -210,6 +212,9 @@ def _summarise_and_export(
 ) -> None:
     positions, seconds = (float(run.metrics.get(name) or 0) for name in ("samples", "seconds"))
     parts = [format_totals(network.architecture, positions, seconds), format_losses(losses)]
+    curve = read_validation_curve(RunFolder(run.dir).metrics) if "validation" in losses else {}
+    if advice := advise(losses, curve, is_fine_tune=bool(config.model.init)):
+        parts[-1] += f"\n{advice}"
     with suppress(DataError):  # a custom head may read scores, which these positions lack
         parts.append(format_evaluations(network, config.loss.scale))
     print(*parts, sep="\n\n", end="\n\n", flush=True)

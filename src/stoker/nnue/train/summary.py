@@ -1,7 +1,10 @@
-"""A finished run's summary: its losses beside a material-only baseline's, and evaluations."""
+"""A finished run's summary: losses beside a material-only baseline, advice, and evaluations."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +15,7 @@ from stoker.nnue.kernels.reference import SIGMOID, WinRate, position_losses
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.model.features import BATCH_FEATURES, features_of
 from stoker.nnue.model.network import Network
+from stoker.reading import read_lines
 from stoker.terminal import format_count, format_table
 
 _KNOWN_POSITIONS = {  # White is to move in each
@@ -19,12 +23,8 @@ _KNOWN_POSITIONS = {  # White is to move in each
     "Black has no knight on b8": "r1bqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w",
     "White has no queen": "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNB1KBNR w",
 }
-_ADVICE = {  # by the first part of the data on which counting material does better
-    "training": "The net has yet to learn what pieces are worth. Train for longer (most nets\n"
-    "need thousands of steps), or try another optim.lr.",
-    "validation": "The net is overfitting, and needs more games. With only these, try a smaller\n"
-    "model.hidden, no buckets, a lower loss.wdl or more optim.weight_decay.",
-}
+_LEAST_CHECKS = 3  # of a validation curve that says anything
+_NOISE, _CLEAR_CHANGE = 0.002, 0.02  # as shares of the loss
 
 
 def fit_material(positions: SparseBatch, power: float, win_rate: WinRate = SIGMOID) -> Tensor:
@@ -71,9 +71,46 @@ def format_losses(losses: dict[str, tuple[float, float]]) -> str:
         change = own / material - 1 if material else 0
         verdict = f"{abs(change):.0%} {'higher' if change > 0 else 'lower'}"
         rows.append([part, f"{own:.5f}", f"{material:.5f}", verdict])
-    table = format_table(rows, right={1, 2, 3})
-    behind = [part for part, (own, material) in losses.items() if own > material]
-    return f"{table}\n{_ADVICE[behind[0]]}" if behind else table
+    return format_table(rows, right={1, 2, 3})
+
+
+def advise(
+    losses: dict[str, tuple[float, float]], curve: dict[int, float], is_fine_tune: bool
+) -> str | None:
+    """What the validation loss at each step shows, if it shows anything.
+
+    Losing to the material-only fit proves little: that is fitted to this run's target, and a good
+    net that is being moved to another target loses to it too.
+    """
+    behind = {part for part, (own, material) in losses.items() if own > material}
+    if len(values := list(curve.values())) >= _LEAST_CHECKS:
+        best_step = min(curve, key=curve.__getitem__)
+        best, last = curve[best_step], values[-1]
+        if last > (1 + _CLEAR_CHANGE) * best > 0:
+            rise = f"The validation loss has risen {last / best - 1:.0%} since step {best_step:,}"
+            if losses["training"][0] >= best:
+                return f"{rise}."
+            return (
+                f"{rise}: the net is overfitting.\nGet more games. With only these, try a lower "
+                "loss.wdl, fewer steps or a smaller net."
+            )
+        earlier = values[0] if behind else values[-1 - max(len(values) // 3, 1)]
+        if last <= (1 + _NOISE) * best and earlier > (1 + _CLEAR_CHANGE) * last:
+            return "The validation loss was still falling: train longer."
+    if "training" in behind and not is_fine_tune:
+        return "Counting material fits the data better: train longer, or try another optim.lr."
+    return None
+
+
+def read_validation_curve(metrics: Path) -> dict[int, float]:
+    """From a run's log, since a resumed run has seen only a part of it."""
+    curve = {}
+    for _, line in read_lines(metrics):
+        if '"val_loss"' in line:
+            with suppress(ValueError, TypeError, KeyError):  # a damaged line, or a loss of null
+                row = json.loads(line)
+                curve[int(row["step"])] = float(row["val_loss"])
+    return curve
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.errors import ConfigError
 from stoker.lazy import require_extra
-from stoker.run.report.table import History, Series
+from stoker.run.report.table import History, Series, incomparable
 from stoker.terminal import format_count, printable
 from stoker.writing import atomic_path
 
@@ -23,6 +23,7 @@ Panel = Callable[["Axes"], None]
 _FORMATS = ("png", "svg", "pdf")
 _PANELS_IN_A_ROW = 2
 _MAX_POINTS = 300
+_NAME_LENGTH = 40
 _LOSSES = ("loss", "val_loss")
 _TITLES = {
     "loss": "Training loss",
@@ -61,6 +62,12 @@ def save_panels(panels: Sequence[Panel], output: Path) -> None:
         figure.savefig(partial_file, format=kind)
 
 
+def short_name(folder: Path) -> str:
+    """A run's name, narrow enough for a panel. Paths mostly differ at their ends."""
+    name = printable(str(folder))
+    return name if len(name) <= _NAME_LENGTH else f"...{name[3 - _NAME_LENGTH :]}"
+
+
 def _draw_metric(runs: Sequence[History], name: str, axes: "Axes") -> None:
     # By samples where possible, so that runs with different batch sizes compare fairly.
     shown = {index: run for index, run in enumerate(runs) if name in run.metrics}
@@ -77,12 +84,14 @@ def _draw_metric(runs: Sequence[History], name: str, axes: "Axes") -> None:
     low, high = axes.dataLim.intervaly
     if name in _LOSSES and low > 0 and high > 10 * low:
         axes.set_yscale("log")
-    axes.set(title=_TITLES[name], xlabel=along)
+    differs = name in _LOSSES and incomparable(runs, name)
+    note = "\nnot comparable: the targets or the data differ" if differs else ""
+    axes.set(title=_TITLES[name] + note, xlabel=along)
     axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
     corner: Literal["upper right", "best"] = "upper right" if name in _LOSSES else "best"
     legend = axes.legend(lines, ["" for _ in lines], frameon=False, loc=corner)
     for text, run in zip(legend.get_texts(), shown.values(), strict=True):
-        text.set(text=printable(str(run.folder)), parse_math=False)  # a name may hold $ or _
+        text.set(text=short_name(run.folder), parse_math=False)  # a name may hold $ or _
 
 
 def _downsampled(series: Series, along: str) -> tuple[list[float], list[float]]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,11 +17,15 @@ from stoker.messages import warn
 from stoker.reading import read_lines
 from stoker.run.folder import PROGRESS_KEYS, RunFolder
 from stoker.run.recipe import flatten
-from stoker.terminal import format_count, format_table
+from stoker.terminal import format_count, format_table, printable
 
 _NOTHING = "-"
 # The recipes that keep their best model, and the metrics of which one chooses it by being highest.
 _CHOOSING_METRICS = {"esm": ("val_mcc", "val_spearman", "val_auprc")}
+_MEANING = re.compile(
+    r"recipe|loss\..+|data\.(train|validation.*|weights|filter\..+|score_view|result_view)"
+)
+_STAGE_MEANING = ("data", "weights", "wdl", "final_wdl")
 
 
 @dataclass
@@ -128,7 +133,48 @@ def compare(runs: Sequence[History]) -> str:
             columns["best val_loss"] = _best
     rows = [[str(run.folder), *(cell(run) for cell in columns.values())] for run in runs]
     table = format_table([["run", *columns], *rows], right=range(1, len(columns) + 1))
-    return "\n\n".join(filter(None, [table, _differences([run for run in runs if run.settings])]))
+    configured = [run for run in runs if run.settings]
+    return "\n\n".join(filter(None, [table, _caveat(configured), _differences(configured)]))
+
+
+def incomparable(runs: Sequence[History], loss: str) -> list[str]:
+    """The settings that give `loss` or `val_loss` another meaning in some of these runs."""
+    meanings = [_meaning(run, loss) for run in runs if run.settings and loss in run.metrics]
+    keys = dict.fromkeys(key for meaning in meanings for key in meaning)
+    # A config of an earlier release lacks the newer settings, all of which are off by default.
+    differing = [key for key in keys if len({repr(m.get(key) or None) for m in meanings}) > 1]
+    return ["recipe"] if "recipe" in differing else differing
+
+
+def _meaning(run: History, loss: str) -> dict[str, object]:
+    """The settings that decide what a loss measures, and on which data."""
+    meaning = {key: value for key, value in run.settings.items() if _MEANING.fullmatch(key)}
+    stages = run.settings.get("train.stages")
+    if isinstance(stages, list):
+        changes = [{key: stage.get(key) for key in _STAGE_MEANING} for stage in stages]
+        meaning["train.stages"] = [
+            change for change in changes if any(v is not None for v in change.values())
+        ]
+    if loss == "loss":
+        return {key: value for key, value in meaning.items() if "validation" not in key}
+    meaning.pop("loss.l1", None)
+    if (final_wdl := meaning.pop("loss.final_wdl", None)) is not None:
+        meaning["loss.wdl"] = final_wdl  # which validation uses from the start
+    if isinstance(meaning.get("data.validation"), list | str):
+        return {k: v for k, v in meaning.items() if k not in ("data.train", "data.weights")}
+    return meaning
+
+
+def _caveat(runs: Sequence[History]) -> str:
+    causes = {loss: incomparable(runs, loss) for loss in ("loss", "val_loss")}
+    if not (losses := [loss for loss, keys in causes.items() if keys]):
+        return ""
+    keys = printable(", ".join(dict.fromkeys(key for loss in losses for key in causes[loss])))
+    is_chess = all(run.settings.get("recipe") == "nnue" for run in runs)
+    return (
+        f"These runs don't compare by {' or '.join(losses)}, since they differ in {keys}."
+        + "\nA lower loss need not be a stronger net. Play them with: stoker nnue match" * is_chess
+    )
 
 
 def _loss_first(name: str) -> tuple[bool, bool]:
