@@ -125,6 +125,12 @@ class RunSettings(Section):
         None, description="Also save when this many minutes have passed since the last checkpoint."
     )
     keep: PositiveInt = Field(3, description="How many checkpoints to keep.")
+    resume_from: (
+        Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(min_length=1)] | None
+    ) = Field(
+        None,
+        description="Go back, once, to a step, a named checkpoint, or the path of another run's.",
+    )
     log_every: PositiveInt = Field(10, description="Steps between lines of `metrics.jsonl`.")
     bf16: bool = Field(False, description="Run forward passes under bfloat16 autocast.")
     timeout: float = Field(

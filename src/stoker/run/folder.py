@@ -1,6 +1,7 @@
 """`RunFolder`: what a run's folder holds, and the lock that admits one live run. No torch."""
 
 import re
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -40,6 +41,7 @@ class RunFolder:
         self.lock_file = path / ".lock"
         self.lease_file = path / ".lease"  # in place of the lock, where there is no flock
         self.loggers = path / ".loggers.json"  # the trackers' id for the run, and what they have
+        self.resumed_from = path / ".resumed-from.json"  # the `resume_from` that was applied
         self._lock: BaseFileLock | None = None
 
     def __fspath__(self) -> str:
@@ -89,9 +91,13 @@ class RunFolder:
     def has_results(self) -> bool:
         return bool(self.checkpoint_paths()) or self.weights.exists()
 
-    def claim(self, group: "Group", log: "TextLog") -> None:
-        """Take the folder for a starting run, until `unlock`. Every rank calls it."""
+    def claim(self, group: "Group", log: "TextLog", prepare: Callable[[], None]) -> None:
+        """Take the folder for a starting run, until `unlock`. Every rank calls it.
+
+        Rank 0 calls `prepare` once it has the lock. That may change which checkpoint is the newest.
+        """
         group.on_rank_zero(self._make_and_lock)
+        group.on_rank_zero(prepare)
 
     def before_checkpoint(self, step: int) -> None:
         """Called on rank 0, before the checkpoint of `step` is written."""

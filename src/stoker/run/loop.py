@@ -323,6 +323,8 @@ class TrainingLoop:
         return newest.with_name(name) if newest and name else newest
 
     def _save(self, *, wait: bool, with_current_step: bool = False) -> None:
+        if with_current_step and (self.counters.step + 1) % self.settings.log_every == 0:
+            self._log_mean_loss(SyncPoint.SAVE)  # or a resume would count these losses again
         self.metrics.flush()
         self.strategy.reshard()
         self._reduce_loss(SyncPoint.SAVE)

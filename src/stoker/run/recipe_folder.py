@@ -5,6 +5,7 @@ written only with the first checkpoint that has taken a step under them.
 """
 
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePath
 
@@ -55,7 +56,7 @@ class RecipeFolder(RunFolder):
         self._first_step = 0
         self._was_finished: bool | None = False
 
-    def claim(self, group: Group, log: TextLog) -> None:
+    def claim(self, group: Group, log: TextLog, prepare: Callable[[], None]) -> None:
         # torchrun and SLURM repeat a command, --restart included, and that must resume.
         is_repeated = was_restarted() or slurm.is_back_in(log)
         (relaunched,) = group.all_reduce_sum(SyncPoint.START, is_repeated)
@@ -73,6 +74,8 @@ class RecipeFolder(RunFolder):
             self._new_folders = new_folders
             if aside:
                 log.say(f"Moved the earlier run to {aside}")
+            self._allowed_changes(RunRecord(self))  # so that a refused start changes nothing
+            prepare()
             return self._check_config(log)
 
         self._changes, self._first_step, self._was_finished = group.on_rank_zero(claim_on_rank_zero)
@@ -124,14 +127,19 @@ class RecipeFolder(RunFolder):
                     )
         return move_aside(self.path, "old")
 
-    def _check_config(self, log: TextLog) -> tuple[list[Change], int, bool | None]:
-        recipe, record = self._recipe, RunRecord(self)
+    def _allowed_changes(self, record: RunRecord) -> list[Change]:
+        recipe = self._recipe
         changes = record.changes(recipe) if record.exists else []
         if refused := [change for change in changes if not recipe.is_adjustable(change.key)]:
             raise CheckpointError(
                 _listed(f"{self} holds a run with other settings:", refused)
                 + "\nChange them back, set another run.dir, or pass --restart to move it aside."
             )
+        return changes
+
+    def _check_config(self, log: TextLog) -> tuple[list[Change], int, bool | None]:
+        recipe, record = self._recipe, RunRecord(self)
+        changes = self._allowed_changes(record)
         of_training = [change for change in changes if change.affects_training]
         if of_training and record.has_no_step_for(recipe):
             raise self._finished_error(of_training)
@@ -155,6 +163,7 @@ class RecipeFolder(RunFolder):
 
     def _write_config(self) -> None:
         run = self._recipe.settings["run"] | {"dir": str(self)}
+        run.pop("resume_from", None)  # it is for one start, and no setting of the run
         write_status(self, finished=False)
         write_atomically(self.config, to_stored_yaml(self._recipe.settings | {"run": run}))
         self._is_config_written = True

@@ -26,6 +26,7 @@ from stoker.messages import first_problem
 from stoker.run.batch_source import BatchSource, NumberSource, StatefulLoader, batch_source
 from stoker.run.checkpoint.checkpointer import Checkpointer
 from stoker.run.checkpoint.named import check_name
+from stoker.run.checkpoint.rollback import apply_resume_from
 from stoker.run.checkpoint.snapshots import Diverged
 from stoker.run.checkpoint.store import FolderStore
 from stoker.run.checkpoint.tracked import TrackedObjects
@@ -83,7 +84,10 @@ class Run:
         loggers: Sequence[Logger | str] = (),
         config: object = None,
         deterministic: bool = False,
+        resume_from: int | str | os.PathLike[str] | None = None,
     ) -> None:
+        if isinstance(resume_from, os.PathLike):
+            resume_from = str(Path(resume_from).expanduser().absolute())
         self._settings = _checked(
             dir=dir,
             device=str(device),
@@ -91,6 +95,7 @@ class Run:
             checkpoint_every=checkpoint_every,
             checkpoint_minutes=checkpoint_minutes,
             keep=keep,
+            resume_from=resume_from,
             log_every=log_every,
             bf16=bf16,
             timeout=timeout,
@@ -102,6 +107,7 @@ class Run:
         self._observer = choose_observer()
         is_trial = isinstance(self._observer, Recorder)
         self._loggers = choose_loggers(self._settings, loggers, is_trial=is_trial)
+        self._resume_from = None if is_trial else self._settings.resume_from  # a trial starts anew
         dir = self._observer.folder(dir)
         self.dir = Path(dir).expanduser().absolute()
         self._place = threading.get_ident(), self.dir.resolve()
@@ -145,7 +151,7 @@ class Run:
                 "each batch gets a seed of its own."
             )
         self._cleanup.callback(folder.unlock)
-        folder.claim(group, log)
+        folder.claim(group, log, lambda: apply_resume_from(folder, self._resume_from, log))
         log.record(
             f"Started by process {os.getpid()} on {socket.gethostname()}: {group.world_size} x "
             f"{device.type}, {torch.get_num_threads()} threads, torch {torch.__version__}."

@@ -65,6 +65,7 @@ class Recorder(Observer):
         if self._has_stopped:  # the script caught the SystemExit, and would train to its end
             os._exit(128 + signal.SIGTERM)
         if self._steps == self._plan.copy_after and training.group.rank == 0:
+            training.checkpointer.wait()
             self._scratch.keep_copy()
         # Between two steps of a loop no code of the script runs.
         before = self._record.after if self._steps and loop is self._loop else None
