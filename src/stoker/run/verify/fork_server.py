@@ -33,7 +33,7 @@ class Fork:
         self._status: int | None = None
 
     def poll(self) -> int | None:
-        if self._status is None and select.select([self._server.stdout], [], [], 0)[0]:
+        if self._status is None and _has_reply(self._server):
             self.wait()
         return self._status
 
@@ -108,6 +108,10 @@ class ForkServers:
 def _send(server: Any, request: object) -> None:
     with suppress(BrokenPipeError):  # it has failed, and gives no reply either
         server.stdin.write(f"{json.dumps(request)}\n".encode())
+
+
+def _has_reply(server: Any) -> bool:
+    return bool(select.select([server.stdout], [], [], 0)[0])
 
 
 def _read_number(server: Any) -> int | None:

@@ -137,8 +137,8 @@ class Recorder(Observer):
     def _shared(self) -> list[str]:
         """Not those of a model that is only tracked, such as an average that rank 0 alone keeps."""
         training = self._training
-        trained = {each for model in training.strategy.models for each in model.parameters()}
-        trained.update(training.tracked.optimized_parameters())
+        trained = set(training.tracked.optimized_parameters())
+        trained.update(each for model in training.strategy.models for each in model.parameters())
         parameters = self._parameters().items()
         return [name for name, each in parameters if each in trained and each.requires_grad]
 
