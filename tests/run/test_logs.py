@@ -87,6 +87,7 @@ def test_progress_counts_from_where_the_run_resumed(tmp_path, capsys, monkeypatc
 
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
     events = pytest.importorskip("tensorboardX.proto.event_pb2")
+    train(tmp_path, steps=2, log_every=1)
     train_until_crash(tmp_path, 6, log_every=1, tensorboard=True)
     train(tmp_path, log_every=1, tensorboard=True)
 

@@ -1,6 +1,8 @@
 """The real clients: W&B offline and MLflow on local files, both with their telemetry off."""
 
 import json
+import os
+import signal
 import socket
 import struct
 
@@ -9,7 +11,7 @@ import pytest
 from stoker.errors import StokerWarning
 from stoker.run.loggers import mlflow as mlflow_logger
 from tests.run import toy
-from tests.run.processes import needs_fork, stoker_train
+from tests.run.processes import needs_fork, run_ranks, stoker_train
 from tests.run.scripts import train, train_until_crash
 
 
@@ -28,6 +30,7 @@ def offline(monkeypatch, tmp_path):
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(mlflow_logger, "_SECONDS_TO_FINISH", 500)
 
 
 def wandb_records(path):
@@ -40,7 +43,7 @@ def wandb_records(path):
             at += left
         _, size, kind = struct.unpack_from("<IHB", data, at)
         record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):  # a whole record, or the last part of one
+        if kind in (1, 4) and at <= len(data):  # a whole record, or the last part of one
             yield Record.FromString(record)
             record = b""
 
@@ -66,6 +69,25 @@ def test_wandb_gets_one_run_with_its_config_and_each_step_once(tmp_path):
     assert [row["step"] for row in history] == [*range(1, 9)]
     assert [row["norm"] for row in history] == [row["norm"] for row in rows]
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0]
+
+
+def log_until(folder, fatal_step):
+    def log(script):
+        script.run.log(text="x" * 12_000)  # so that the file has several blocks
+        if script.run.step + 1 == fatal_step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    train(folder, log, steps=12, wandb=True)
+
+
+@needs_fork
+def test_the_rows_that_a_kill_takes_from_wandbs_file_are_sent_again(tmp_path):
+    pytest.importorskip("wandb")
+    assert run_ranks(log_until, tmp_path, 9).codes == [-signal.SIGKILL]
+    run_ranks(log_until, tmp_path, None).check()
+    files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    histories = [record.history.item for path in files for record in wandb_records(path)]
+    assert [as_dict(row)["step"] for row in histories if row] == [*range(1, 13)]
 
 
 def log_odd_names(script):

@@ -11,13 +11,20 @@ from stoker.run.loggers.logger import Logger, Row, Status
 class TensorBoardLogger(Logger):
     """Unlike a tracker, TensorBoard can drop the steps that a resume will repeat."""
 
+    def __init__(self) -> None:
+        self._first_step: int | None = None  # that this start writes, and again after a failure
+
     def open(self, *, id: str, dir: Path, step: int, config: dict[str, Any]) -> int:
         from tensorboardX import SummaryWriter
 
         # The suffix keeps a start within the same second from replacing the earlier file.
         folder, suffix = RunFolder(dir).tensorboard, f".{datetime.now():%f}"
-        self._writer = SummaryWriter(str(folder), purge_step=step, filename_suffix=suffix)
-        return step - 1  # a checkpoint is taken before its own step's row is sent
+        if self._first_step is None:  # a checkpoint is taken before its own step's row is sent
+            self._first_step = step if folder.exists() else 0
+        self._writer = SummaryWriter(
+            str(folder), purge_step=self._first_step, filename_suffix=suffix
+        )
+        return self._first_step - 1
 
     def log(self, row: Row) -> None:
         for name, value in row.items():

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.run.loggers.logger import Logger, Row, Status
+from stoker.run.loggers.wandb_files import last_step_after_kill
 
 _SECONDS_TO_FINISH = 60.0  # by default the client waits for the network for ever
 _EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255}
@@ -15,7 +16,7 @@ class WandbLogger(Logger):
         """A disabled one records nothing, but lets a script's own calls to `wandb.log` work."""
         self._project, self._is_disabled = project, is_disabled
 
-    def open(self, *, id: str, dir: Path, step: int, config: dict[str, Any]) -> None:
+    def open(self, *, id: str, dir: Path, step: int, config: dict[str, Any]) -> int | None:
         import wandb
 
         # An argument would override the user's variable.
@@ -37,9 +38,16 @@ class WandbLogger(Logger):
         # W&B's own step counts calls, including the script's, and starts anew when offline.
         self._run.define_metric("step", hidden=True)
         self._run.define_metric("*", step_metric="step")
+        return last_step_after_kill(self._earlier_files()) if self._run.offline else None
 
     def log(self, row: Row) -> None:
         self._run.log({name: value for name, value in row.items() if value is not None})
 
     def close(self, status: Status) -> None:
         self._run.finish(exit_code=_EXIT_CODES[status])
+
+    def _earlier_files(self) -> list[Path]:
+        """Each start has a folder, and in it a file named for the run. The newest comes first."""
+        own = Path(self._run.settings.sync_file)
+        files = (path for path in own.parent.parent.glob(f"*run-*/{own.name}") if path != own)
+        return sorted(files, key=lambda path: path.stat().st_mtime_ns, reverse=True)
