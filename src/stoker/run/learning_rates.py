@@ -81,6 +81,8 @@ class LearningRateCheck:
             return
         was_set = history.was_set.get(phase, True)
         old, stepped = history.advance(phase, self._schedulers(optimizer))
+        if not stepped and old == history.rates:
+            return
         expected = _expected_rates(old, stepped, optimizer)
         pairs = zip(expected, history.rates, strict=False)
         if not (changes := [pair for pair in pairs if not math.isclose(*pair, rel_tol=1e-6)]):
