@@ -40,8 +40,8 @@ class Scratch:
 
     def reset(self, working: Path) -> None:
         """Make `tree` anew, with nothing that the script has written."""
-        if self.tree.exists():
-            shutil.rmtree(self.tree)
+        for folder in filter(Path.exists, (self.tree, self._copy)):
+            shutil.rmtree(folder)
         self.inside(working).mkdir(parents=True)
         for parent in working.parents:
             _link_entries(parent, self.inside(parent))
