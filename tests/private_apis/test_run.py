@@ -153,3 +153,10 @@ def test_a_module_keeps_its_parameters_and_children_in_dicts():
     model = torch.nn.Sequential(layer := torch.nn.Linear(1, 1, bias=False))
     assert list(model._modules.values()) == [layer]
     assert layer._parameters == {"weight": layer.weight, "bias": None}
+
+
+def test_every_pipeline_stage_has_one_base_class_and_a_group_size():
+    from torch.distributed.pipelining import stage
+
+    assert issubclass(stage.PipelineStage, stage._PipelineStageBase)
+    assert "self.group_size" in inspect.getsource(stage._PipelineStageBase.__init__)

@@ -24,7 +24,13 @@ from stoker.run.loop import Step
 
 ROOT = Path(__file__).parents[2]
 # A process has one fork server, so whichever test starts it must load these.
-PRELOADED = ["pytest", "torch._dynamo", "stoker.run.recipe_folder", "stoker.nnue.train.recipe"]
+PRELOADED = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "stoker.run.recipe_folder",
+    "stoker.nnue.train.recipe",
+]
 _ONE_CPU_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends SIGKILL")

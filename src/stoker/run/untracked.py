@@ -5,7 +5,7 @@ steps. Whether an object of the user's own holds it is seen from that object's s
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from weakref import WeakSet
 
@@ -49,14 +49,17 @@ class UntrackedCheck:
             self._optimizers.add(optimizer)
             self._rates.after_update(optimizer)
 
-    def add_parameters_of(self, loss: torch.Tensor) -> None:
+    def add_parameters_of(
+        self, loss: torch.Tensor, stored: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
+        """`stored` gives the parameter for a leaf of the graph, which may be a copy of one."""
         seen, pending = set(), [loss.grad_fn]
         while pending:
             if (node := pending.pop()) is not None and node not in seen:
                 seen.add(node)
                 pending += [before for before, _ in node.next_functions]
                 if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
-                    self._in_graph[leaf] = None
+                    self._in_graph[stored(leaf)] = None
 
     def after_step(self, step: int, *, is_first: bool) -> None:
         self._check_buffers(is_first)

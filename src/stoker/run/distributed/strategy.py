@@ -298,6 +298,8 @@ class FSDP(DDP):
         self._sharded.reshard()
 
     def stored_parameter(self, parameter: torch.Tensor) -> torch.Tensor:
+        if is_dtensor(parameter):  # of a model that the script has neither wrapped nor tracked
+            self._require_known([parameter])
         return self._sharded.shard_of(parameter)
 
     def _replicas(self) -> dict[nn.Module, Collection[str]]:
