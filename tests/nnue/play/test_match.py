@@ -36,7 +36,9 @@ def moves_played():
 
 
 def test_the_result_is_that_of_the_pgn(match):
-    options = ["--games=15", "--max-plies=40", "--resign=20", "--variant=chess960"]
+    shutil.copy("a.bin", "b.bin")  # so that the sides agree on scores, and either can win
+    Path("b.bin.json").unlink()
+    options = ["--games=15", "--max-plies=20", "--resign=1", "--variant=chess960"]
     result, games = json.loads(match(*options, "--option-b=Seed=1").stdout), read_games()
     assert not any(each.errors for each in games)
     assert [each.headers["White"] for each in games] == ["a.bin", "b.bin Seed=1"] * 8

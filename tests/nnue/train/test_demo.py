@@ -119,6 +119,7 @@ BEHIND = {"training": (6, 5), "validation": (6, 5)}
     [
         (BEHIND_ON_VALIDATION, [9, 7, 6.1, 6.01, 6], False, "still falling: train longer"),
         (BEHIND_ON_VALIDATION, [9, 5, 5.5, 6], False, "20% since step 1: the net is overfitting"),
+        ({**BEHIND, "training": (1, 5)}, [9, 5.99, 6], False, "stopped falling at step 1"),
         (AHEAD, [9, 3.5, 4], False, "overfitting"),
         (AHEAD, [9, 7, 5, 4], False, "train longer"),
         (AHEAD, [9, 4.02, 4.01, 4], False, None),
@@ -134,12 +135,13 @@ def test_the_advice_follows_the_validation_curve(losses, curve, is_fine_tune, ad
 
 
 def test_the_advice_for_real_runs(train):
-    short = train("optim.lr=1e-3", "loss.wdl=0", length="train.steps=40")
+    often = "train.validate_every=3"
+    short = train("optim.lr=1e-3", "loss.wdl=0", often, length="train.steps=40")
     assert list(curve := short.logged("val_loss").values()) == sorted(curve, reverse=True)
     assert "still falling: train longer" in short.result.stdout
-    long = train("loss.wdl=1", name="long", length="train.steps=150")
+    long = train("loss.wdl=1", often, name="long", length="train.steps=150")
     assert "is overfitting" in long.result.stdout
-    tuned = train(f"model.init={short.dir}", "optim.lr=8e-7", "loss.wdl=0.9", name="tuned")
+    tuned = train(f"model.init={short.dir}", "optim.lr=8e-7", "loss.wdl=0.9", often, name="tuned")
     assert re.search(r"training .* higher\nvalidation .*\n\nEvaluation", tuned.result.stdout)
 
 

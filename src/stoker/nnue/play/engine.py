@@ -30,7 +30,8 @@ FaultKind = Literal["crash", "hang", "illegal move", "time forfeit", "no score"]
 
 _HANDSHAKE_SECONDS = 10
 _TICK_SECONDS = 0.1
-_KEPT_LINES = 5  # of an engine's last output, for messages
+_SHOWN_LINES = 5  # of an engine's last output, for messages
+_KEPT_BYTES = 1000  # of each line, in which the score comes before the long variation
 _CHESS960 = "uci_chess960"
 _OPTION = re.compile(r"\s*option\s+name\s+(.+?)\s+type\s+(\w+)(.*)")
 _RANGE = re.compile(r"\bmin\s+(-?\d+)\s+max\s+(-?\d+)")
@@ -102,7 +103,7 @@ class Engine:
         self.settings = settings
         self.name = Path(settings.program).name
         self.options: dict[str, Option] = {}  # by their names in lower case
-        self._last_lines = deque[str](maxlen=_KEPT_LINES)
+        self._last_lines = deque[bytes](maxlen=limits.ENGINE_ANSWER_LINES)
         self._chess960 = False
         try:
             # In a session of its own, it gets no Ctrl-C, which would look like a crash.
@@ -160,20 +161,17 @@ class Engine:
 
     def search(self, position: str, limit: str, seconds: float | None = None) -> Search:
         """The score is the last exact one, and a bound only if the search gave nothing else."""
-        scored = []
-        for line in self.answers(f"position {position}", f"go {limit}", seconds=seconds):
-            line = line.partition("string")[0]  # the rest is free text
-            if "bestmove" in line:
-                break
-            if "score" in line and not _OTHER_LINE.search(line):
-                scored.append(line)
+        self._send(f"position {position}", go := f"go {limit}", seconds=seconds)
+        # Each line wakes this process, with cold caches, so lines are only collected here.
+        lines, read = self._last_lines, self._output.readline
+        lines.clear()
+        while b"bestmove" not in (line := read(limits.LINE_BYTES)).partition(b"string")[0]:
+            if not line:
+                raise self._fault(go, seconds)
+            lines.append(line[:_KEPT_BYTES])
         self._deadline = math.inf
-        move = next(iter(line.partition("bestmove")[2].split()), "")
-        for line in reversed([line for line in scored if "bound" not in line] or scored):
-            if score := _SCORE.search(line):
-                depth = _DEPTH.search(line)
-                return Search(move, _to_score(*score.groups()), int(depth[1]) if depth else 0)
-        return Search(move, None, 0)
+        words = line.partition(b"bestmove")[2].decode(errors="replace").split()
+        return Search(words[0] if words else "", *_last_score(lines))
 
     def ask(self, *commands: str) -> list[str]:
         """Send the commands, and return what the engine prints until it is ready again."""
@@ -181,15 +179,19 @@ class Engine:
 
     def answers(self, *commands: str, seconds: float | None = None) -> Iterator[str]:
         """Send the commands, and yield lines until the caller has enough or the time is up."""
-        seconds = seconds or self.settings.timeout
-        self._deadline = self._ticks + 1 + seconds / _TICK_SECONDS
-        with suppress(OSError):  # it has died, and its last output may say why
+        self._send(*commands, seconds=seconds)
+        while line := self._output.readline(limits.LINE_BYTES):
+            self._last_lines.append(line[:_KEPT_BYTES])
+            yield line.decode(errors="replace")
+        raise self._fault(commands[-1], seconds)
+
+    def _send(self, *commands: str, seconds: float | None) -> None:
+        self._deadline = self._ticks + 1 + (seconds or self.settings.timeout) / _TICK_SECONDS
+        try:
             self._input.write(os.fsencode("\n".join(commands) + "\n"))
             self._input.flush()
-        while raw := self._output.readline(limits.LINE_BYTES):
-            self._last_lines.append(line := raw.decode(errors="replace"))
-            yield line
-        raise self._fault(commands[-1], seconds)
+        except OSError:  # it has died, and its last output may say why
+            pass
 
     def _read_until(self, end: str, *commands: str, seconds: float | None = None) -> list[str]:
         lines = deque[str](maxlen=limits.ENGINE_ANSWER_LINES)
@@ -220,7 +222,8 @@ class Engine:
         setting = "" if option.type == "button" else f" value {_checked_value(option, value)}"
         self.ask(f"setoption name {option.name}{setting}")
 
-    def _fault(self, command: str, seconds: float) -> EngineFault:
+    def _fault(self, command: str, seconds: float | None) -> EngineFault:
+        seconds = seconds or self.settings.timeout
         engine, command = f"The engine {self.settings.program}", shorten(command)
         if self._hung:
             advice = (
@@ -232,7 +235,8 @@ class Engine:
             return EngineFault("hang", message)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
-        output = "".join(f"\n  {shorten(line.strip(), 200)}" for line in self._last_lines)
+        last = (line.decode(errors="replace") for line in list(self._last_lines)[-_SHOWN_LINES:])
+        output = "".join(f"\n  {shorten(line.strip(), 200)}" for line in last)
         return EngineFault(
             "crash",
             f"{engine} died with status {self._process.returncode} at `{command}`. "
@@ -272,6 +276,20 @@ def _checked_value(option: Option, value: str) -> str:
     if chosen is None:
         raise ConfigError(f"The option {option.name}: expected {expected}, found {value!r}.")
     return chosen
+
+
+def _last_score(lines: deque[bytes]) -> tuple[int | None, int]:
+    """The score of the best line, and its depth."""
+    found: tuple[int | None, int] = None, 0
+    for raw in reversed(lines):
+        line = raw.decode(errors="replace").partition("string")[0]  # the rest is free text
+        if (score := _SCORE.search(line)) and not _OTHER_LINE.search(line):
+            depth, is_exact = _DEPTH.search(line), "bound" not in line
+            if is_exact or found[0] is None:
+                found = _to_score(*score.groups()), int(depth[1]) if depth else 0
+            if is_exact:
+                break
+    return found
 
 
 def _to_score(kind: str, text: str) -> int:

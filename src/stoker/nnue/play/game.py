@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import chess
 
 from stoker.messages import shorten
+from stoker.nnue.play.board import Board
 from stoker.nnue.play.engine import Engine, EngineFault, Search
 
 BLACK_WON, DRAWN, WHITE_WON = range(3)  # as in viriformat
@@ -37,12 +39,18 @@ class Limit:
 
     def command(self, clocks: Sequence[float] = ()) -> str:
         """The arguments of `go`. `clocks` has Black's seconds, and then White's."""
-        parts = {"depth": self.depth, "nodes": self.nodes}
-        if self.time:
-            black, white = (max(round(1000 * seconds), 1) for seconds in clocks)
-            increment = round(1000 * self.time.increment)
-            parts = {"wtime": white, "btime": black, "winc": increment, "binc": increment} | parts
-        return " ".join(f"{name} {value}" for name, value in parts.items() if value is not None)
+        if not self.time:
+            return self._counts
+        black, white = (max(round(1000 * seconds), 1) for seconds in clocks)
+        increment = round(1000 * self.time.increment)
+        return (
+            f"wtime {white} btime {black} winc {increment} binc {increment} {self._counts}".strip()
+        )
+
+    @cached_property
+    def _counts(self) -> str:
+        counts = {"depth": self.depth, "nodes": self.nodes}
+        return " ".join(f"{name} {value}" for name, value in counts.items() if value)
 
     def __str__(self) -> str:
         parts = [
@@ -61,7 +69,7 @@ class Adjudication:
 
 
 class Ply(NamedTuple):
-    move: chess.Move
+    move: int  # as in viriformat
     score: int | None  # for White
     depth: int
     seconds: float
@@ -83,27 +91,21 @@ def play_game(
     white: Engine, black: Engine, opening: chess.Board, limit: Limit, rules: Adjudication
 ) -> Game:
     """An engine's fault loses it the game. After a crash or a hang it must be started again."""
-    board, plies, scores = opening.copy(stack=False), list[Ply](), list[int | None]()
+    board, plies, scores = Board(opening), list[Ply](), list[int | None]()
     engines, clocks = (black, white), [limit.time.seconds if limit.time else 0.0] * 2
     side = chess.WHITE
     try:
-        white.new_game(board.chess960)
+        white.new_game(opening.chess960)
         if black is not white:
             side = chess.BLACK
-            black.new_game(board.chess960)
-        position = uci_position(board) + " moves"
+            black.new_game(opening.chess960)
         while (ending := adjudicate(board, scores, rules)) is None:
             side = board.turn
-            search, seconds = _search(engines[side], position, limit, clocks, side)
-            move = _legal_move(board, search.move, engines[side])
+            search, seconds = _search(engines[side], board.position, limit, clocks, side)
+            move = _play_move(board, search.move, engines[side])
             score = search.score if side == chess.WHITE else search.score and -search.score
             plies.append(Ply(move, score, search.depth, seconds))
             scores.append(score)
-            board.push(move)
-            if board.halfmove_clock:
-                position += f" {move.uci()}"
-            else:  # no earlier position can repeat, and fewer moves are quicker to send
-                position = uci_position(board) + " moves"
     except EngineFault as fault:
         result = BLACK_WON if side == chess.WHITE else WHITE_WON
         return Game(opening, plies, Ending(result, fault.kind), fault)
@@ -121,7 +123,7 @@ def _search(
     """A search and its seconds, which are taken from the side's clock."""
     allowed = clocks[side] + _HUNG_SECONDS if limit.time else None
     started = time.monotonic()
-    search = engine.search(position.removesuffix(" moves"), limit.command(clocks), allowed)
+    search = engine.search(position, limit.command(clocks), allowed)
     seconds = time.monotonic() - started
     if limit.time:
         if (overstep := seconds - clocks[side]) > _OVERSTEP_SECONDS:
@@ -134,33 +136,22 @@ def _search(
     return search, seconds
 
 
-def _legal_move(board: chess.Board, text: str, engine: Engine) -> chess.Move:
-    try:
-        if move := board.parse_uci(text):  # a null move is false
-            return move
-    except ValueError:
-        pass
-    raise EngineFault(
-        "illegal move",
-        f"The engine {engine.settings.program} played the illegal move {shorten(text)!r} in "
-        f"{board.fen()}.",
-    )
+def _play_move(board: Board, text: str, engine: Engine) -> int:
+    if (move := board.play(text)) is None:
+        raise EngineFault(
+            "illegal move",
+            f"The engine {engine.settings.program} played the illegal move {shorten(text)!r} "
+            f"after `position {board.position}`.",
+        )
+    return move
 
 
-def adjudicate(
-    board: chess.Board, scores: Sequence[int | None], rules: Adjudication
-) -> Ending | None:
+def adjudicate(board: Board, scores: Sequence[int | None], rules: Adjudication) -> Ending | None:
     """The end by the rules of chess, or by White's scores so far. None if play goes on."""
-    if not any(board.generate_legal_moves()):
-        if board.is_check():
-            return Ending(BLACK_WON if board.turn == chess.WHITE else WHITE_WON, "checkmate")
-        return Ending(DRAWN, "stalemate")
-    if board.is_insufficient_material():
-        return Ending(DRAWN, "insufficient material")
-    if board.halfmove_clock >= 100:
-        return Ending(DRAWN, "fifty moves")
-    if board.halfmove_clock >= 8 and board.is_repetition():
-        return Ending(DRAWN, "repetition")
+    if board.end == "checkmate":
+        return Ending(BLACK_WON if board.turn == chess.WHITE else WHITE_WON, board.end)
+    if board.end:
+        return Ending(DRAWN, board.end)
     result = None if rules.resign is None else _result_by_scores(scores, rules.resign)
     if result is None and len(scores) >= rules.max_plies:
         last = scores[-1] or 0
@@ -170,6 +161,8 @@ def adjudicate(
 
 def _result_by_scores(scores: Sequence[int | None], resign: int) -> int | None:
     """Scores in a row come from both sides, so both engines must agree."""
+    if not scores or _DRAWN_SCORE < abs(scores[-1] or 0) < resign:  # as it mostly is
+        return None
     if len(scores) >= _PLIES_TO_RESIGN:
         recent = [score or 0 for score in scores[-_PLIES_TO_RESIGN:]]
         if min(recent) >= resign:

@@ -27,7 +27,6 @@ WINNING_SCORE = 200  # decides a game that is cut short
 
 _RESULT_BYTE = 30  # in a marlinformat record
 _CASTLING_ROOK = 6
-_EN_PASSANT, _CASTLING, _PROMOTION = 1, 2, 3
 # A start position with its result, moves with their scores, and four zeros. No move is 0.
 _GAME = re.compile(rb"(?!\0{8}).{30}[\0-\2].(?:(?!\0\0).{4})++\0{4}", re.DOTALL)
 
@@ -131,18 +130,14 @@ def _count_positions(game: bytes) -> int:
 
 
 def _pack_game(game: Game, engine: Engine) -> bytes:
-    board = game.opening.copy(stack=False)
-    parts = [_pack_board(board, game.ending.result)]
-    for ply in game.plies:
-        if ply.score is None:
-            raise EngineFault(
-                "no score",
-                f"The engine {engine.settings.program} failed: it gave no score for "
-                f"{board.fen()}. It must print `info ... score cp N` before each move.",
-            )
-        parts.append(struct.pack("<Hh", _pack_move(board, ply.move), ply.score))
-        board.push(ply.move)
-    return b"".join([*parts, bytes(4)])
+    if any(ply.score is None for ply in game.plies):
+        raise EngineFault(
+            "no score",
+            f"The engine {engine.settings.program} failed: it gave no score for a move of the game "
+            f"from {game.opening.fen()}. It must print `info ... score cp N` before each move.",
+        )
+    entries = (struct.pack("<Hh", ply.move, ply.score) for ply in game.plies)
+    return b"".join([_pack_board(game.opening, game.ending.result), *entries, bytes(4)])
 
 
 def _pack_board(board: chess.Board, result: int) -> bytes:
@@ -163,17 +158,3 @@ def _pack_board(board: chess.Board, result: int) -> bytes:
         0,
         result,
     )
-
-
-def _pack_move(board: chess.Board, move: chess.Move) -> int:
-    destination, piece, kind = move.to_square, 0, 0
-    if move.promotion:
-        piece, kind = move.promotion - chess.KNIGHT, _PROMOTION
-    elif board.is_en_passant(move):
-        kind = _EN_PASSANT
-    elif board.is_castling(move):  # stored as the king taking its own rook
-        kind = _CASTLING
-        if not board.chess960:
-            rook_file = 7 if board.is_kingside_castling(move) else 0
-            destination = chess.square(rook_file, chess.square_rank(destination))
-    return move.from_square | destination << 6 | piece << 12 | kind << 14

@@ -12,6 +12,7 @@ import chess
 
 from stoker import limits
 from stoker.errors import ConfigError
+from stoker.nnue.play.board import unpack_move
 from stoker.nnue.play.engine import MATE, MAX_SCORE
 from stoker.nnue.play.game import Game, Limit, Ply
 from stoker.terminal import printable
@@ -76,7 +77,9 @@ def _moves(game: Game, board: chess.Board) -> Iterator[str]:
         if not (number or board.move_stack):
             number = f"{board.fullmove_number}..._"
         move, comment = (
-            (ply.move, _comment(ply, board.turn)) if isinstance(ply, Ply) else (ply, "book")
+            (unpack_move(ply.move), _comment(ply, board.turn))
+            if isinstance(ply, Ply)
+            else (ply, "book")
         )
         yield f"{number}{board.san_and_push(move)}_{{{comment}}}"
 

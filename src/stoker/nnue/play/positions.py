@@ -17,7 +17,7 @@ def spread_positions() -> tuple[chess.Board, ...]:
 
     None is in check, or a dead draw, or has castling rights. Any first few are varied too.
     """
-    rng, boards = random.Random(0), []
+    rng, boards = random.Random(0), list[chess.Board]()
     for _ in range(COUNT // 128):
         for number, white_king in enumerate(_king_squares(rng)):
             pieces = _FEWEST_PIECES + 7 * (len(boards) // 2) % (33 - _FEWEST_PIECES)

@@ -24,7 +24,11 @@ _KNOWN_POSITIONS = {  # White is to move in each
     "White has no queen": "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNB1KBNR w",
 }
 _LEAST_CHECKS = 3  # of a validation curve that says anything
-_NOISE, _CLEAR_CHANGE = 0.002, 0.02  # as shares of the loss
+_CLEAR_CHANGE = 0.02  # as a share of the loss
+_OVERFITTING = (
+    "the net is overfitting.\n"
+    "Get more games. With only these, try a lower loss.wdl or a smaller net."
+)
 
 
 def fit_material(positions: SparseBatch, power: float, win_rate: WinRate = SIGMOID) -> Tensor:
@@ -85,17 +89,14 @@ def advise(
     behind = {part for part, (own, material) in losses.items() if own > material}
     if len(values := list(curve.values())) >= _LEAST_CHECKS:
         best_step = min(curve, key=curve.__getitem__)
-        best, last = curve[best_step], values[-1]
+        best, last, training = curve[best_step], values[-1], losses["training"][0]
         if last > (1 + _CLEAR_CHANGE) * best > 0:
             rise = f"The validation loss has risen {last / best - 1:.0%} since step {best_step:,}"
-            if losses["training"][0] >= best:
-                return f"{rise}."
-            return (
-                f"{rise}: the net is overfitting.\nGet more games. With only these, try a lower "
-                "loss.wdl, fewer steps or a smaller net."
-            )
+            return f"{rise}: {_OVERFITTING}" if training < best else f"{rise}."
+        if last > best and behind == {"validation"} and 2 * training < best:
+            return f"The validation loss stopped falling at step {best_step:,}: {_OVERFITTING}"
         earlier = values[0] if behind else values[-1 - max(len(values) // 3, 1)]
-        if last <= (1 + _NOISE) * best and earlier > (1 + _CLEAR_CHANGE) * last:
+        if last == best and earlier > (1 + _CLEAR_CHANGE) * last:
             return "The validation loss was still falling: train longer."
     if "training" in behind and not is_fine_tune:
         return "Counting material fits the data better: train longer, or try another optim.lr."
