@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -108,6 +109,19 @@ class Section(BaseModel):
         return result
 
 
+_MAX_FLOAT32 = 3.4e38
+
+
+def _within_float32(number: float) -> float:
+    if number > _MAX_FLOAT32:
+        raise ValueError(f"expected at most {_MAX_FLOAT32:g}, which is what a float32 holds")
+    return number
+
+
+WithinFloat32 = AfterValidator(_within_float32)  # for a number that is computed with as a float
+Count = Annotated[PositiveInt, WithinFloat32]
+
+
 class RunSettings(Section):
     dir: InputPath | None = Field(
         None, description="The run's folder. By default, one under `runs/` named for the config."
@@ -131,7 +145,7 @@ class RunSettings(Section):
         None,
         description="Go back, once, to a step, a named checkpoint, or the path of another run's.",
     )
-    log_every: PositiveInt = Field(10, description="Steps between lines of `metrics.jsonl`.")
+    log_every: Count = Field(10, description="Steps between lines of `metrics.jsonl`.")
     bf16: bool = Field(False, description="Run forward passes under bfloat16 autocast.")
     timeout: float = Field(
         600.0, gt=0, le=1e6, description="Seconds that a process waits for the others."
@@ -189,10 +203,10 @@ class OptimSettings(Section):
 
 
 class TrainSettings(Section):
-    steps: Annotated[PositiveInt | None, Adjustable] = Field(
+    steps: Annotated[Count | None, Adjustable] = Field(
         None, description="The run's length in optimizer steps. Give this or `epochs`."
     )
-    epochs: Annotated[PositiveInt | None, Adjustable] = Field(
+    epochs: Annotated[Count | None, Adjustable] = Field(
         None, description="The run's length in passes over the data. Give this or `steps`."
     )
 

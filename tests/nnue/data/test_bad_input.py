@@ -205,6 +205,7 @@ def test_a_file_that_is_cut_or_removed_while_it_is_read(tmp_path):
         ({"weights": [1, 2]}, "expected one for each of the 1 files"),
         ({"weights": [0]}, "not all zero"),
         ({"files": ["a", "b"], "weights": [1e308, 1e308]}, "a finite sum"),
+        ({"files": ["a", "b"], "weights": [1, 1e-310]}, "0 or at least"),
         ({"filter": {"min_plies": 3}}, "filter.min_plies .* The rules are usual, min_ply"),
         ({"filter": {"min_ply": 9, "max_ply": 3}}, "must be at most max_ply"),
         ({"score_view": "black"}, "score_view is 'black'"),

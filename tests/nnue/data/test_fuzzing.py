@@ -43,7 +43,7 @@ TABLE_ROWS = {  # by the option bytes for the separator, the FEN's column and th
     (7 | 1 << 3, 3): b'"7"  "4k3/8/8/8/8/8/8/4K3 w - - 0 1" 35\n',
 }
 COMMENTS = b"""[FEN "r3k2r/8/8/8/8/8/8/R3K2R w KQkq - 0 9"]
-9. O-O {+0.57 17/28 583} O-O-O {d=14, wv=-M3,} 10. Kh1 {(Kb8) 31/14 9} Kb8 {[%eval 31,14]} 1-0
+9. O-O {+0.57 17/28 583} O-O-O {d=14, wv=-M3,} 10. Kg2 {(Kb8) 31/14 9} Kb8 {[%eval 31,14]} 1-0
 
 1. e4 {-0.31} *
 """

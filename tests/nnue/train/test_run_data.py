@@ -134,3 +134,10 @@ def test_damaged_starting_weights_are_refused(train, damage, tmp_path):
         path.write_bytes(path.read_bytes().replace(row, bytes(len(row))))
     expected = "damaged" if damage == "crc" else f"found {damage} at input.weight[700, 0], and 15"
     assert expected in train.error(f"model.init={path}")
+
+
+@pytest.mark.parametrize(
+    "key", ["model.clip", "loss.win_rate_model.in_scaling", "train.steps", "run.log_every"]
+)
+def test_a_number_too_large_to_compute_with_is_refused(train, key):
+    assert f"{key}: expected" in train.error(f"{key}={10**39}")

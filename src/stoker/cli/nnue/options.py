@@ -1,12 +1,13 @@
 """The options that the data tools share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from pydantic import ValidationError
 
+from stoker.cli.group import together
 from stoker.errors import ConfigError
 from stoker.messages import first_problem
 from stoker.nnue.data.catalog import open_files
@@ -15,29 +16,18 @@ from stoker.nnue.data.settings import FilterSettings, ReadingSettings
 from stoker.nnue.tools.inputs import find_inputs
 from stoker.writing import refuse_overwriting
 
-F = TypeVar("F", bound=Callable[..., None])
-
 _PERSPECTIVE = click.Choice(["white", "stm"], case_sensitive=False)
 _RULES = [name for name in FilterSettings.model_fields if name != "usual"]
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
-perspective_options = _together(
+perspective_options = together(
     click.option("--score-view", type=_PERSPECTIVE, help="The perspective of the input's scores."),
     click.option(
         "--result-view", type=_PERSPECTIVE, help="The perspective of the input's results."
     ),
 )
 
-rewriting_options = _together(
+rewriting_options = together(
     click.argument("inputs", nargs=-1, required=True, metavar="INPUT..."),
     click.option(
         "-o",

@@ -17,6 +17,7 @@ from stoker.nnue.data.shuffle_buffer import BufferPlan, DecodeThreads, ShuffledF
 from stoker.terminal import Progress
 
 _GOLDEN_RATIO = 0x9E3779B9  # as a fraction of 2^32: its multiples spread evenly
+_LEAST_SHARE = 1e-100  # so that dividing by a share can't overflow
 _POORLY_MIXED = (
     "a compressed file is read from its start, and this one is larger than shuffle_buffer, so a "
     "batch holds only one stretch of it. Unless its positions are already shuffled, unpack it, "
@@ -149,10 +150,10 @@ def group_entries(
             f"weights: expected one for each of the {len(entries)} files, folders or globs, and "
             f"not all zero; found {list(weights)}."
         )
-    if not isfinite(sum(weights)):
+    if not isfinite(total := sum(weights)) or min(filter(None, weights)) / total < _LEAST_SHARE:
         raise ConfigError(
-            f"weights: expected numbers with a finite sum, found {list(weights)}. Only their "
-            "ratios matter, so use smaller ones."
+            f"weights: expected a finite sum, of which each is 0 or at least {_LEAST_SHARE:g}; "
+            f"found {list(weights)}. Only their ratios matter."
         )
     used = [(entry, weight) for entry, weight in zip(entries, weights, strict=True) if weight]
     return [[entry] for entry, _ in used], [weight / fsum(weights) for _, weight in used]

@@ -22,11 +22,13 @@ from stoker import limits
 from stoker.config.schema import (
     Adjustable,
     ConfigText,
+    Count,
     InputPath,
     OptimSettings,
     RecipeConfig,
     Section,
     TrainSettings,
+    WithinFloat32,
 )
 from stoker.nnue.data.settings import LoaderSettings
 from stoker.nnue.export.choice import BUNDLED, Constants, choose_layout, name_or_path
@@ -71,6 +73,7 @@ _Activations = Annotated[tuple[LayerActivation, ...], BeforeValidator(as_choice)
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Bucket = Annotated[int, Field(ge=0, lt=MAX_KING_BUCKETS)]
 _Width = Annotated[int, Field(ge=1, le=limits.HIDDEN_SIZE)]
+_Clip = Annotated[PositiveFloat, WithinFloat32]
 _Constant = Annotated[int, Field(ge=1, le=INT16.max)]
 
 
@@ -158,10 +161,10 @@ class NnueModel(Section):
     custom_head: _Code | None = Field(
         None, description="A module of your own in place of `layers`, as `package.module:name`."
     )
-    clip: float | None = Field(
-        1.98, gt=0, description="After each step, weights are clipped to this, to fit in integers."
+    clip: _Clip | None = Field(
+        1.98, description="After each step, weights are clipped to this, to fit in integers."
     )
-    layer_clips: tuple[PositiveFloat | None, ...] | None = Field(
+    layer_clips: tuple[_Clip | None, ...] | None = Field(
         None,
         description="Replaces `clip` for each of `layers`, and then for the output layer. A null "
         "leaves that layer free.",
@@ -209,10 +212,18 @@ class NnueModel(Section):
 class WinRateModel(Section):
     """The names and the defaults are nnue-pytorch's. All are in the units of the data's scores."""
 
-    in_offset: float = Field(270.0, ge=0, description="The net's evaluation that wins half.")
-    in_scaling: float = Field(340.0, ge=1, description="The width of the net's curve.")
-    out_offset: float = Field(270.0, ge=0, description="The data's score that wins half.")
-    out_scaling: float = Field(380.0, ge=1, description="The width of the data's curve.")
+    in_offset: float = Field(
+        270.0, ge=0, le=INT16.max, description="The net's evaluation that wins half."
+    )
+    in_scaling: float = Field(
+        340.0, ge=1, le=INT16.max, description="The width of the net's curve."
+    )
+    out_offset: float = Field(
+        270.0, ge=0, le=INT16.max, description="The data's score that wins half."
+    )
+    out_scaling: float = Field(
+        380.0, ge=1, le=INT16.max, description="The width of the data's curve."
+    )
 
 
 class NnueLoss(Section):
@@ -285,9 +296,9 @@ _Wdl = Annotated[float, Field(ge=0, le=1)]
 class Stage(Section):
     """A length, and what the stage changes in the config's `data`, `optim` and `loss`."""
 
-    steps: PositiveInt | None = None
-    epochs: PositiveInt | None = None
-    superbatches: PositiveInt | None = None
+    steps: Count | None = None
+    epochs: Count | None = None
+    superbatches: Count | None = None
     data: _Files | None = None
     weights: tuple[NonNegativeFloat, ...] | None = None
     lr: PositiveFloat | None = None
@@ -318,10 +329,10 @@ class NnueTrain(TrainSettings):
         description="Steps between validations. By default, a twentieth of the run or 1,000, "
         "whichever is less, but seldom enough to take little of its time.",
     )
-    superbatches: Annotated[PositiveInt | None, Adjustable] = Field(
+    superbatches: Annotated[Count | None, Adjustable] = Field(
         None, description="The run's length in superbatches, in place of `steps`."
     )
-    batches_per_superbatch: PositiveInt = Field(6104, description="The steps in a superbatch.")
+    batches_per_superbatch: Count = Field(6104, description="The steps in a superbatch.")
     stages: Annotated[_Stages | None, Adjustable] = Field(
         None,
         description="In place of a length: [stages](nnue-long-runs.md#stages), each with its own "
