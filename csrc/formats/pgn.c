@@ -228,6 +228,8 @@ static int read_engine_score(Scanner comment) {
     double number;
     if (!take_number(&comment, true, &number) || !ends_score(comment))
         return NO_SCORE;
+    if (memchr(start.at, 'e', (size_t)(comment.at - start.at)))
+        return NO_SCORE; // 1.e4 is a move
     if (has_decimals(start.at, comment.at)) {
         bool has_hundredths = comment.at - start.at > 3 && is_any_of(comment.at[-3], ".,");
         return has_hundredths || peek(&comment) == '/' || !is_digit(peek(&start))
