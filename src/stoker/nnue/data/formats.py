@@ -131,7 +131,7 @@ def _detect_binary(path: Path, head: bytes, decoder: "Decoder") -> Dialect:
 def _detect_text(path: Path, head: bytes, decoder: "Decoder", tables: bool) -> tuple[Dialect, int]:
     if _PLAIN_FEN.search(head):
         return Dialect(PLAIN), 0
-    if games := [found.start() for mark in (_PGN_TAG, _FIRST_MOVE) if (found := mark.search(head))]:
+    if games := [game.start() for mark in (_PGN_TAG, _FIRST_MOVE) if (game := mark.search(head))]:
         return Dialect(PGN), 0 if _PART_OF_A_GAME.search(head[: min(games)]) else min(games)
     if not _BOARD.search(head):
         start = head.strip()[:_QUOTED_BYTES]
