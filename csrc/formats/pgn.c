@@ -154,6 +154,8 @@ static void emit_position(const Game *game, const Position *p, Move move, int sc
     bool has_target = score != NO_SCORE || game->result != NO_RESULT;
     if (has_target || game->decoder->options.full_positions)
         emit(game->decoder, p, move, flip_label((Label){score, game->result}, false, p->side));
+    else
+        game->decoder->report.seen++; // random skipping depends on this count
 }
 
 static void advance(Game *game, Move move) {
