@@ -5,31 +5,29 @@
 
 #define STOKER_MAX_SETS 10
 
-// Rows of float32 weights, [rows][hidden]. Each phase below says what else it needs.
+// A float32 parameter as the network holds it. Each phase below says what else it needs.
 typedef struct {
-    int rows;
+    size_t size;
     float *weight, *gradient, *exp_avg, *exp_avg_sq;
     float low, high; // of each weight, with the factoriser added
-} StokerTable;
+} StokerParameter;
+
+typedef enum { SET_THREATS, SET_PAWN_PAIRS, SET_GIVEN } StokerSetKind;
 
 // A feature set beside the piece-squares.
 typedef struct {
-    StokerTable table;
-    int slots, repeats;     // a perspective may list one feature up to `repeats` times
-    const int32_t *indices; // [size][2][slots], each below `table.rows`; a negative one is padding
+    StokerParameter table; // [rows][hidden]
+    int rows, slots;
+    StokerSetKind kind;
+    uint8_t targets[6];     // of threats
+    const int32_t *indices; // if given: [size][2][slots], each below `rows`, or negative as padding
 } StokerFeatureSet;
-
-// A dense layer as the network holds it: [heads][outputs][inputs], and [heads][outputs].
-typedef struct {
-    const float *weight, *bias;
-    float *weight_gradient, *bias_gradient;
-} StokerLinear;
 
 // One step of AdamW, with the bias corrections folded into `step_size` and `correction`.
 typedef struct {
     float decay, beta1, beta2, share1, share2; // a share is one less its beta
     float step_size, correction, eps;
-} StokerTableStep;
+} StokerAdamWFactors;
 
 // What the forward phase finds, and the backward phase needs. If several processes share a batch
 // and join their summaries and `is_used`, their sums add up to those of one process.
@@ -43,25 +41,25 @@ typedef enum {
     PHASE_PACK,          // round the tables' weights, if PHASE_UPDATE has not just done so
     PHASE_PREPARE,       // sort the batch, and pack the bias and the dense layers
     PHASE_FORWARD,       // the outputs and the loss
-    PHASE_BACKWARD,      // the tables' gradients, in integers
-    PHASE_MERGE,         // add up their copies, which only several threads have
+    PHASE_LIST_SETS,     // the positions of each row of the feature sets, if there are any
+    PHASE_BACKWARD,      // the gradients, those of the tables and the bias in integers
+    PHASE_MERGE,         // add up the integers' copies, which only several threads have
     PHASE_UNPACK_LAYERS, // store the gradients of the bias and the dense layers
     PHASE_UNPACK_TABLES, // store those of the tables
-    PHASE_UPDATE,        // or else step, clip and round the tables
+    PHASE_UPDATE,        // or else step and clip all parameters, and round the tables
 } StokerPhase;
 
 typedef struct {
     // The architecture, the batch and the threads, with a `divisor` of 1: the mean is taken last.
-    // Of the weights, only the transformer's bias and its gradient are read from here, and of
-    // `dense` only the sizes and the activations.
+    // Its weights and gradients are not used, and of `dense` only the sizes and the activations.
     StokerStep step;
-    int factor; // the integer for 1.0
-    StokerTable pieces, factoriser;
+    int factor;                               // the integer for 1.0
+    StokerParameter pieces, factoriser, bias; // a missing factoriser has no size
     int set_count;
     StokerFeatureSet sets[STOKER_MAX_SETS];
-    StokerLinear layers[STOKER_MAX_DENSE];
+    StokerParameter weights[STOKER_MAX_DENSE], biases[STOKER_MAX_DENSE]; // of the dense layers
     bool training;
-    StokerTableStep adamw;
+    StokerAdamWFactors adamw;
 
     // The rounded tables, aligned to 64 bytes, and the largest magnitudes in them. A table with a
     // weight that doesn't fit 16 bits has a larger one, and must not be used.
@@ -69,7 +67,9 @@ typedef struct {
     int largest_piece, largest_in_sets, largest_bias;
 
     StokerSummary summary;
-    uint8_t *is_used; // for each of `stoker_int16_rows`, whether the batch lists it
+    // For each of `stoker_int16_rows`: whether the batch lists it, and whether it is known to have
+    // no moments, which must start as false.
+    uint8_t *is_used, *has_no_moments;
     int used_count;
     int32_t *sums; // the gradients of those rows, once merged
     size_t sum_count;
@@ -81,6 +81,9 @@ typedef struct {
 STOKER_API int stoker_int16_rows(const StokerInt16Step *kernel);
 STOKER_API size_t stoker_int16_packed_bytes(const StokerInt16Step *kernel);
 STOKER_API size_t stoker_int16_workspace_bytes(const StokerInt16Step *kernel);
+
+// Before PHASE_LIST_SETS or PHASE_BACKWARD, once `is_used` is final.
+STOKER_API void stoker_int16_place_rows(StokerInt16Step *kernel);
 
 // For each phase in turn, call the first, and then the second on one or more threads. They take
 // tasks as they come free, and no result depends on which thread took which.

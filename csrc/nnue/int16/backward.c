@@ -5,10 +5,6 @@
 #include "nnue/int16/workspace.h"
 #include "nnue/matrix.h"
 
-enum { SET_ROWS_AHEAD = 12, KEPT_AHEAD = 2 * HEAD_BATCH };
-
-typedef ShortStrip Deltas[2][BLOCK + 1]; // [strip][position, and then NO_POSITION]
-
 // One perspective of a block, in one tile.
 typedef struct {
     int tile, block, side;
@@ -70,11 +66,6 @@ INLINE Quad kept_quad(const ShortStrip *kept, int strips, int i, int v) {
                    {to_floats((Ints)(bytes >> 8 & 255)), to_floats((Ints)(bytes >> 24))}}};
 }
 
-INLINE void add_widened(Ints *sums, Shorts terms) {
-    sums[0] += low_halves(terms);
-    sums[1] += high_halves(terms);
-}
-
 // Find one vector of each strip of a head batch's deltas, and add them to the bias's gradient.
 // A deep network gives the gradients of the dense inputs. For another, they are found here from
 // the outputs', and so are the gradients of the output weights.
@@ -125,11 +116,11 @@ INLINE void find_deltas(const Workspace *space, TileTask task, HeadBatch batch, 
 
 // From the deltas of the first dense layer's sums to the gradients of its weights and its inputs.
 INLINE void backward_first_layer(const Workspace *space, TileTask task, HeadBatch batch,
-                                 const float *of_sums, float *inputs, int strips,
+                                 const float *of_sums, size_t stride, float *inputs, int strips,
                                  ActivationForm form) {
     const ShortStrip *kept = clamped_of(space, task.tile, task.block, task.side);
     const size_t start = first_layer_start(space, task.tile, task.side, batch.head);
-    const size_t width = input_strips(form) * STRIP_COLUMNS, stride = space->outputs;
+    const size_t width = input_strips(form) * STRIP_COLUMNS;
     const int outputs = space->step.dense[0].outputs;
     for (int i = 0; i < batch.size; i++)
         UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
@@ -155,7 +146,11 @@ INLINE void find_block_deltas(const Workspace *space, TileTask task, Deltas delt
     _Alignas(CACHE_LINE) float inputs[HEAD_BATCH * TILE_COLUMNS];
     for (HeadBatch batch = {0}; next_head_batch(&space->results[task.block].block, &batch);) {
         if (is_deep(&space->step)) {
-            backward_first_layer(space, task, batch, of_sums, inputs, strips, form);
+            if (space->outputs == STRIP) // as in most engines; a constant stride is faster
+                backward_first_layer(space, task, batch, of_sums, STRIP, inputs, strips, form);
+            else
+                backward_first_layer(space, task, batch, of_sums, space->outputs, inputs, strips,
+                                     form);
             of_sums += rows_of_sums(batch) * space->outputs;
             for (int v = 0; v < STRIP_VECTORS; v++)
                 find_deltas(space, task, batch, v, inputs, deltas, strips, form);
@@ -203,28 +198,6 @@ static void add_deltas_by_row(const PerspectiveRows *perspective, Deltas deltas,
     }
 }
 
-// Few positions of a block share a row of a feature set, so lists by row would save little.
-static void add_deltas_by_position(const Workspace *space, TileTask task, Deltas deltas) {
-    const uint32_t *starts = space->results[task.block].set_starts[task.side];
-    const uint32_t *rows = set_rows_of(space, task.block, task.side), last = starts[BLOCK] - 1;
-    for (int i = 0; i < space->results[task.block].block.size; i++) {
-        IntTile wide = {0};
-        UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++)
-            add_widened(&wide[v / STRIP_VECTORS][v % STRIP_VECTORS * 2],
-                        deltas[v / STRIP_VECTORS][i][v % STRIP_VECTORS]);
-        for (uint32_t entry = starts[i]; entry < starts[i + 1]; entry++) {
-            const uint32_t ahead = entry + SET_ROWS_AHEAD < last ? entry + SET_ROWS_AHEAD : last;
-            UNROLLED for (size_t byte = 0; byte < sizeof(IntTile); byte += CACHE_LINE)
-                prefetch_to_l2((const char *)task.gradients[task.places[rows[ahead]]] + byte);
-            IntTile *gradient = &task.gradients[task.places[rows[entry]]];
-            UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++) {
-                (*gradient)[0][v] += wide[0][v];
-                (*gradient)[1][v] += wide[1][v];
-            }
-        }
-    }
-}
-
 INLINE void backward_side(const Workspace *space, TileTask task, Deltas deltas,
                           ActivationForm form) {
     const int strips = kept_strips(space->kernel);
@@ -235,22 +208,30 @@ INLINE void backward_side(const Workspace *space, TileTask task, Deltas deltas,
     for (int strip = 0; strip < 2; strip += STRIPS_AT_ONCE)
         add_deltas_by_row(&space->results[task.block].block.perspectives[task.side], deltas, task,
                           strip);
-    if (space->kernel->set_count)
-        add_deltas_by_position(space, task, deltas);
+}
+
+static void backward_span(const Workspace *space, TileTask task, int span) {
+    const int first = span * space->span_blocks;
+    const int end = at_most(first + space->span_blocks, space->blocks);
+    Deltas *deltas = space->deltas;
+    for (task.block = first; task.block < end; task.block++)
+        for (task.side = 0; task.side < 2; task.side++) {
+            for (int strip = 0; strip < 2; strip++)
+                memset((*deltas)[strip][BLOCK], 0, sizeof(ShortStrip));
+            WITH_CONSTANT_FORM(space->kernel, backward_side, space, task, *deltas);
+            deltas += space->set_capacity > 0;
+        }
+    if (space->set_capacity)
+        add_set_deltas(space, span, task.gradients);
 }
 
 static void backward_segment(const Workspace *space, TileTask task, int segment) {
     const size_t start = first_layer_start(space, task.tile, 0, 0);
     task.first_gradients = space->first_gradients + segment * first_layer_floats(space);
     memset(task.first_gradients + start, 0, first_layer_start(space, 1, 0, 0) * sizeof(float));
-    Deltas deltas;
-    memset(deltas[0][BLOCK], 0, sizeof(ShortStrip));
-    memset(deltas[1][BLOCK], 0, sizeof(ShortStrip));
-    const int end = start_of_share(space->blocks, segment + 1, space->segments);
-    task.block = start_of_share(space->blocks, segment, space->segments);
-    for (; task.block < end; task.block++)
-        for (task.side = 0; task.side < 2; task.side++)
-            WITH_CONSTANT_FORM(space->kernel, backward_side, space, task, deltas);
+    const int end = start_of_share(space->spans, segment + 1, space->segments);
+    for (int span = start_of_share(space->spans, segment, space->segments); span < end; span++)
+        backward_span(space, task, span);
 }
 
 void backward_int16_tile(const Workspace *space, int tile, int copy) {

@@ -8,7 +8,7 @@ enum { SET_ROWS_AHEAD = 24 };
 // One perspective of a block, in one tile.
 typedef struct {
     const Block *block;
-    const PerspectiveRows *perspective;
+    const PerspectiveRows *perspective, *next;
     const uint32_t *set_starts, *set_rows; // null without feature sets
     const ShortTile *weights, *next_weights, *bias;
     bool may_overflow;
@@ -68,12 +68,14 @@ static void sum_wide(ShortTile *clamped, const TileRows *rows, int i) {
     memcpy(clamped, values, sizeof values);
 }
 
-INLINE void prefetch_next_tile(const TileRows *rows, int first) {
-    const int used = rows->perspective->lists->groups * ROW_GROUP, size = rows->block->size;
-    for (int from = first; from < used; from += size + POSITION_GROUP)
-        for (int i = from; i < from + POSITION_GROUP && i < used; i++) {
-            prefetch_to_l2(rows->next_weights[rows->perspective->used_rows[i]][0]);
-            prefetch_to_l2(rows->next_weights[rows->perspective->used_rows[i]][1]);
+// A group of positions fetches its share of the rows that the next perspective uses.
+INLINE void prefetch_next_rows(const TileRows *rows, int first) {
+    const int used = rows->next->lists->groups * ROW_GROUP;
+    for (int from = first; from < used; from += BLOCK)
+        UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
+            const ShortTile *row = rows->next_weights + rows->next->used_rows[from + member];
+            prefetch_to_l2((*row)[0]);
+            prefetch_to_l2((*row)[1]);
         }
 }
 
@@ -85,7 +87,7 @@ static void find_clamped(ShortTile *clamped, const TileRows *rows, int first, in
         return;
     }
     for (int i = first; i < end; i += POSITION_GROUP, clamped += POSITION_GROUP) {
-        prefetch_next_tile(rows, i);
+        prefetch_next_rows(rows, i);
         ShortTile sums[POSITION_GROUP];
         sum_piece_rows(sums, rows, i);
         UNROLLED for (int member = 0; member < POSITION_GROUP; member++) {
@@ -101,13 +103,14 @@ static void find_clamped(ShortTile *clamped, const TileRows *rows, int first, in
 
 // Keep a position's accumulators for the backward phase.
 INLINE void keep(ShortStrip *kept, int strips, int i, const ShortTile *clamped) {
+    for (int strip = 0; strip < strips; strip++)
+        prefetch_to_l2(kept[(i + KEPT_AHEAD) * strips + strip]);
     UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
         if (strips == 1) {
-            store_past_cache(&kept[i][v],
-                             (Shorts)((Bits)(*clamped)[0][v] | (Bits)(*clamped)[1][v] << 8));
+            kept[i][v] = (Shorts)((Bits)(*clamped)[0][v] | (Bits)(*clamped)[1][v] << 8);
         } else {
-            store_past_cache(&kept[2 * i][v], (*clamped)[0][v]);
-            store_past_cache(&kept[2 * i + 1][v], (*clamped)[1][v]);
+            kept[2 * i][v] = (*clamped)[0][v];
+            kept[2 * i + 1][v] = (*clamped)[1][v];
         }
     }
 }
@@ -179,31 +182,6 @@ INLINE float forward_tile(const Workspace *space, int number, const TileRows *ro
     return sum_of_lanes(total);
 }
 
-// List one perspective's rows of the feature sets. Returns the most that a position has.
-static int list_set_rows(const Workspace *space, int number, int side) {
-    const StokerInt16Step *kernel = space->kernel;
-    BlockResult *result = &space->results[number];
-    uint32_t *rows = set_rows_of(space, number, side), *starts = result->set_starts[side];
-    uint32_t count = 0, longest = 0;
-    for (int i = 0; i < BLOCK; i++) {
-        starts[i] = count;
-        uint32_t first_row = first_set_row(&space->step);
-        for (int each = 0; each < kernel->set_count && i < result->block.size; each++) {
-            const StokerFeatureSet *set = &kernel->sets[each];
-            const int32_t *indices =
-                set->indices + (2 * (size_t)result->block.position[i] + side) * set->slots;
-            for (int slot = 0; slot < set->slots; slot++) {
-                rows[count] = first_row + (uint32_t)indices[slot];
-                count += indices[slot] >= 0;
-            }
-            first_row += set->table.rows;
-        }
-        longest = count - starts[i] > longest ? count - starts[i] : longest;
-    }
-    starts[BLOCK] = count;
-    return (int)longest;
-}
-
 static void mark_used(const Workspace *space, uint32_t row) {
     if (!__atomic_load_n(&space->kernel->is_used[row], __ATOMIC_RELAXED))
         __atomic_store_n(&space->kernel->is_used[row], true, __ATOMIC_RELAXED);
@@ -229,20 +207,21 @@ static TileRows list_side(const Workspace *space, int number, int side) {
     return rows;
 }
 
-INLINE void forward_tiles(const Workspace *space, int number, ActivationForm form) {
-    TileRows sides[2] = {list_side(space, number, 0), list_side(space, number, 1)};
-    double sum_of_inputs = 0;
+// Tile by tile through all of a task's blocks, so that a tile's rows are fetched from memory once.
+INLINE void forward_tiles(const Workspace *space, int first, int end, TileRows *sides,
+                          ActivationForm form) {
+    const int count = 2 * (end - first);
     for (int tile = 0; tile < space->tiles; tile++)
-        for (int side = 0; side < 2; side++) {
-            TileRows *rows = &sides[side];
+        for (int each = 0; each < count; each++) {
+            const int number = first + each / 2, next_tile = each + 1 < count ? tile : tile + 1;
+            TileRows *rows = &sides[each];
             rows->weights = packed_tile(space, tile);
-            rows->next_weights = packed_tile(space, (tile + 1) % space->tiles);
             rows->bias = rows->weights + bias_row(&space->step);
-            sum_of_inputs += forward_tile(space, number, rows, tile, side, form);
+            rows->next = sides[(each + 1) % count].perspective;
+            rows->next_weights = packed_tile(space, next_tile % space->tiles);
+            space->results[number].sum_of_inputs +=
+                forward_tile(space, number, rows, tile, each % 2, form);
         }
-    if (space->step.l1) // no activation is negative, so the penalty is a sum
-        space->results[number].block.loss_sum += sum_of_inputs * activation_unit(space->kernel) *
-                                                 space->step.l1 / space->step.dense[0].inputs;
 }
 
 static void start_sums(const Workspace *space, int number) {
@@ -262,12 +241,13 @@ static void note_norm(BlockResult *result, int head, const float *deltas, int co
         result->largest_norm[head] = norm;
 }
 
-static void finish_one_layer(const Workspace *space, BlockResult *result) {
+static void finish_one_layer(const Workspace *space, int number) {
+    BlockResult *result = &space->results[number];
     Block *block = &result->block;
     memset(result->output_bias_gradient, 0, sizeof result->output_bias_gradient);
     for (int i = 0; i < block->size; i++) {
         const int head = block->head[i];
-        const float output = block->output[i] + space->kernel->layers[0].bias[head];
+        const float output = block->output[i] + space->kernel->biases[0].weight[head];
         const float gradient = add_loss(&space->step, block->position[i], output, &block->loss_sum);
         block->output_gradient[i] = gradient;
         result->output_bias_gradient[head] += gradient;
@@ -294,6 +274,9 @@ static void finish_deep(const Workspace *space, int number) {
     dense.sums[0] = first_sums_of(space, number);
     if (space->kernel->training)
         clear_dense_gradients(step, number);
+    if (step->l1) // no activation is negative, so the penalty is a sum
+        result->block.loss_sum = result->sum_of_inputs * activation_unit(space->kernel) * step->l1 /
+                                 step->dense[0].inputs;
     for (HeadBatch batch = {0}; next_head_batch(&result->block, &batch);) {
         forward_later_layers(step, &dense, &result->block, batch);
         if (space->kernel->training) {
@@ -305,23 +288,31 @@ static void finish_deep(const Workspace *space, int number) {
     }
 }
 
-void forward_int16_block(const Workspace *space, int number) {
+static bool list_block(const Workspace *space, int number, TileRows sides[2]) {
     const StokerStep *step = &space->step;
     BlockResult *result = &space->results[number];
-    const int left = step->size - number * BLOCK, size = left < BLOCK ? left : BLOCK;
+    const int size = at_most(step->size - number * BLOCK, BLOCK);
     SortEntry order[BLOCK];
     sort_by_active(space->order + number * BLOCK, size, order);
     result->invalid = fill_block(&result->block, step, order, size);
     if (result->invalid >= 0)
-        return;
+        return false;
     list_by_row(&result->block, step, space->cursors);
+    for (int side = 0; side < 2; side++)
+        sides[side] = list_side(space, number, side);
     memset(result->largest_norm, 0, sizeof result->largest_norm);
+    result->sum_of_inputs = 0;
     if (is_deep(step))
         start_sums(space, number);
-    WITH_CONSTANT_FORM(space->kernel, forward_tiles, space, number);
-    if (is_deep(step))
-        finish_deep(space, number);
-    else
-        finish_one_layer(space, result);
-    finish_stores_past_cache();
+    return result->invalid < 0;
+}
+
+void forward_blocks(const Workspace *space, int first, int end) {
+    TileRows sides[2 * MAX_SPAN];
+    for (int number = first; number < end; number++)
+        if (!list_block(space, number, &sides[2 * (number - first)]))
+            return;
+    WITH_CONSTANT_FORM(space->kernel, forward_tiles, space, first, end, sides);
+    for (int number = first; number < end; number++)
+        (is_deep(&space->step) ? finish_deep : finish_one_layer)(space, number);
 }

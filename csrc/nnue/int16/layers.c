@@ -23,7 +23,7 @@ static void pack_first_head(const Workspace *space, int tile, int side, int head
         for (int strip = 0; strip < inputs / STRIP_COLUMNS; strip++) {
             const Columns columns = columns_of(step, tile, strip);
             const float *from =
-                space->kernel->layers[0].weight + strip_start(step, head, output, side, columns);
+                space->kernel->weights[0].weight + strip_start(step, head, output, side, columns);
             for (int j = 0; j < columns.count; j++)
                 weights[output * inputs + strip * STRIP_COLUMNS + j] = from[j] * unit;
         }
@@ -38,15 +38,17 @@ void pack_first_layer(const Workspace *space, int tile) {
             pack_first_head(space, tile, side, head);
 }
 
-// The mean over the batch, from copies that lie `distance` floats apart, always in the same order.
+// This process's term of the batch's mean, from copies that lie `distance` floats apart, always in
+// the same order.
 static void mean_of_copies(const Workspace *space, float *restrict to, const float *restrict from,
                            int count, int copies, size_t distance) {
     memset(to, 0, count * sizeof(float));
     for (int copy = 0; copy < copies; copy++, from += distance)
         for (int j = 0; j < count; j++)
             to[j] += from[j];
-    for (int j = 0; j < count && space->step.size; j++)
-        to[j] /= (float)space->step.size;
+    const float positions = (float)space->kernel->summary.positions;
+    for (int j = 0; j < count && positions; j++)
+        to[j] /= positions;
 }
 
 static void unpack_first_head(const Workspace *space, int tile, int side, int head) {
@@ -56,8 +58,8 @@ static void unpack_first_head(const Workspace *space, int tile, int side, int he
     for (int output = 0; output < first_outputs(step); output++)
         for (int strip = 0; strip < space->tile_inputs / STRIP_COLUMNS; strip++) {
             const Columns columns = columns_of(step, tile, strip);
-            float *to = space->kernel->layers[0].weight_gradient +
-                        strip_start(step, head, output, side, columns);
+            float *to =
+                space->kernel->weights[0].gradient + strip_start(step, head, output, side, columns);
             mean_of_copies(space, to, from + output * space->tile_inputs + strip * STRIP_COLUMNS,
                            columns.count, space->segments, first_layer_floats(space));
             for (int j = 0; j < columns.count; j++)
@@ -74,7 +76,7 @@ void unpack_first_layer(const Workspace *space, int tile) {
 // A layer's bias, and the weights of any but the first.
 void pack_dense(const Workspace *space, int depth) {
     const StokerDense *layer = &space->step.dense[depth];
-    const StokerLinear *given = &space->kernel->layers[depth];
+    const StokerInt16Step *kernel = space->kernel;
     const size_t heads = space->step.heads, outputs = padded(layer->outputs);
     const size_t inputs = depth > 0 ? padded(layer->inputs) : 0;
     float *weight = (float *)layer->weight, *transposed = (float *)layer->transposed;
@@ -84,16 +86,16 @@ void pack_dense(const Workspace *space, int depth) {
     memset(bias, 0, heads * outputs * sizeof(float));
     for (size_t head = 0, row = 0; head < heads; head++)
         for (int output = 0; output < layer->outputs; output++, row++) {
-            bias[head * outputs + output] = given->bias[row];
+            bias[head * outputs + output] = kernel->biases[depth].weight[row];
             for (int j = 0; j < layer->inputs && depth > 0; j++)
                 weight[(head * outputs + output) * inputs + j] =
                     transposed[(head * inputs + j) * outputs + output] =
-                        given->weight[row * layer->inputs + j];
+                        kernel->weights[depth].weight[row * layer->inputs + j];
         }
 }
 
 static void unpack_output_bias(const Workspace *space) {
-    float *gradient = space->kernel->layers[0].bias_gradient;
+    float *gradient = space->kernel->biases[0].gradient;
     mean_of_copies(space, gradient, space->results->output_bias_gradient, space->step.heads,
                    space->blocks, sizeof(BlockResult) / sizeof(float));
 }
@@ -104,15 +106,16 @@ void unpack_dense(const Workspace *space, int depth) {
         return;
     }
     const StokerDense *layer = &space->step.dense[depth];
-    const StokerLinear *given = &space->kernel->layers[depth];
+    const StokerInt16Step *kernel = space->kernel;
     const size_t heads = space->step.heads, outputs = padded(layer->outputs);
     const size_t inputs = padded(layer->inputs);
     for (size_t head = 0; head < heads; head++) {
         const size_t row = head * layer->outputs;
-        mean_of_copies(space, given->bias_gradient + row, layer->bias_gradient + head * outputs,
-                       layer->outputs, space->blocks, heads * outputs);
+        mean_of_copies(space, kernel->biases[depth].gradient + row,
+                       layer->bias_gradient + head * outputs, layer->outputs, space->blocks,
+                       heads * outputs);
         for (int output = 0; output < layer->outputs && depth > 0; output++)
-            mean_of_copies(space, given->weight_gradient + (row + output) * layer->inputs,
+            mean_of_copies(space, kernel->weights[depth].gradient + (row + output) * layer->inputs,
                            layer->weight_gradient + (head * outputs + output) * inputs,
                            layer->inputs, space->blocks, heads * outputs * inputs);
     }

@@ -51,23 +51,3 @@ INLINE Ints rounded(Floats x) {
     return truncated(x);
 #endif
 }
-
-// For values that won't be read soon: the line is not fetched first, and pushes no other out.
-INLINE void store_past_cache(Shorts *to, Shorts x) {
-#if defined(__AVX512F__)
-    _mm512_stream_si512((Register *)to, (Register)x);
-#elif defined(__AVX2__)
-    _mm256_stream_si256((Register *)to, (Register)x);
-#elif defined(__x86_64__)
-    _mm_stream_si128((Register *)to, (Register)x);
-#else
-    *to = x;
-#endif
-}
-
-// Before another thread may read them.
-INLINE void finish_stores_past_cache(void) {
-#if defined(X86)
-    _mm_sfence();
-#endif
-}

@@ -1,10 +1,7 @@
 // The phases of a step, as numbered tasks that threads take in turn.
-#include "nnue/int16/workspace.h"
+#include "nnue/int16/adamw.h"
 
 static int take_number(int *next) { return __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); }
-
-// A network with one hidden layer has no StokerDense, but its output layer has a bias too.
-static int dense_count(const StokerStep *step) { return is_deep(step) ? step->depth : 1; }
 
 // Of the parameters outside the tables: the bias, the first dense layer's tiles, and the rest.
 static int other_task_count(const Workspace *space) {
@@ -17,11 +14,15 @@ static int task_count(const Workspace *space) {
     case PHASE_UNPACK_LAYERS:
         return other_task_count(space);
     case PHASE_FORWARD:
-        return space->blocks;
+        return groups_of(space->task_blocks, space->blocks);
+    case PHASE_LIST_SETS:
+        return space->set_capacity ? space->spans : 0;
     case PHASE_BACKWARD:
         return space->tiles * space->copies;
     case PHASE_MERGE:
         return space->copies > 1 ? space->tiles * space->copies : 0;
+    case PHASE_UPDATE:
+        return parameter_task_count(space->kernel) + table_task_count(space->kernel);
     default:
         return table_task_count(space->kernel);
     }
@@ -58,7 +59,11 @@ static void run_task(StokerInt16Step *kernel, const Workspace *space, int task) 
         prepare(kernel, space, task);
         break;
     case PHASE_FORWARD:
-        forward_int16_block(space, task);
+        forward_blocks(space, task * space->task_blocks,
+                       at_most((task + 1) * space->task_blocks, space->blocks));
+        break;
+    case PHASE_LIST_SETS:
+        list_sets_by_row(space, task);
         break;
     case PHASE_BACKWARD:
         backward_int16_tile(space, task / space->copies, task % space->copies);
@@ -73,11 +78,14 @@ static void run_task(StokerInt16Step *kernel, const Workspace *space, int task) 
         unpack_tables(space, task);
         break;
     case PHASE_UPDATE:
-        update_tables(kernel, space, task);
+        if (task < parameter_task_count(kernel))
+            update_parameter(kernel, task);
+        else
+            update_tables(kernel, space, task - parameter_task_count(kernel));
     }
 }
 
-static void place_used_rows(StokerInt16Step *kernel) {
+void stoker_int16_place_rows(StokerInt16Step *kernel) {
     const Workspace space = int16_workspace_of(kernel, 0);
     const uint8_t *is_used = kernel->is_used;
     int count = 0;
@@ -95,8 +103,6 @@ void stoker_int16_begin(StokerInt16Step *kernel, StokerPhase phase) {
     kernel->next_thread = kernel->next_task = 0;
     if (phase == PHASE_PACK || phase == PHASE_UPDATE)
         kernel->largest_piece = kernel->largest_in_sets = 0;
-    if (phase == PHASE_BACKWARD)
-        place_used_rows(kernel);
 }
 
 void stoker_int16_work(void *argument) {
@@ -118,7 +124,8 @@ void stoker_int16_work(void *argument) {
 static int64_t most_terms(const StokerInt16Step *kernel, const Block *block) {
     int repeats = 1, of_pieces = 0;
     for (int set = 0; set < kernel->set_count; set++)
-        repeats = kernel->sets[set].repeats > repeats ? kernel->sets[set].repeats : repeats;
+        if (kernel->sets[set].kind == SET_GIVEN && kernel->sets[set].slots > repeats)
+            repeats = kernel->sets[set].slots;
     for (int side = 0; side < 2; side++) {
         const RowLists *lists = block->perspectives[side].lists;
         of_pieces += lists->groups ? lists->length[0] : 0;

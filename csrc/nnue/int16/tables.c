@@ -3,7 +3,7 @@
 // A task is a few rows of a feature set, or a few piece-squares with their rows in all king buckets
 // and in the factoriser. In PHASE_UPDATE a row is read from memory once: its gradient is unpacked,
 // AdamW steps it, and it is clipped and rounded for the next step.
-#include "nnue/int16/workspace.h"
+#include "nnue/int16/adamw.h"
 
 enum { FEATURES_IN_A_TASK = 16, SET_ROWS_IN_A_TASK = 128, TOO_LARGE = INT16_MAX + 1 };
 
@@ -11,19 +11,19 @@ typedef double Doubles __attribute__((vector_size(8 * LANES)));
 
 // For each index from `first` to `end`, `buckets` rows of a table, which lie `features` apart.
 typedef struct {
-    const StokerTable *table, *factoriser; // the latter may be null
-    int first_row;                         // of the table, in the tiles
+    const StokerParameter *table, *factoriser; // the latter may be null
+    int first_row;                             // of the table, in the tiles
     int first, end, buckets, features;
 } Rows;
 
-static int tasks_of(const StokerTable *set) {
-    return (set->rows + SET_ROWS_IN_A_TASK - 1) / SET_ROWS_IN_A_TASK;
+static int tasks_of(const StokerFeatureSet *set) {
+    return groups_of(SET_ROWS_IN_A_TASK, set->rows);
 }
 
 int table_task_count(const StokerInt16Step *kernel) {
     int count = kernel->step.features / FEATURES_IN_A_TASK;
     for (int set = 0; set < kernel->set_count; set++)
-        count += tasks_of(&kernel->sets[set].table);
+        count += tasks_of(&kernel->sets[set]);
     return count;
 }
 
@@ -31,7 +31,7 @@ static Rows rows_of(const StokerInt16Step *kernel, int task) {
     const StokerStep *step = &kernel->step;
     if (task < step->features / FEATURES_IN_A_TASK)
         return (Rows){&kernel->pieces,
-                      kernel->factoriser.rows ? &kernel->factoriser : NULL,
+                      kernel->factoriser.size ? &kernel->factoriser : NULL,
                       0,
                       task * FEATURES_IN_A_TASK,
                       (task + 1) * FEATURES_IN_A_TASK,
@@ -40,14 +40,12 @@ static Rows rows_of(const StokerInt16Step *kernel, int task) {
     task -= step->features / FEATURES_IN_A_TASK;
     const StokerFeatureSet *set = kernel->sets;
     int first_row = first_set_row(step);
-    for (; task >= tasks_of(&set->table); set++) {
-        task -= tasks_of(&set->table);
-        first_row += set->table.rows;
+    for (; task >= tasks_of(set); set++) {
+        task -= tasks_of(set);
+        first_row += set->rows;
     }
     const int first = task * SET_ROWS_IN_A_TASK, end = first + SET_ROWS_IN_A_TASK;
-    return (Rows){
-        &set->table,    NULL, first_row, first, end < set->table.rows ? end : set->table.rows, 1,
-        set->table.rows};
+    return (Rows){&set->table, NULL, first_row, first, at_most(end, set->rows), 1, set->rows};
 }
 
 // A strip of a row, padded with zeros.
@@ -85,6 +83,7 @@ static void pack_row(const Workspace *space, int row, const float *weights, cons
         for (int tile = 0; tile < space->tiles; tile++) {
             const Columns columns = columns_of(&space->step, tile, strip);
             Floats values[2 * STRIP_VECTORS], added[2 * STRIP_VECTORS] = {0};
+            prefetch_to_l2(packed_tile(space, tile)[row + 1][strip]);
             load_strip(values, weights, columns);
             if (shared)
                 load_strip(added, shared, columns);
@@ -96,8 +95,8 @@ static void pack_row(const Workspace *space, int row, const float *weights, cons
                 integers[v] = quantised(sum, factor);
             }
             UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
-                store_past_cache(&packed_tile(space, tile)[row][strip][v],
-                                 join_halves(integers[2 * v], integers[2 * v + 1]));
+                packed_tile(space, tile)[row][strip][v] =
+                    join_halves(integers[2 * v], integers[2 * v + 1]);
         }
     *largest = most;
 }
@@ -110,7 +109,6 @@ static void report_largest(int *largest, Ints magnitudes, int factor) {
     while (found > known && !__atomic_compare_exchange_n(largest, &known, found, true,
                                                          __ATOMIC_RELAXED, __ATOMIC_RELAXED))
         ;
-    finish_stores_past_cache();
 }
 
 static int *largest_of(StokerInt16Step *kernel, Rows rows) {
@@ -141,7 +139,7 @@ void pack_tables(StokerInt16Step *kernel, const Workspace *space, int task) {
 void pack_bias(StokerInt16Step *kernel, const Workspace *space) {
     const StokerStep *step = &space->step;
     Ints largest = {0};
-    pack_row(space, bias_row(step), step->weights.transformer_bias, NULL, &largest);
+    pack_row(space, bias_row(step), kernel->bias.weight, NULL, &largest);
     kernel->largest_bias = 0;
     report_largest(&kernel->largest_bias, largest, kernel->factor);
     for (int tile = 0; tile < space->tiles; tile++)
@@ -165,7 +163,7 @@ static void unpack_row(const Workspace *space, int row, float *gradient) {
 }
 
 void unpack_bias(const Workspace *space) {
-    unpack_row(space, bias_row(&space->step), space->step.gradients.transformer_bias);
+    unpack_row(space, bias_row(&space->step), space->kernel->bias.gradient);
 }
 
 // Unpack a feature's gradient in each bucket, `distance` floats apart, and their sum if wanted.
@@ -192,80 +190,54 @@ void unpack_tables(const Workspace *space, int task) {
     }
 }
 
-// The moments of an unused row decay for ever, and subnormal floats are slow.
-#define NEGLIGIBLE 0x1p-110f
-
-INLINE void step_vector(StokerTableStep adamw, Floats gradient, float *weight, float *exp_avg,
-                        float *exp_avg_sq, Floats low, Floats high) {
-    const Floats negligible = broadcast(NEGLIGIBLE);
-    Floats mean = load(exp_avg) * adamw.beta1 + gradient * adamw.share1;
-    Floats square = load(exp_avg_sq) * adamw.beta2 + gradient * gradient * adamw.share2;
-    mean = choose(absolute(mean) < negligible, broadcast(0), mean);
-    square = choose(square < negligible, broadcast(0), square);
-    store(exp_avg, mean);
-    store(exp_avg_sq, square);
-    const Floats denominator = square_root(square) * adamw.correction + adamw.eps;
-    const Floats stepped = load(weight) * adamw.decay - mean * adamw.step_size / denominator;
-    store(weight, minimum(high, maximum(low, stepped)));
+// An unused row of a large table has often never been used. Then only its weights need to be read.
+static bool is_idle(const Workspace *space, int row) {
+    return space->kernel->has_no_moments[row] && !space->kernel->is_used[row];
 }
 
-// AdamW, and the clip, which holds for the sum with `shared`. Meanwhile fetch the row `next`.
-static void step_row(const Workspace *space, const StokerTable *table, int index,
-                     const float *gradient, const float *shared, int next, int next_row) {
-    const StokerTableStep adamw = space->kernel->adamw;
+// What to fetch of the row `index` while another is stepped.
+static Upcoming upcoming(const Workspace *space, const StokerParameter *table, int index,
+                         bool has_moments) {
     const size_t start = start_of(space, index);
-    const ptrdiff_t ahead = (ptrdiff_t)start_of(space, next) - (ptrdiff_t)start;
-    float *weight = table->weight + start, *mean = table->exp_avg + start;
-    float *square = table->exp_avg_sq + start;
-    const Floats low = broadcast(table->low), high = broadcast(table->high);
-    const bool fetches_gradient = next_row >= 0 && space->kernel->is_used[next_row];
-    const int hidden = space->step.hidden;
-    int j = 0;
-    for (; j + LANES <= hidden; j += LANES) {
-        if (j % STRIP == 0) {
-            prefetch_to_l2(weight + ahead + j);
-            prefetch_to_l2(mean + ahead + j);
-            prefetch_to_l2(square + ahead + j);
-            if (fetches_gradient)
-                prefetch_to_l2((const int32_t *)gradient_tile(
-                                   space, 0, j / TILE_COLUMNS)[space->places[next_row]] +
-                               j % TILE_COLUMNS);
+    if (has_moments)
+        return (Upcoming){
+            .arrays = {table->weight + start, table->exp_avg + start, table->exp_avg_sq + start}};
+    return (Upcoming){.arrays = {table->weight + start}};
+}
+
+static void update_feature(const Workspace *space, Rows rows, int feature, Ints *largest) {
+    const StokerInt16Step *kernel = space->kernel;
+    const int hidden = space->step.hidden, next = at_most(feature + 1, rows.features - 1);
+    float *gradients = space->row_gradients, *sum = gradients + start_of(space, rows.buckets);
+    unpack_feature(space, rows, feature, gradients, hidden, rows.factoriser ? sum : NULL);
+    if (rows.factoriser)
+        step_weights(kernel->adamw, rows.factoriser, start_of(space, feature), hidden, sum, NULL,
+                     upcoming(space, rows.factoriser, next, true));
+    const float *shared = shared_row(space, rows, feature);
+    for (int bucket = 0; bucket < rows.buckets; bucket++, gradients += hidden) {
+        const int index = bucket * rows.features + feature, row = rows.first_row + index;
+        const int following = bucket + 1 < rows.buckets ? index + rows.features : next;
+        Upcoming ahead =
+            upcoming(space, rows.table, following, !is_idle(space, rows.first_row + following));
+        if (kernel->is_used[row - feature + next]) {
+            ahead.gradient =
+                (const int32_t *)gradient_tile(space, 0, 0)[space->places[row - feature + next]];
+            ahead.tile_step = (size_t)kernel->used_count * TILE_COLUMNS;
         }
-        const Floats added = shared ? load(shared + j) : broadcast(0);
-        step_vector(adamw, load(gradient + j), weight + j, mean + j, square + j, low - added,
-                    high - added);
+        const size_t start = start_of(space, index);
+        if (is_idle(space, row))
+            decay_weights(kernel->adamw, rows.table, start, hidden, shared, ahead);
+        else
+            kernel->has_no_moments[row] =
+                !step_weights(kernel->adamw, rows.table, start, hidden, gradients, shared, ahead);
+        pack_row(space, row, rows.table->weight + start, shared, largest);
     }
-    if (j == hidden)
-        return;
-    float rest[5][LANES] = {0}; // half a vector is left
-    const float *arrays[5] = {weight, mean, square, gradient, shared};
-    for (int each = 0; each < (shared ? 5 : 4); each++)
-        memcpy(rest[each], arrays[each] + j, (hidden - j) * sizeof(float));
-    step_vector(adamw, load(rest[3]), rest[0], rest[1], rest[2], low - load(rest[4]),
-                high - load(rest[4]));
-    for (int each = 0; each < 3; each++)
-        memcpy((float *)arrays[each] + j, rest[each], (hidden - j) * sizeof(float));
 }
 
 void update_tables(StokerInt16Step *kernel, const Workspace *space, int task) {
     const Rows rows = rows_of(kernel, task);
-    float *gradients = space->row_gradients, *sum = gradients + start_of(space, rows.buckets);
     Ints largest = {0};
-    for (int feature = rows.first; feature < rows.end; feature++) {
-        const int next = feature + 1 < rows.features ? feature + 1 : feature;
-        unpack_feature(space, rows, feature, gradients, start_of(space, 1),
-                       rows.factoriser ? sum : NULL);
-        if (rows.factoriser)
-            step_row(space, rows.factoriser, feature, sum, NULL, next, -1);
-        const float *shared = shared_row(space, rows, feature);
-        for (int bucket = 0; bucket < rows.buckets; bucket++) {
-            const int first = bucket * rows.features, index = first + feature;
-            const int following = bucket + 1 < rows.buckets ? index + rows.features : next;
-            step_row(space, rows.table, index, gradients + start_of(space, bucket), shared,
-                     following, rows.first_row + first + next);
-            pack_row(space, rows.first_row + index, rows.table->weight + start_of(space, index),
-                     shared, &largest);
-        }
-    }
+    for (int feature = rows.first; feature < rows.end; feature++)
+        update_feature(space, rows, feature, &largest);
     report_largest(largest_of(kernel, rows), largest, kernel->factor);
 }

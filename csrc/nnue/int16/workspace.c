@@ -1,12 +1,10 @@
 #include "nnue/int16/workspace.h"
 
 enum {
-    TASKS_FOR_A_THREAD = 4, // in the backward phase, so that the threads end at about one time
+    TASKS_FOR_A_THREAD = 4, // so that the threads end at about one time
     MOST_TASKS = 64,        // beyond which the blocks are not cut into segments
     COPIES_BYTES = 32 << 20,
 };
-
-static int at_most(int value, int limit) { return value < limit ? value : limit; }
 
 static int count_copies(const Workspace *space) {
     const size_t table = (size_t)space->tiles * space->rows * sizeof(IntTile);
@@ -23,20 +21,24 @@ static Workspace sizes_of(const StokerInt16Step *kernel) {
     Workspace space = {
         .kernel = kernel,
         .step = *step,
-        .tiles = (step->hidden + TILE_COLUMNS - 1) / TILE_COLUMNS,
+        .tiles = groups_of(TILE_COLUMNS, step->hidden),
         .rows = first_set_row(step),
-        .blocks = (int)(((int64_t)step->size + BLOCK - 1) / BLOCK),
+        .blocks = groups_of(BLOCK, step->size),
         .segments = 1,
         .tile_inputs = step->pairwise ? STRIP_COLUMNS : TILE_COLUMNS,
         .outputs = is_deep(step) ? (int)padded(step->dense[0].outputs) : 1,
     };
     for (int set = 0; set < kernel->set_count; set++) {
-        space.rows += kernel->sets[set].table.rows;
+        space.rows += kernel->sets[set].rows;
         space.set_capacity += (size_t)BLOCK * kernel->sets[set].slots;
     }
     while (2 * space.segments <= at_most(MOST_TASKS / space.tiles, space.blocks))
         space.segments *= 2;
+    space.span_blocks = space.blocks ? at_most(space.blocks / space.segments, MAX_SPAN) : 1;
+    space.spans = groups_of(space.span_blocks, space.blocks);
     space.copies = count_copies(&space);
+    const int tasks = step->threads > 1 ? TASKS_FOR_A_THREAD * step->threads : 1;
+    space.task_blocks = space.blocks > tasks ? at_most(space.blocks / tasks, MAX_SPAN) : 1;
     return space;
 }
 
@@ -74,6 +76,11 @@ static void take_shared(uintptr_t *next, Workspace *space) {
     const size_t kept = kept_strips(space->kernel) * sizeof(ShortStrip);
     space->clamped = take(next, tiles * blocks * 2 * BLOCK * kept);
     space->gradients = take(next, space->copies * tiles * space->rows * sizeof(IntTile));
+    if (space->set_capacity) {
+        const size_t spans = space->spans, entries = 2 * space->span_blocks * space->set_capacity;
+        space->set_ends = take(next, spans * space->rows * sizeof(uint32_t));
+        space->set_lists = take(next, spans * entries * sizeof(uint16_t));
+    }
     space->units = take_floats(next, tiles * TILE_COLUMNS);
     space->first_gradients = take_floats(next, space->segments * first_layer_floats(space));
 }
@@ -86,6 +93,8 @@ static void take_own(uintptr_t *next, Workspace *space) {
     }
     space->cursors = take(next, first_set_row(step) * sizeof(uint32_t));
     space->row_gradients = take_floats(next, (size_t)(step->input_buckets + 1) * step->hidden);
+    space->set_indices = take(next, space->set_capacity * sizeof(int32_t));
+    space->deltas = take(next, (space->set_capacity ? 2 * space->span_blocks : 1) * sizeof(Deltas));
 }
 
 Workspace int16_workspace_of(const StokerInt16Step *kernel, int thread) {

@@ -18,7 +18,9 @@
 enum {
     STRIP_COLUMNS = 2 * STRIP,
     TILE_COLUMNS = 2 * STRIP_COLUMNS,
-    MAX_TERMS = 32, // deltas that are summed in 16 bits
+    KEPT_AHEAD = 2 * HEAD_BATCH, // positions whose accumulators are prefetched
+    MAX_SPAN = 8,                // blocks whose deltas, in one tile, stay in L2
+    MAX_TERMS = 32,              // deltas that are summed in 16 bits
     MAX_DELTA = INT16_MAX / MAX_TERMS,
     // A head batch's first sums start at a multiple of ROW_GROUP, as products write whole groups.
     SUM_ROWS = BLOCK + (SLOTS + 1) * ROW_GROUP,
@@ -31,26 +33,33 @@ typedef ShortStrip ShortTile[2];
 typedef Ints IntStrip[2 * STRIP_VECTORS];
 typedef IntStrip IntTile[2];
 
+// One perspective's deltas in one tile of a block.
+typedef ShortStrip Deltas[2][BLOCK + 1]; // [strip][position, and then NO_POSITION]
+
 // What the forward phase leaves of a block, beside its accumulators.
 typedef struct {
     Block block;
     int invalid;                   // a position whose features are not valid, or -1
     float largest_norm[MAX_HEADS]; // of a position's deltas of the first dense layer's sums
     float output_bias_gradient[MAX_HEADS];
-    uint32_t set_starts[2][BLOCK + ROW_GROUP]; // of each position, in the block's `set_rows`
+    double sum_of_inputs;              // of the first dense layer
+    uint32_t set_starts[2][BLOCK + 1]; // of each position, in the block's `set_rows`
 } BlockResult;
 
 typedef struct {
     const StokerInt16Step *kernel;
-    int tiles, rows;              // the rows of `block.h`, and then those of the feature sets
-    int blocks, segments, copies; // a copy has whole segments, and a segment whole blocks
-    int tile_inputs;              // of the first dense layer, from one perspective's tile
-    int outputs;                  // of that layer, padded; 1 if it is the output layer
-    size_t set_capacity;          // of one perspective's `set_rows`
+    int tiles, rows; // the rows of `block.h`, and then those of the feature sets
+    int blocks, spans, segments, copies; // each is made of whole ones of the kind before it
+    int span_blocks, task_blocks;        // in a span, and in a task of the forward phase
+    int tile_inputs;                     // of the first dense layer, from one perspective's tile
+    int outputs;                         // of that layer, padded; 1 if it is the output layer
+    size_t set_capacity;                 // of one perspective's `set_rows`
 
     SortEntry *unsorted, *order;
     BlockResult *results;
     uint32_t *set_rows;   // [block][side][set_capacity]
+    uint32_t *set_ends;   // [span][place]: where the row's list ends in the span's `set_lists`
+    uint16_t *set_lists;  // [span][2 * span_blocks * set_capacity]: offsets into its deltas
     ShortStrip *clamped;  // [tile][block][side][BLOCK][kept strips]
     float *first_sums;    // [block][SUM_ROWS][outputs], and then their deltas
     int32_t *places;      // [row]: its place among the used rows, which alone have a gradient
@@ -63,6 +72,8 @@ typedef struct {
     // One thread's own.
     DenseSpace dense;
     uint32_t *cursors;
+    int32_t *set_indices; // [BLOCK][slots]
+    Deltas *deltas;       // [span_blocks][side] with feature sets, or else only one
     float *row_gradients; // [input_buckets + 1][hidden]
     size_t bytes;         // up to the end of this thread's part
 } Workspace;
@@ -80,9 +91,28 @@ void pack_first_layer(const Workspace *space, int tile);
 void unpack_first_layer(const Workspace *space, int tile);
 void pack_dense(const Workspace *space, int depth);
 void unpack_dense(const Workspace *space, int depth);
-void forward_int16_block(const Workspace *space, int number);
+void forward_blocks(const Workspace *space, int first, int end);
+void list_sets_by_row(const Workspace *space, int span);
 void backward_int16_tile(const Workspace *space, int tile, int copy);
 void merge_copies(const Workspace *space, int tile, int share);
+
+// List one perspective's rows of the feature sets, and return the most that a position has.
+// A position that has too many becomes the block's invalid one.
+int list_set_rows(const Workspace *space, int block, int side);
+
+// Add a span's deltas to the feature sets' gradients in one tile.
+void add_set_deltas(const Workspace *space, int span, IntTile *gradients);
+
+INLINE int at_most(int value, int limit) { return value < limit ? value : limit; }
+INLINE int groups_of(int size, int total) { return (int)(((int64_t)total + size - 1) / size); }
+
+// A network with one hidden layer has no StokerDense, but it has an output layer.
+INLINE int dense_count(const StokerStep *step) { return is_deep(step) ? step->depth : 1; }
+
+INLINE void add_widened(Ints *sums, Shorts terms) {
+    sums[0] += low_halves(terms);
+    sums[1] += high_halves(terms);
+}
 
 // Where share `number` of `shares` starts, and the previous one ends.
 INLINE int start_of_share(int total, int number, int shares) {

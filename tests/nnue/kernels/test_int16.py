@@ -14,6 +14,7 @@ from stoker.nnue.train.int16 import Int16Objective
 from tests.nnue.kernels import int16_reference as reference
 from tests.nnue.random_batches import KING_TABLE, random_batch, random_network
 
+TRANSFORMER = ("input", "factoriser", "features")
 BUCKETS = {"mirror": True, "king_buckets": KING_TABLE, "output_buckets": 8}
 PIECE_TYPES = FeatureSet(12, 64, lambda boards: boards)  # with repeats, and padding between them
 ONE_LAYER = {
@@ -62,9 +63,10 @@ def gradients_of(network, batch, **settings):
 def output_gradients(network, batch):
     step = Int16Step(network.architecture, network.int16_factor)
     inputs = network._int16_inputs(batch)._replace(added_outputs=torch.zeros(batch.size))
-    step.pack(inputs.tables)
-    step.forward(inputs, batch, LossSettings(), training=True)
-    return step._of_outputs[0].numpy()
+    step.bind(network._int16_weights(batch))
+    step.pack()
+    step.forward(batch, inputs, LossSettings(), training=True)
+    return step.of_outputs.numpy()
 
 
 def assert_as_reference(network, batch, largest_delta=1023):
@@ -104,13 +106,14 @@ def test_weights_are_rounded_as_an_export_rounds_them(isa):
 def test_heads_have_the_gradients_of_float64_with_the_rounded_weights(isa, name, factor):
     network, batch = random_network(**DEEP[name]), random_batch(700)
     with torch.no_grad():
-        for table in [*network._tables().values(), network.input.bias]:
-            table.mul_(factor).round_().div_(factor)
+        for name, table in network.named_parameters():
+            if name.startswith(TRANSFORMER):
+                table.mul_(factor).round_().div_(factor)
     settings = {"power": 2.5, "l1": 0.003, "win_rate": (0.3, 0.8)}
     expected = gradients_of(copy.deepcopy(network).double(), batch, **settings)
     network.int16_factor = factor
     for part, found in gradients_of(network, batch, **settings).items():
-        allowed = 0.02 if part.startswith(("input", "factoriser", "features")) else 1e-5
+        allowed = 0.02 if part.startswith(TRANSFORMER) else 1e-5
         assert (found - expected[part]).norm() < allowed * expected[part].norm(), part
 
 
@@ -204,7 +207,7 @@ def test_the_joined_pass_is_torchs_adamw_and_then_the_clip(isa, settings):
     )  # as a transposed file gives it
     options = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-7, "weight_decay": 0.3}
     optimizer = torch.optim.AdamW(ours.parameters(), **options, fused=True)
-    limits = dict.fromkeys(ours._tables(), (-0.15, 0.17))
+    limits = dict.fromkeys(dict(ours.named_parameters()), (-0.15, 0.17))
     objective = Int16Objective(ours, NnueLoss(), across_ranks=False)
     for seed in range(3):  # torch starts each step from our state, since rounding amplifies an ulp
         theirs, batch = copy.deepcopy(ours), random_batch(40, seed)
@@ -217,9 +220,7 @@ def test_the_joined_pass_is_torchs_adamw_and_then_the_clip(isa, settings):
 
         loss = objective(batch)
         loss.backward()
-        assert not objective.step(optimizer, limits)
-        optimizer.step()
-        optimizer.zero_grad()
+        ours.clip_weights(objective.step(optimizer, limits))
         assert loss == expected_loss  # so the last step left the tables packed
         assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-7)
         states = [each.state_dict()["state"] for each in (optimizer, their_optimizer)]

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from stoker import native
 from stoker.errors import ConfigError, WeightsError
 from stoker.nnue.data.batch import SparseBatch
+from stoker.nnue.data.decode import c_enum
 from stoker.nnue.kernels.fused_cpu import (
     MAX_DENSE_WIDTH,
     LossSettings,
@@ -26,6 +27,7 @@ from stoker.nnue.kernels.fused_cpu import (
 )
 from stoker.nnue.kernels.sparse_cpu import contiguous, float_pointers
 from stoker.nnue.model.architecture import Architecture
+from stoker.nnue.model.feature_sets import threat_table, threat_targets
 
 _INT16_MAX = (1 << 15) - 1
 
@@ -33,55 +35,42 @@ _per_thread = threading.local()
 
 
 class Int16Inputs(NamedTuple):
-    """What a step reads beside the batch. Weights go by their names in a Network."""
+    """What a step reads beside the batch and the parameters."""
 
-    factor: int  # the integer for 1.0
-    tables: dict[str, Tensor]  # `input.weight`, and any factoriser and feature sets
-    others: dict[str, Tensor]  # `input.bias`, and then each dense layer's weight and bias
-    set_indices: Mapping[str, NDArray[np.int32]]  # [size, 2, slots] for each feature set
+    custom_indices: Sequence[NDArray[np.int32]] = ()  # [size, 2, slots] for each custom feature set
     added_outputs: Tensor | None = None  # [size]
-
-    @property
-    def beside_tables(self) -> list[Tensor]:
-        added = [] if self.added_outputs is None else [self.added_outputs]
-        return [*self.others.values(), *added]
-
-
-class TableState(NamedTuple):
-    """AdamW's moments of a table, and the range of its weights."""
-
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    limits: tuple[float, float]
 
 
 class Int16Step:
-    """The kernel's memory and phases. Call `pack`, `forward`, `backward`, and then the rest.
+    """The kernel's memory and phases. Call `bind`, `pack`, `forward`, `backward`, and then the rest.
 
     `update` leaves the tables packed, so call `pack` again only if something else changes them.
+    Parameters go by their names in a Network, and are all of them but the PSQT.
     """
 
     def __init__(self, architecture: Architecture, factor: int) -> None:
         self.library, self.architecture, self.factor = native.load(), architecture, factor
         self._kernel = kernel = self.library.ffi.new("StokerInt16Step *")
         kernel.factor, kernel.step.divisor = factor, 1
-        kernel.set_count = len(architecture.feature_sets)
         describe_network(kernel.step, architecture)
-        for layer, sizes in zip(kernel.step.dense, architecture.dense_sizes, strict=False):
-            layer.inputs, layer.outputs = sizes
         self._tables = {"input.weight": kernel.pieces, "factoriser": kernel.factoriser}
-        for described, (name, each) in zip(
-            kernel.sets, architecture.feature_sets.items(), strict=False
-        ):
-            described.table.rows, described.slots = each.size, each.max_active
-            described.repeats = each.max_active if name.startswith("custom") else 1
-            self._tables[f"features.{name}"] = described.table
-        self._is_used = np.zeros(self.library.c.stoker_int16_rows(kernel), np.uint8)
-        kernel.is_used = self.library.pointer("uint8_t", self._is_used.ctypes.data)
+        self._custom_sets: list[Any] = []
+        self._describe_feature_sets()
+        self._others = {"input.bias": kernel.bias}
+        for depth, sizes in enumerate(architecture.dense_sizes):
+            kernel.step.dense[depth].inputs, kernel.step.dense[depth].outputs = sizes
+            self._others[f"layers.{depth}.weight"] = kernel.weights[depth]
+            self._others[f"layers.{depth}.bias"] = kernel.biases[depth]
+
+        self._flags = np.zeros((2, self.library.c.stoker_int16_rows(kernel)), np.uint8)
+        kernel.is_used, kernel.has_no_moments = (
+            self.library.pointer("uint8_t", each.ctypes.data) for each in self._flags
+        )
         self._packed, self._scratch = Scratch(), Scratch()
-        self._inputs = Int16Inputs(factor, {}, {}, {})
-        self._borrowed: dict[str, Sequence[object]] = {}  # what C has pointers into
-        self._of_outputs: list[Tensor] = []
+        self._weights: dict[str, Tensor] = {}
+        self._borrowed: dict[str, Sequence[object]] = {}  # what else C has pointers into
+        self._of_others = self.of_outputs = torch.empty(0)
+        self.other_gradients: dict[str, Tensor] = {}  # which `backward` overwrites
 
     def workspace_bytes(self, size: int) -> int:
         """To train on a batch of `size` positions."""
@@ -90,74 +79,84 @@ class Int16Step:
         kernel.step.depth = self._depth(l1=0.0)
         return int(self.library.c.stoker_int16_workspace_bytes(kernel))
 
-    def pack(self, tables: Mapping[str, Tensor]) -> None:
-        """Round the tables, which `update` will change in place if they are contiguous."""
-        kernel, c = self._kernel, self.library.c
-        self._borrowed["tables"] = weights = [contiguous(each.detach()) for each in tables.values()]
-        kernel.factoriser.rows = 0
-        for name, weight in zip(tables, weights, strict=True):
-            self._tables[name].rows = len(weight)
-            (self._tables[name].weight,) = float_pointers(self.library, weight)
-        address = self._packed.address(c.stoker_int16_packed_bytes(kernel))
-        kernel.packed = self.library.pointer("int16_t", address)
+    def bind(self, weights: Mapping[str, Tensor]) -> None:
+        """Take the parameters, which `update` will change in place if they are contiguous."""
+        self._weights = {name: contiguous(each.detach()) for name, each in weights.items()}
+        self._kernel.factoriser.size = 0
+        for name, weight in self._weights.items():
+            described = self._parameter(name)
+            described.size, (described.weight,) = weight.numel(), self._pointers(weight)
+        sizes = [weights[name].numel() for name in self._others]
+        self._of_others = weights["input.bias"].new_empty(sum(sizes))
+        parts = zip(self._others, self._of_others.split(sizes), strict=True)
+        self.other_gradients = {name: part.view(weights[name].shape) for name, part in parts}
+        for name, gradient in self.other_gradients.items():
+            (self._others[name].gradient,) = self._pointers(gradient)
+
+    def bind_optimizer(self, name: str, moments: Sequence[Tensor], limits: Sequence[float]) -> None:
+        """Take AdamW's contiguous moments of a parameter, and its lowest and highest weight."""
+        described, self._borrowed[name] = self._parameter(name), moments
+        described.exp_avg, described.exp_avg_sq = self._pointers(*moments)
+        described.low, described.high = limits
+
+    def pack(self) -> None:
+        c = self.library.c
+        address = self._packed.address(c.stoker_int16_packed_bytes(self._kernel))
+        self._kernel.packed = self.library.pointer("int16_t", address)
         self._make_room()
         self._run(c.PHASE_PACK)
 
     def forward(
-        self, inputs: Int16Inputs, batch: SparseBatch, settings: LossSettings, *, training: bool
-    ) -> tuple[Tensor, Tensor]:
+        self, batch: SparseBatch, inputs: Int16Inputs, settings: LossSettings, *, training: bool
+    ) -> tuple[Tensor, float]:
         """The outputs and the mean loss."""
         kernel, c = self._kernel, self.library.c
-        self._inputs, kernel.training = inputs, training
-        kernel.step.depth = self._depth(settings.l1)
-        output, *self._borrowed["batch"] = point_to_batch(
+        kernel.training, kernel.step.depth = training, self._depth(settings.l1)
+        self._borrowed["batch"] = tensors = point_to_batch(
             self.library, kernel.step, batch, settings
         )
-        self._point_to_inputs(inputs, training)
+        self._point_to_inputs(inputs)
         self._make_room()
         self._run(c.PHASE_PREPARE)
         self._check_range()
         self._run(c.PHASE_FORWARD)
         loss_sum = self.library.ffi.new("double *")
         if (invalid := c.stoker_int16_summarise(kernel, loss_sum)) >= 0:
-            raise invalid_position(invalid)
-        return output, output.new_tensor(loss_sum[0] / max(batch.size, 1))
+            self._refuse(batch, invalid)
+        return tensors[0], loss_sum[0] / max(batch.size, 1)
 
     def backward(self, *, across_ranks: bool = False) -> None:
-        """Across ranks, the tables and the bias get the gradient of all ranks' positions."""
+        """Across ranks, the parameters get the gradient of the mean over all ranks' positions.
+
+        `of_outputs` is that of this rank's summed loss, for the added outputs.
+        """
         kernel, c = self._kernel, self.library.c
         if across_ranks:
             self._join_summaries()
+        c.stoker_int16_place_rows(kernel)
+        if kernel.set_count:
+            self._run(c.PHASE_LIST_SETS)
         self._run(c.PHASE_BACKWARD)
         if kernel.step.threads > 1:
             self._run(c.PHASE_MERGE)
         if across_ranks:
-            memory = self.library.ffi.buffer(kernel.sums, 4 * kernel.sum_count)
-            dist.all_reduce(torch.frombuffer(memory, dtype=torch.int32))
+            sums = self.library.ffi.buffer(kernel.sums, 4 * kernel.sum_count)
+            dist.all_reduce(torch.frombuffer(sums, dtype=torch.int32))
+        self._run(c.PHASE_UNPACK_LAYERS)
+        if across_ranks:  # the bias comes first, and is among the integers
+            dist.all_reduce(self._of_others[self.architecture.hidden :])
 
-    def table_gradients(self) -> list[Tensor]:
-        of_tables = {name: each.new_empty(each.shape) for name, each in self._inputs.tables.items()}
-        for name, gradient in of_tables.items():
-            (self._tables[name].gradient,) = float_pointers(self.library, gradient)
+    def gradients(self) -> dict[str, Tensor]:
+        """New tensors, for all parameters."""
+        found = {}
+        for name in self._weights.keys() & self._tables.keys():
+            found[name] = torch.empty_like(self._weights[name])
+            (self._tables[name].gradient,) = self._pointers(found[name])
         self._run(self.library.c.PHASE_UNPACK_TABLES)
-        return list(of_tables.values())
+        return found | {name: each.clone() for name, each in self.other_gradients.items()}
 
-    def other_gradients(self) -> list[Tensor]:
-        """Those of `inputs.beside_tables`."""
-        kernel = self._kernel
-        gradients = [each.new_empty(each.shape) for each in self._inputs.others.values()]
-        kernel.step.gradients.transformer_bias, *dense = float_pointers(self.library, *gradients)
-        for layer, weight, bias in zip(kernel.layers, dense[::2], dense[1::2], strict=False):
-            layer.weight_gradient, layer.bias_gradient = weight, bias
-        self._run(self.library.c.PHASE_UNPACK_LAYERS)
-        return gradients + [each / max(kernel.step.size, 1) for each in self._of_outputs]
-
-    def update(self, states: Mapping[str, TableState], group: Mapping[str, Any], step: int) -> None:
-        """Take AdamW's `step`th step on the tables, and clip them."""
-        for name, state in states.items():
-            table = self._tables[name]
-            table.exp_avg, table.exp_avg_sq = float_pointers(self.library, *state[:2])
-            table.low, table.high = state.limits
+    def update(self, group: Mapping[str, Any], step: int) -> None:
+        """Take AdamW's `step`th step with the options of a parameter group, and clip."""
         lr, (beta1, beta2) = group["lr"], group["betas"]
         self._kernel.adamw = {
             "decay": 1 - lr * group["weight_decay"],
@@ -171,40 +170,53 @@ class Int16Step:
         }
         self._run(self.library.c.PHASE_UPDATE)
 
-    def _join_summaries(self) -> None:
-        """One message: the maximum of flags is their union, and of zeros and a summary that one."""
-        library, summary = self.library, self._kernel.summary
-        own = np.frombuffer(
-            library.ffi.buffer(library.ffi.addressof(summary)), library.dtype("StokerSummary")
-        )
-        by_rank = np.zeros(dist.get_world_size(), own.dtype)
-        by_rank[dist.get_rank()] = own[0]
-        message = np.concatenate([by_rank.view(np.uint8), self._is_used])
-        dist.all_reduce(torch.from_numpy(message), dist.ReduceOp.MAX)
-        joined, self._is_used[:] = np.split(message, [by_rank.nbytes])
-        for field, join in ("positions", np.sum), ("most_terms", np.sum), ("largest_norm", np.max):
-            own[field] = join(joined.view(own.dtype)[field], axis=0)
+    def _describe_feature_sets(self) -> None:
+        kernel, architecture = self._kernel, self.architecture
+        kernel.set_count = len(architecture.feature_sets)
+        for number, (name, each) in enumerate(architecture.feature_sets.items()):
+            described = kernel.sets[number]
+            described.rows, described.slots = each.size, each.max_active
+            self._tables[f"features.{name}"] = described.table
+            described.kind = c_enum("set", "given" if name.startswith("custom") else name)
+            if name == "threats":
+                described.targets = threat_targets(threat_table(architecture.threats or ()))
+            elif name.startswith("custom"):
+                self._custom_sets.append(described)
+
+    def _parameter(self, name: str) -> Any:
+        return self._tables[name] if name in self._tables else self._others[name]
+
+    def _pointers(self, *tensors: Tensor) -> list[Any]:
+        return float_pointers(self.library, *tensors)
 
     def _depth(self, l1: float) -> int:
         """An output layer that is the whole head takes a shorter way, which has no penalty."""
-        return len(self.architecture.dense_sizes) if self.architecture.layers or l1 else 0
+        return len(self.architecture.layers) + 1 if self.architecture.layers or l1 else 0
 
-    def _point_to_inputs(self, inputs: Int16Inputs, training: bool) -> None:
-        kernel, library = self._kernel, self.library
-        others = [contiguous(each.detach()) for each in inputs.others.values()]
-        kernel.step.weights.transformer_bias, *dense = float_pointers(library, *others)
-        for layer, weight, bias in zip(kernel.layers, dense[::2], dense[1::2], strict=False):
-            layer.weight, layer.bias = weight, bias
-        indices = [np.ascontiguousarray(each) for each in inputs.set_indices.values()]
-        for described, listed in zip(kernel.sets, indices, strict=False):
+    def _point_to_inputs(self, inputs: Int16Inputs) -> None:
+        step = self._kernel.step
+        self._borrowed["indices"] = indices = list(map(np.ascontiguousarray, inputs.custom_indices))
+        for described, listed in zip(self._custom_sets, indices, strict=True):
             described.slots = listed.shape[2]
-            described.indices = library.pointer("int32_t", listed.ctypes.data)
-        added = [] if inputs.added_outputs is None else [contiguous(inputs.added_outputs.detach())]
-        self._of_outputs = [torch.empty_like(each) for each in added if training]
-        null = [library.ffi.NULL]
-        (kernel.step.added_outputs,) = float_pointers(library, *added) or null
-        (kernel.step.output_gradients,) = float_pointers(library, *self._of_outputs) or null
-        self._borrowed["inputs"] = [*others, *indices, *added]
+            described.indices = self.library.pointer("int32_t", listed.ctypes.data)
+        step.added_outputs = step.output_gradients = self.library.ffi.NULL
+        if inputs.added_outputs is not None:
+            added = contiguous(inputs.added_outputs.detach())
+            self._borrowed["outputs"], self.of_outputs = [added], torch.empty_like(added)
+            step.added_outputs, step.output_gradients = self._pointers(added, self.of_outputs)
+
+    def _join_summaries(self) -> None:
+        """One message: the maximum of flags is their union, and of zeros and a summary that one."""
+        library, is_used = self.library, self._flags[0]
+        memory = library.ffi.buffer(library.ffi.addressof(self._kernel.summary))
+        own = np.frombuffer(memory, library.dtype("StokerSummary"))
+        by_rank = np.zeros(dist.get_world_size(), own.dtype)
+        by_rank[dist.get_rank()] = own[0]
+        message = np.concatenate([by_rank.view(np.uint8), is_used])
+        dist.all_reduce(torch.from_numpy(message), dist.ReduceOp.MAX)
+        joined, is_used[:] = np.split(message, [by_rank.nbytes])
+        for field, join in ("positions", np.sum), ("most_terms", np.sum), ("largest_norm", np.max):
+            own[field] = join(joined.view(own.dtype)[field], axis=0)
 
     def _make_room(self) -> None:
         step = self._kernel.step
@@ -225,6 +237,11 @@ class Int16Step:
                 f"±{_INT16_MAX / self.factor:.4g}, so that times {self.factor} it doesn't fit 16 "
                 "bits. Clip the weights, lower the learning rate, or use float32 arithmetic."
             )
+
+    def _refuse(self, batch: SparseBatch, position: int) -> NoReturn:
+        """The feature sets raise their own error if the position has too many of their features."""
+        self.architecture.feature_set_indices(np.stack([batch.stm[position], batch.nstm[position]]))
+        raise invalid_position(position)
 
 
 def why_not_int16(architecture: Architecture, *, has_custom_head: bool) -> str | None:
@@ -247,20 +264,29 @@ def check_int16(architecture: Architecture, factor: int, *, has_custom_head: boo
 
 
 def int16_results(
-    architecture: Architecture, inputs: Int16Inputs, batch: SparseBatch, settings: LossSettings
+    architecture: Architecture,
+    factor: int,
+    weights: Mapping[str, Tensor],
+    batch: SparseBatch,
+    inputs: Int16Inputs,
+    settings: LossSettings,
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, and the mean loss, from which autograd can go back to `inputs`."""
+    """The outputs, and the mean loss, from which autograd can go back to the tensors given."""
     if torch.compiler.is_compiling():  # which can't trace work on addresses
         untraced: Callable[..., tuple[Tensor, Tensor]] = torch.compiler.disable(int16_results)
-        return untraced(architecture, inputs, batch, settings)
-    tensors = [*inputs.tables.values(), *inputs.beside_tables]
-    step, training = _reused_step(architecture, inputs.factor), need_gradients(tensors)
-    step.pack(inputs.tables)
-    output, loss = step.forward(inputs, batch, settings, training=training)
-    if training:
-        step.backward()
-        loss = with_gradients(loss, tensors, step.table_gradients() + step.other_gradients())
-    return output, loss
+        return untraced(architecture, factor, weights, batch, inputs, settings)
+    added = [] if inputs.added_outputs is None else [inputs.added_outputs]
+    step, tensors = _reused_step(architecture, factor), [*weights.values(), *added]
+    step.bind(weights)
+    step.pack()
+    training = need_gradients(tensors)
+    output, loss = step.forward(batch, inputs, settings, training=training)
+    if not training:
+        return output, output.new_tensor(loss)
+    step.backward()
+    of_weights, of_added = step.gradients(), [step.of_outputs / max(batch.size, 1) for _ in added]
+    gradients = [*(of_weights[name] for name in weights), *of_added]
+    return output, with_gradients(output.new_tensor(loss), tensors, gradients)
 
 
 def _reused_step(architecture: Architecture, factor: int) -> Int16Step:

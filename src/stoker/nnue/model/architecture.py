@@ -142,13 +142,18 @@ class Architecture:
             sets[f"custom{number}"] = found
         return sets
 
-    def feature_set_indices(self, indices: NDArray[np.integer]) -> dict[str, NDArray[np.int32]]:
+    def feature_set_indices(
+        self, indices: NDArray[np.integer], *, only_custom: bool = False
+    ) -> dict[str, NDArray[np.int32]]:
         """Each feature set's active features, [..., slots], given a batch's piece-squares."""
-        if not self.feature_sets:
+        sets = {
+            n: s for n, s in self.feature_sets.items() if n.startswith("custom") or not only_custom
+        }
+        if not sets:
             return {}
         boards = self.features.boards(indices).reshape(-1, 64)
         boards.flags.writeable = False  # every set gets the same array
-        found = {name: each.indices(boards) for name, each in self.feature_sets.items()}
+        found = {name: each.indices(boards) for name, each in sets.items()}
         return {
             name: each.reshape(*indices.shape[:-1], each.shape[1]) for name, each in found.items()
         }

@@ -126,8 +126,12 @@ def threat_table(threats: int | Sequence[str]) -> tuple[str, ...]:
 def threat_features(table: tuple[str, ...]) -> FeatureSet:
     pairs = zip(table, _MOVES_ON_AN_EMPTY_BOARD, strict=True)
     size = sum(4 * len(victims) * moves for victims, moves in pairs)  # both of either colour
-    targets = [sum(1 << _TYPES.index(victim) for victim in victims) for victims in table]
-    return FeatureSet(size, 128, partial(_list_in_c, "stoker_threats", [targets]))
+    return FeatureSet(size, 128, partial(_list_in_c, "stoker_threats", [threat_targets(table)]))
+
+
+def threat_targets(table: tuple[str, ...]) -> list[int]:
+    """The table as C takes it: for each type of attacker, a bit for each type of victim."""
+    return [sum(1 << _TYPES.index(victim) for victim in victims) for victims in table]
 
 
 def _list_in_c(name: str, settings: Sequence[object], boards: Boards) -> NDArray[np.int32]:

@@ -127,8 +127,8 @@ class Network(nn.Module):
     def forward(self, batch: SparseBatch) -> Tensor:
         """Each position's output for the side to move. Times the scale, it is the evaluation."""
         if not need_gradients(self.parameters()):
-            if integer := self._int16_inputs(batch):
-                return int16_results(self.architecture, integer, batch, LossSettings())[0]
+            if results := self._int16_results(batch, LossSettings()):
+                return results[0]
             if (inputs := self._inputs_to_fuse(batch)) and not need_gradients(inputs.tensors):
                 return fused_output(self.architecture, inputs, batch)
         return self._output(self._feature_transformer(batch), batch)
@@ -157,8 +157,8 @@ class Network(nn.Module):
                 f"not {l1} and {win_rate}."
             )
         settings = LossSettings(power, l1, win_rate)
-        if integer := self._int16_inputs(batch):
-            return int16_results(self.architecture, integer, batch, settings)[1]
+        if results := self._int16_results(batch, settings):
+            return results[1]
         if inputs := self._inputs_to_fuse(batch):
             return fused_loss(self.architecture, inputs, batch, settings)
         values = self._feature_transformer(batch)
@@ -219,10 +219,12 @@ class Network(nn.Module):
         rows: Tensor = self.architecture.features.rows(indices)
         return rows
 
-    def _feature_set_indices(self, batch: SparseBatch) -> dict[str, NDArray[np.int32]]:
+    def _feature_set_indices(
+        self, batch: SparseBatch, *, only_custom: bool = False
+    ) -> dict[str, NDArray[np.int32]]:
         """[size, 2, slots] for each feature set. They are found on the CPU."""
         pieces = torch.stack([batch.stm, batch.nstm], dim=1).cpu().numpy()
-        return self.architecture.feature_set_indices(pieces)
+        return self.architecture.feature_set_indices(pieces, only_custom=only_custom)
 
     def _feature_set_rows(self, batch: SparseBatch) -> Tensor:
         """Their rows of `_joined_weight`."""
@@ -291,34 +293,38 @@ class Network(nn.Module):
                 return layer
         return self.input
 
-    def _tables(self) -> dict[str, Tensor]:
-        """The feature transformer's weights, by their names."""
-        tables: dict[str, Tensor] = {"input.weight": self.input.weight}
-        if self.factoriser is not None:
-            tables["factoriser"] = self.factoriser
-        names = self.architecture.feature_sets
-        return tables | {f"features.{name}": self.features[name] for name in names}
+    def _int16_results(
+        self, batch: SparseBatch, settings: LossSettings
+    ) -> tuple[Tensor, Tensor] | None:
+        if self.int16_factor is None or (weights := self._int16_weights(batch)) is None:
+            return None
+        inputs = self._int16_inputs(batch)
+        return int16_results(self.architecture, self.int16_factor, weights, batch, inputs, settings)
 
-    def _int16_inputs(self, batch: SparseBatch) -> Int16Inputs | None:
-        if self.int16_factor is None or not self._has_plain_layers(batch):
+    def _int16_weights(self, batch: SparseBatch) -> dict[str, Tensor] | None:
+        """All parameters but the PSQT, if the kernel would give what the modules give."""
+        if not self._has_plain_layers(batch) or _overrides(self, Network, "input_weight"):
             return None
-        if _overrides(self, Network, "input_weight"):
-            return None
-        architecture, tables = self.architecture, self._tables()
-        others = cast(dict[str, Tensor], {"input.bias": self.input.bias}) | self._dense_weights()
-        shared = {"factoriser": (architecture.features.num_features, architecture.hidden)}
-        if not _are_native(tables | others, architecture.shapes | shared):
-            return None
-        indices = self._feature_set_indices(batch) if architecture.feature_sets else {}
-        return Int16Inputs(self.int16_factor, tables, others, indices, self._added_outputs(batch))
+        architecture, shapes = self.architecture, self.architecture.shapes
+        weights = cast(dict[str, Tensor], {"input.weight": self.input.weight})
+        weights |= self._set_tables() | self._bias_and_layers()
+        if self.factoriser is not None:
+            weights["factoriser"] = self.factoriser
+            shapes["factoriser"] = architecture.features.num_features, architecture.hidden
+        return weights if _are_native(weights, shapes) else None
+
+    def _int16_inputs(self, batch: SparseBatch) -> Int16Inputs:
+        if not self.architecture.custom_features:
+            return Int16Inputs((), self._added_outputs(batch))
+        indices = self._feature_set_indices(batch, only_custom=True)
+        return Int16Inputs(list(indices.values()), self._added_outputs(batch))
 
     def _inputs_to_fuse(self, batch: SparseBatch) -> FusedInputs | None:
         if not self._has_plain_layers(batch):
             return None
         architecture, accumulators = self.architecture, None
-        first = {"input.weight": self.input_weight(), "input.bias": self.input.bias}
-        weights = cast(dict[str, Tensor], first) | self._dense_weights()
-        tables = {f"features.{name}": self.features[name] for name in architecture.feature_sets}
+        weights = {"input.weight": self.input_weight()} | self._bias_and_layers()
+        tables = self._set_tables()
         if not _are_native(weights | tables, architecture.shapes):
             return None
         if tables:
@@ -339,8 +345,11 @@ class Network(nn.Module):
             and can_fuse(architecture, batch)
         )
 
-    def _dense_weights(self) -> dict[str, Tensor]:
-        return {
+    def _set_tables(self) -> dict[str, Tensor]:
+        return {f"features.{name}": self.features[name] for name in self.architecture.feature_sets}
+
+    def _bias_and_layers(self) -> dict[str, Tensor]:
+        return {"input.bias": cast(Tensor, self.input.bias)} | {
             f"layers.{depth}.{part}": getattr(layer, part)
             for depth, layer in enumerate(self.layers)
             for part in ("weight", "bias")

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from math import inf
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -11,7 +13,7 @@ from stoker.errors import ConfigError
 from stoker.native import is_available
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.kernels.fused_cpu import LossSettings, with_gradients
-from stoker.nnue.kernels.int16_cpu import Int16Step, TableState, why_not_int16
+from stoker.nnue.kernels.int16_cpu import Int16Step, why_not_int16
 from stoker.nnue.kernels.sparse_cpu import contiguous
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig, NnueLoss
@@ -19,7 +21,6 @@ from stoker.terminal import format_bytes
 
 MAX_WORKSPACE_BYTES = 4 << 30  # under `auto`
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_TRANSFORMER = ("input.", "factoriser", "features.")
 
 Limits = Mapping[str, tuple[float, float]]
 
@@ -58,65 +59,79 @@ def _factors(config: NnueConfig) -> set[float]:
     return {
         float(entry.factor if entry.is_integer else config.export.qa)
         for name, entry in config.layout.saved.items()
-        if name.startswith(_TRANSFORMER) and name != "factoriser"
+        if name.startswith(("input.", "features."))
     }
 
 
 class Int16Objective(nn.Module):
-    """The loss, for `run.wrap`, with the feature transformer's gradient left in the kernel.
+    """The loss, for `run.wrap`. The gradients stay in the kernel until `step` applies them.
 
-    Its parameters are the network's others, which autograd, DDP and the optimizer treat as usual.
-    The ranks add up the integer gradients of the rows that they used, and `step` applies them.
+    The ranks add them up there too: of the tables, only the integers of the rows that were used.
+    Just the PSQT, this module's only parameter, is left to autograd and DDP.
     """
 
     def __init__(self, network: Network, loss: NnueLoss, *, across_ranks: bool) -> None:
         super().__init__()
-        self._inputs_of, self._across_ranks = network._int16_inputs, across_ranks
+        self.psqt = network.psqt if network.architecture.psqt else None
+        self._weights_of, self._inputs_of = network._int16_weights, network._int16_inputs
         self._settings = LossSettings(loss.power, loss.l1, loss.win_rate)
         self._kernel = Int16Step(network.architecture, network.int16_factor or 0)
-        self._tables, self._is_packed = network._tables(), False
-        self.others = nn.ParameterList(
-            each for name, each in network.named_parameters() if not name.startswith(_TRANSFORMER)
-        )
+        self._across_ranks = across_ranks
+        self._weights: dict[str, Tensor] = {}
+        self._step_counts: list[NDArray[np.float32]] = []  # once the kernel has AdamW's state
 
     def forward(self, batch: SparseBatch) -> Tensor:
         kernel, inputs = self._kernel, self._inputs_of(batch)
-        if inputs is None:
+        if not self._step_counts:
+            self._bind(batch)
+            kernel.pack()
+        _, value = kernel.forward(batch, inputs, self._settings, training=True)
+        kernel.backward(across_ranks=self._across_ranks)
+        loss = torch.tensor(value, dtype=torch.float32, requires_grad=self.psqt is None)
+        if inputs.added_outputs is None:
+            return loss
+        return with_gradients(
+            loss, [inputs.added_outputs], [kernel.of_outputs / max(batch.size, 1)]
+        )
+
+    def step(self, optimizer: Optimizer, limits: Limits) -> Limits:
+        """In place of `optimizer.step` and `zero_grad`. Returns the limits still to be applied.
+
+        AdamW and the clip take one pass over the tables, which also rounds them for the next step.
+        So nothing else may change them. Any other optimizer is given the gradients.
+        """
+        if type(optimizer) is torch.optim.AdamW:
+            self._update(optimizer, limits)
+            limits = {name: limits[name] for name in limits if name not in self._weights}
+        else:
+            for name, gradient in self._kernel.gradients().items():
+                self._weights[name].grad = gradient
+        if self.psqt or not self._step_counts:
+            optimizer.step()
+            optimizer.zero_grad()
+        return limits
+
+    def _bind(self, batch: SparseBatch) -> None:
+        if (weights := self._weights_of(batch)) is None:
             raise ConfigError(
                 "The network can't be trained in int16, since one of its layers is hooked or "
                 "replaced. Set model.arithmetic to float32."
             )
-        if not self._is_packed:
-            for table in self._tables.values():
-                table.data = contiguous(table.data)  # so that `update` changes it, and not a copy
-            kernel.pack(inputs.tables)
-        _, loss = kernel.forward(inputs, batch, self._settings, training=True)
-        kernel.backward(across_ranks=self._across_ranks)
-        (bias, *others), (of_bias, *of_others) = inputs.beside_tables, kernel.other_gradients()
-        bias.grad = of_bias
-        return with_gradients(loss, others, of_others)
+        for weight in weights.values():
+            weight.data = contiguous(weight.data)  # so that `update` changes it, and not a copy
+        self._weights = weights
+        self._kernel.bind(weights)
 
-    def step(self, optimizer: Optimizer, limits: Limits) -> Limits:
-        """Call this before `optimizer.step`. Returns the limits that are still to be applied.
-
-        AdamW and the clip take one pass over the tables, which also rounds them for the next step.
-        So nothing else may change them. Another optimizer is given their gradients.
-        """
-        self._is_packed = type(optimizer) is torch.optim.AdamW
-        if not self._is_packed:
-            gradients = self._kernel.table_gradients()
-            for table, gradient in zip(self._tables.values(), gradients, strict=True):
-                table.grad = gradient
-            return limits
-        states = {}
-        for name, table in self._tables.items():
-            if not (state := optimizer.state[table]):
+    def _update(self, optimizer: Optimizer, limits: Limits) -> None:
+        """The optimizer holds the state, as if it had taken the step itself."""
+        for name, weight in () if self._step_counts else self._weights.items():
+            if not (state := optimizer.state[weight]):
                 state["step"] = torch.zeros((), dtype=torch.float32)
-                state |= {moment: torch.zeros_like(table) for moment in _MOMENTS}
-            state["step"] += 1
-            for moment in _MOMENTS:
-                state[moment] = contiguous(state[moment])
-            table_limits = limits.get(name, (-inf, inf))
-            states[name] = TableState(state["exp_avg"], state["exp_avg_sq"], table_limits)
-        self._kernel.update(states, optimizer.param_groups[0], int(state["step"]))
-        return {name: limits[name] for name in limits if name not in states}
+                state |= {moment: torch.zeros_like(weight) for moment in _MOMENTS}
+            state |= {moment: contiguous(state[moment]) for moment in _MOMENTS}
+            moments = [state[moment] for moment in _MOMENTS]
+            self._kernel.bind_optimizer(name, moments, limits.get(name, (-inf, inf)))
+            self._step_counts.append(state["step"].numpy())
+        for count in self._step_counts:
+            count += 1
+        self._kernel.update(optimizer.param_groups[0], int(count))
