@@ -144,7 +144,9 @@ INLINE void find_block_deltas(const Workspace *space, TileTask task, Deltas delt
                               ActivationForm form) {
     const float *of_sums = first_sums_of(space, task.block);
     _Alignas(CACHE_LINE) float inputs[HEAD_BATCH * TILE_COLUMNS];
-    for (HeadBatch batch = {0}; next_head_batch(&space->results[task.block].block, &batch);) {
+    const BlockResult *result = &space->results[task.block];
+    for (int each = 0; each < result->batch_count; each++) {
+        const HeadBatch batch = result->batches[each];
         if (is_deep(&space->step)) {
             if (space->outputs == STRIP) // as in most engines; a constant stride is faster
                 backward_first_layer(space, task, batch, of_sums, STRIP, inputs, strips, form);

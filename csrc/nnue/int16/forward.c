@@ -101,32 +101,32 @@ static void find_clamped(ShortTile *clamped, const TileRows *rows, int first, in
     }
 }
 
-// Keep a position's accumulators for the backward phase.
-INLINE void keep(ShortStrip *kept, int strips, int i, const ShortTile *clamped) {
-    for (int strip = 0; strip < strips; strip++)
-        prefetch_to_l2(kept[(i + KEPT_AHEAD) * strips + strip]);
-    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
-        if (strips == 1) {
-            kept[i][v] = (Shorts)((Bits)(*clamped)[0][v] | (Bits)(*clamped)[1][v] << 8);
-        } else {
-            kept[2 * i][v] = (*clamped)[0][v];
-            kept[2 * i + 1][v] = (*clamped)[1][v];
-        }
+// Keep accumulators for the backward phase.
+INLINE void keep(ShortStrip *kept, int strips, const ShortTile *clamped, int count) {
+    if (strips == 2) {
+        memcpy(kept, clamped, count * sizeof *clamped);
+        return;
+    }
+    for (int i = 0; i < count; i++) {
+        prefetch_to_l2(kept[i + KEPT_AHEAD]);
+        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) kept[i][v] =
+            (Shorts)((Bits)clamped[i][0][v] | (Bits)clamped[i][1][v] << 8);
     }
 }
 
-// One tile's term of the output of a network with one hidden layer.
-INLINE float tile_output(const ShortTile *clamped, const float *weights, ActivationForm form) {
-    Floats totals[2] = {0};
-    UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
-        const Quad quad = quad_of((*clamped)[0][v], (*clamped)[1][v]);
-        UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) {
-            const int strip = part / 2, half = part % 2;
-            totals[half] = multiply_add(input_of(quad, strip, half, form),
-                                        load(weights + column_of(v, strip, half)), totals[half]);
+// Add one tile's terms to the outputs of a network with one hidden layer.
+INLINE void add_outputs(Floats *restrict outputs, const ShortTile *clamped, int count,
+                        const float *restrict weights, ActivationForm form) {
+    for (int i = 0; i < count; i++) {
+        Floats total = outputs[i];
+        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
+            const Quad quad = quad_of(clamped[i][0][v], clamped[i][1][v]);
+            UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) total =
+                multiply_add(input_of(quad, part / 2, part % 2, form),
+                             load(weights + column_of(v, part / 2, part % 2)), total);
         }
+        outputs[i] = total;
     }
-    return sum_of_lanes(totals[0] + totals[1]);
 }
 
 // Store a position's inputs of the first dense layer, and return their sum in each lane.
@@ -146,7 +146,7 @@ INLINE Floats store_inputs(float *inputs, const ShortTile *clamped, ActivationFo
 // Add a tile's terms to the first dense layer's sums. Returns the sum of its inputs.
 INLINE float forward_tile(const Workspace *space, int number, const TileRows *rows, int tile,
                           int side, ActivationForm form) {
-    Block *block = &space->results[number].block;
+    const BlockResult *result = &space->results[number];
     const size_t width = input_strips(form) * STRIP_COLUMNS, outputs = space->outputs;
     ShortStrip *kept = space->kernel->training ? clamped_of(space, tile, number, side) : NULL;
     const int strips = kept_strips(space->kernel);
@@ -155,23 +155,22 @@ INLINE float forward_tile(const Workspace *space, int number, const TileRows *ro
     _Alignas(CACHE_LINE) float inputs[HEAD_BATCH * TILE_COLUMNS];
     Floats total = {0};
 
-    for (HeadBatch batch = {0}; next_head_batch(block, &batch);) {
+    for (int each = 0; each < result->batch_count; each++) {
+        const HeadBatch batch = result->batches[each];
         const int skipped = batch.first % POSITION_GROUP, end = batch.first + batch.size;
         find_clamped(chunk, rows, batch.first - skipped,
                      (end + POSITION_GROUP - 1) / POSITION_GROUP * POSITION_GROUP);
         const ShortTile *clamped = chunk + skipped;
         const float *weights =
             space->first_transposed + first_layer_start(space, tile, side, batch.head);
-        for (int i = 0; i < batch.size; i++) {
-            if (kept)
-                keep(kept, strips, batch.first + i, &clamped[i]);
-            if (outputs == 1)
-                block->output[batch.first + i] += tile_output(&clamped[i], weights, form);
-            else
-                total += store_inputs(inputs + i * width, &clamped[i], form);
-        }
-        if (outputs == 1)
+        if (kept)
+            keep(kept + batch.first * strips, strips, clamped, batch.size);
+        if (outputs == 1) {
+            add_outputs((Floats *)sums + batch.first, clamped, batch.size, weights, form);
             continue;
+        }
+        for (int i = 0; i < batch.size; i++)
+            total += store_inputs(inputs + i * width, &clamped[i], form);
         memset(inputs + batch.size * width, 0,
                (rows_of_sums(batch) - batch.size) * width * sizeof(float));
         multiply((Product){batch.size, (int)width, space->step.dense[0].outputs,
@@ -247,7 +246,8 @@ static void finish_one_layer(const Workspace *space, int number) {
     memset(result->output_bias_gradient, 0, sizeof result->output_bias_gradient);
     for (int i = 0; i < block->size; i++) {
         const int head = block->head[i];
-        const float output = block->output[i] + space->kernel->biases[0].weight[head];
+        const float output = sum_of_lanes(load(first_sums_of(space, number) + i * LANES)) +
+                             space->kernel->biases[0].weight[head];
         const float gradient = add_loss(&space->step, block->position[i], output, &block->loss_sum);
         block->output_gradient[i] = gradient;
         result->output_bias_gradient[head] += gradient;
@@ -298,12 +298,17 @@ static bool list_block(const Workspace *space, int number, TileRows sides[2]) {
     if (result->invalid >= 0)
         return false;
     list_by_row(&result->block, step, space->cursors);
+    result->batch_count = 0;
+    for (HeadBatch batch = {0}; next_head_batch(&result->block, &batch);)
+        result->batches[result->batch_count++] = batch;
     for (int side = 0; side < 2; side++)
         sides[side] = list_side(space, number, side);
     memset(result->largest_norm, 0, sizeof result->largest_norm);
     result->sum_of_inputs = 0;
     if (is_deep(step))
         start_sums(space, number);
+    else
+        memset(first_sums_of(space, number), 0, size * sizeof(Floats));
     return result->invalid < 0;
 }
 

@@ -6,7 +6,7 @@
 #include "nnue/features_768.h"
 #include "nnue/int16/workspace.h"
 
-enum { LINES_OF_DELTAS = sizeof(Deltas) / CACHE_LINE, ROWS_AHEAD = 8 };
+enum { LINES_OF_DELTAS = sizeof(Deltas) / CACHE_LINE, ROWS_AHEAD = 8, TERMS_AHEAD = 12 };
 
 _Static_assert(2 * MAX_SPAN * LINES_OF_DELTAS <= UINT16_MAX, "a delta's line is listed in 16 bits");
 
@@ -114,6 +114,7 @@ void add_set_deltas(const Workspace *space, int span, IntTile *gradients) {
     const uint32_t *ends = ends_of(space, span);
     const uint16_t *lists = lists_of(space, span);
     const ShortStrip *lines = (const ShortStrip *)space->deltas;
+    const uint32_t count = ends[space->kernel->used_count - 1];
     uint32_t entry = 0;
     for (int place = 0, used = space->kernel->used_count; place < used; place++) {
         UNROLLED for (size_t byte = 0; byte < sizeof(IntTile); byte += CACHE_LINE)
@@ -121,11 +122,16 @@ void add_set_deltas(const Workspace *space, int span, IntTile *gradients) {
         while (entry < ends[place]) {
             const uint32_t end = ends[place] - entry < MAX_TERMS ? ends[place] : entry + MAX_TERMS;
             ShortTile sum = {0};
-            for (; entry < end; entry++)
+            for (; entry < end; entry++) {
+                const ShortStrip *ahead =
+                    lines + lists[entry + TERMS_AHEAD < count ? entry + TERMS_AHEAD : entry];
+                __builtin_prefetch(ahead);
+                __builtin_prefetch(ahead + BLOCK + 1);
                 UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
                     sum[0][v] += lines[lists[entry]][v];
                     sum[1][v] += lines[lists[entry] + BLOCK + 1][v];
                 }
+            }
             UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
                 add_widened(&gradients[place][0][2 * v], sum[0][v]);
                 add_widened(&gradients[place][1][2 * v], sum[1][v]);

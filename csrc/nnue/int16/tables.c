@@ -74,31 +74,46 @@ INLINE Ints quantised(Floats weights, int factor) {
         __builtin_convertvector(weights, Doubles) * (double)factor + halves, Ints);
 }
 
+INLINE Ints larger(Ints a, Ints b) { return (Ints)choose(a > b, (Floats)a, (Floats)b); }
+
 // `largest` follows the magnitudes by their bits, among which a NaN is the largest of all.
-static void pack_row(const Workspace *space, int row, const float *weights, const float *shared,
-                     Ints *largest) {
-    const int factor = space->kernel->factor;
+// Unless `exactly`, products are in float32, and it returns false if one is a half, and so in
+// doubt.
+INLINE bool try_pack_row(const Workspace *space, int row, const float *weights, const float *shared,
+                         Ints *largest, bool exactly) {
+    const int factor = space->kernel->factor, tiles = space->tiles, half = space->step.hidden / 2;
+    const size_t tile_step = space->rows;
     Ints most = *largest;
-    for (int strip = 0; strip < 2; strip++)
-        for (int tile = 0; tile < space->tiles; tile++) {
-            const Columns columns = columns_of(&space->step, tile, strip);
-            Floats values[2 * STRIP_VECTORS], added[2 * STRIP_VECTORS] = {0};
-            prefetch_to_l2(packed_tile(space, tile)[row + 1][strip]);
+    Floats worst = {0};
+    for (int strip = 0; strip < 2; strip++) {
+        ShortTile *packed = packed_tile(space, 0) + row;
+        for (int tile = 0; tile < tiles; tile++, packed += tile_step) {
+            const Columns columns = columns_in(half, tile, strip);
+            Floats values[2 * STRIP_VECTORS], added[2 * STRIP_VECTORS];
             load_strip(values, weights, columns);
             if (shared)
                 load_strip(added, shared, columns);
             Ints integers[2 * STRIP_VECTORS];
             UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++) {
-                const Floats sum = values[v] + added[v];
-                const Ints magnitude = (Ints)absolute(sum);
-                most = (Ints)choose(magnitude > most, (Floats)magnitude, (Floats)most);
-                integers[v] = quantised(sum, factor);
+                const Floats sum = shared ? values[v] + added[v] : values[v];
+                const Floats product = sum * (float)factor;
+                most = larger((Ints)absolute(sum), most);
+                integers[v] = exactly ? quantised(sum, factor) : rounded(product);
+                worst = maximum(worst, absolute(product - to_floats(integers[v])));
             }
-            UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
-                packed_tile(space, tile)[row][strip][v] =
-                    join_halves(integers[2 * v], integers[2 * v + 1]);
+            prefetch_to_l2(packed[2][strip]);
+            UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)(*packed)[strip][v] =
+                join_halves(integers[2 * v], integers[2 * v + 1]);
         }
+    }
     *largest = most;
+    return largest_lane(worst) < 0.5f;
+}
+
+static void pack_row(const Workspace *space, int row, const float *weights, const float *shared,
+                     Ints *largest) {
+    if (!try_pack_row(space, row, weights, shared, largest, false))
+        try_pack_row(space, row, weights, shared, largest, true);
 }
 
 // Raise `*largest` to the largest integer that was packed.

@@ -65,7 +65,7 @@ static void take_shared(uintptr_t *next, Workspace *space) {
     space->order = take(next, space->step.size * sizeof(SortEntry));
     space->results = take(next, blocks * sizeof(BlockResult));
     space->set_rows = take(next, blocks * 2 * space->set_capacity * sizeof(uint32_t));
-    space->first_sums = take_floats(next, blocks * SUM_ROWS * space->outputs);
+    space->first_sums = take_floats(next, blocks * block_sum_floats(space));
     space->places = take(next, space->rows * sizeof(int32_t));
     space->first_weights = take_floats(next, first_layer_floats(space));
     space->first_transposed = take_floats(next, first_layer_floats(space));

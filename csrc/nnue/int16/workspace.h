@@ -42,6 +42,8 @@ typedef struct {
     int invalid;                   // a position whose features are not valid, or -1
     float largest_norm[MAX_HEADS]; // of a position's deltas of the first dense layer's sums
     float output_bias_gradient[MAX_HEADS];
+    int batch_count;
+    HeadBatch batches[BLOCK / HEAD_BATCH + SLOTS + 1];
     double sum_of_inputs;              // of the first dense layer
     uint32_t set_starts[2][BLOCK + 1]; // of each position, in the block's `set_rows`
 } BlockResult;
@@ -126,10 +128,13 @@ typedef struct {
     int first, count;
 } Columns;
 
-INLINE Columns columns_of(const StokerStep *step, int tile, int strip) {
-    const int half = step->hidden / 2, left = half - tile * STRIP_COLUMNS;
+INLINE Columns columns_in(int half, int tile, int strip) {
     return (Columns){strip * half + tile * STRIP_COLUMNS,
-                     left < STRIP_COLUMNS ? left : STRIP_COLUMNS};
+                     at_most(half - tile * STRIP_COLUMNS, STRIP_COLUMNS)};
+}
+
+INLINE Columns columns_of(const StokerStep *step, int tile, int strip) {
+    return columns_in(step->hidden / 2, tile, strip);
 }
 
 INLINE ShortTile *packed_tile(const Workspace *space, int tile) {
@@ -150,8 +155,13 @@ INLINE size_t first_layer_start(const Workspace *space, int tile, int side, int 
            space->tile_inputs;
 }
 
+// An only output is kept as a term in each lane until all tiles are done.
+INLINE size_t block_sum_floats(const Workspace *space) {
+    return (size_t)SUM_ROWS * (space->outputs > 1 ? space->outputs : LANES);
+}
+
 INLINE float *first_sums_of(const Workspace *space, int block) {
-    return space->first_sums + (size_t)block * SUM_ROWS * space->outputs;
+    return space->first_sums + block * block_sum_floats(space);
 }
 
 INLINE int rows_of_sums(HeadBatch batch) {
