@@ -10,6 +10,10 @@ from stoker.nnue.export.net import quantise
 f32 = np.float32
 
 
+def add_rows(sums, indices, rows):
+    torch.from_numpy(sums).index_add_(0, torch.from_numpy(indices), torch.tensor(rows).long())
+
+
 def table_names(network):
     return ["input.weight", *(f"features.{name}" for name in network.architecture.feature_sets)]
 
@@ -31,7 +35,7 @@ def clamped_accumulators(network, batch):
     integers = quantise(floats, network.architecture, Constants(qa=factor)).arrays
     sums = np.tile(integers["input.bias"].astype(np.int64), (2 * batch.size, 1))
     for name, views, rows in counts_of(network, batch):
-        np.add.at(sums, views, integers[name][rows])
+        add_rows(sums, views, integers[name][rows])
     return sums.clip(0, factor).reshape(batch.size, 2, -1)
 
 
@@ -73,6 +77,6 @@ def gradients(network, batch, of_outputs, largest_delta=1023):
     sums = {"input.bias": deltas.sum(0)}
     for name, views, rows in counts_of(network, batch):
         sums[name] = np.zeros(architecture.shapes[name], np.int64)
-        np.add.at(sums[name], rows, deltas[views])
+        add_rows(sums[name], rows, deltas[views])
     scale = f32(units * factor * (1 + squared) / batch.size)
     return {name: torch.tensor(each.astype(f32) * scale) for name, each in sums.items()}

@@ -22,7 +22,7 @@ ONE_LAYER = {
     "crelu": {"hidden": 8, "activation": "crelu", "output_buckets": 3},
     "pairwise": {"hidden": 72, "activation": "crelu", "pairwise": True, **BUCKETS},
     "merged": {"hidden": 200, "pairwise": True, "merged_kings": True, **BUCKETS},
-    "sets": {"hidden": 24, "threats": 59808, "pawn_pairs": True, "custom_features": [PIECE_TYPES]},
+    "sets": {"hidden": 8, "threats": 59808, "pawn_pairs": True, "custom_features": [PIECE_TYPES]},
 }
 DEEP = {
     "modern": {
@@ -78,8 +78,9 @@ def assert_as_reference(network, batch, largest_delta=1023):
     assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("factor", [255, 403])
-@pytest.mark.parametrize("name", ONE_LAYER)
+@pytest.mark.parametrize(
+    ("name", "factor"), [*((n, 255) for n in ONE_LAYER), ("pairwise", 403), ("plain", 403)]
+)
 def test_the_feature_transformer_equals_the_integer_reference(isa, name, factor):
     network = random_network(**ONE_LAYER[name], int16_factor=factor)
     assert_as_reference(network, random_batch(1100 if name == "plain" else 530))

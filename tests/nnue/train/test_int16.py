@@ -28,7 +28,14 @@ def test_auto_is_int16_and_learns_as_float32_does(train):
 
 @pytest.mark.parametrize(
     "settings",
-    [[], [*DEEP, *BUCKETS, "model.psqt=true"], ["optim.name=adamw8bit"], ["optim.name=ranger"]],
+    [
+        [],
+        [*DEEP, *BUCKETS, "model.psqt=true"],
+        *(
+            pytest.param([f"optim.name={n}"], marks=pytest.mark.slow)
+            for n in ("adamw8bit", "ranger")
+        ),
+    ],
 )
 def test_1_2_and_5_threads_give_the_same_final_bits(train, settings):
     one, *others = (

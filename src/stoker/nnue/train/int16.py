@@ -1,6 +1,5 @@
 """Training in int16: whether a run does so, and a step that keeps the tables in the kernel."""
 
-from collections.abc import Mapping
 from math import inf
 
 import numpy as np
@@ -22,7 +21,7 @@ from stoker.terminal import format_bytes
 MAX_WORKSPACE_BYTES = 4 << 30  # under `auto`
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
-Limits = Mapping[str, tuple[float, float]]
+Limits = dict[str, tuple[float, float]]
 
 
 def int16_factor(config: NnueConfig, device: torch.device, *, was_float: bool) -> int | None:

@@ -15,7 +15,7 @@ from stoker.nnue.export.exporter import export, round_output_weights
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.clipping import find_clipped_weights, find_unsafe_clip, weight_limits
 from stoker.nnue.train.config import NnueConfig, NnueLoss
-from stoker.nnue.train.int16 import Int16Objective, int16_factor
+from stoker.nnue.train.int16 import Int16Objective, Limits, int16_factor
 from stoker.nnue.train.load import load_network, make_network, save_network
 from stoker.nnue.train.run_data import make_catalog
 from stoker.nnue.train.shadow_weights import AveragedBuffers, ShadowWeights, look_ahead
@@ -113,14 +113,14 @@ def _training_loop(
         optimizer.param_groups[0]["lr"] = schedule.learning_rate(run.step)
         for batch in step:
             run.backward(objective(batch), count=batch.size)
-        unclipped = integer.step(optimizer, limits) if integer else limits
-        optimizer.step()
-        optimizer.zero_grad()
+        unclipped = (integer.step if integer else _step)(optimizer, limits)
         if slow:
             look_ahead(slow, step.number)
         if step.number > unrounded_steps:
             round_output_weights(network, config.constants)
-        network.clip_weights(unclipped)
+            unclipped |= {name: limits[name] for name in limits if name == "layers.0.weight"}
+        if unclipped:
+            network.clip_weights(unclipped)
         if average and step.number >= average_from:
             average.move_towards_network(share := 1 / (step.number - average_from + 1))
             if buffers:
@@ -134,6 +134,13 @@ def _training_loop(
         average.copy_to_network()
     if buffers:
         buffers.copy_to_network()
+
+
+def _step(optimizer: torch.optim.Optimizer, limits: Limits) -> Limits:
+    """Returns the limits that are still to be applied: here, all."""
+    optimizer.step()
+    optimizer.zero_grad()
+    return limits
 
 
 def _choose_arithmetic(run: Run, config: NnueConfig, network: Network) -> None:
