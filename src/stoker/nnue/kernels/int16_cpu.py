@@ -42,7 +42,7 @@ class Int16Inputs(NamedTuple):
 
 
 class Int16Step:
-    """The kernel's memory and phases. Call `bind`, `pack`, `forward`, `backward`, and then the rest.
+    """The kernel's memory and phases. Call `bind`, `pack`, `forward` and `backward` first.
 
     `update` leaves the tables packed, so call `pack` again only if something else changes them.
     Parameters go by their names in a Network, and are all of them but the PSQT.
