@@ -47,7 +47,7 @@ def count_steps(run, steps, after=lambda number: None):
     kinds = {"wide": torch.float64, "narrow": torch.uint8, "half": torch.bfloat16}
     held = {name: torch.zeros(SIZE + 1, dtype=kind) for name, kind in kinds.items()}
     held["turned"] = torch.zeros(3, SIZE).T
-    run.track(**held)
+    run.track(**held, empty=torch.zeros(0, 2), scalar=torch.tensor(True))
     for step in run.steps(run.shard(range(99)), steps=steps):
         list(step)
         for each in held.values():
@@ -79,7 +79,9 @@ def test_the_loop_goes_on_and_the_checkpoint_holds_its_own_step(tmp_path, gate, 
         count_steps(run, 7, after)
         assert toy.checkpoints(tmp_path) == [f"step-0000000{step}" for step in (3, 6, 7)]
     for step in (3, 6, 7):
-        assert [each.unique().tolist() for each in saved(tmp_path, step).values()] == [[step]] * 4
+        found = {name: each.unique().tolist() for name, each in saved(tmp_path, step).items()}
+        assert (found.pop("empty"), found.pop("scalar")) == ([], [True])
+        assert list(found.values()) == [[step]] * 4
 
 
 def test_an_older_checkpoint_stays_until_the_new_one_is_durable(tmp_path, gate):

@@ -17,7 +17,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +31,6 @@ from stoker.run.checkpoint.serialize import unpack
 from stoker.run.checkpoint.tensor_bytes import Extent, FileTensor, Stored
 from stoker.weights.files.file_names import INDEX_SUFFIX
 from stoker.weights.files.header import Header, read_header
-from stoker.weights.files.locate import read_weight_map
 from stoker.weights.files.pieces import Piece, parse_pieces, tile
 from stoker.writing import atomic_path
 
@@ -81,9 +80,10 @@ class Manifest(NamedTuple):
     def weight_map(self) -> dict[str, str]:
         """The file of each stored tensor or piece."""
         with _reading(self.folder):
-            if INDEX in self.checksums:
-                return read_weight_map(self.folder / INDEX)
-            return dict.fromkeys(self.header(TENSORS).tensors, TENSORS)
+            if INDEX not in self.checksums:
+                return dict.fromkeys(self.header(TENSORS).tensors, TENSORS)
+            self.verify([INDEX])  # and no limit on its size, which grows with the ranks
+            return dict(json.loads((self.folder / INDEX).read_bytes())["weight_map"])
 
     def header(self, name: str) -> Header:
         with _reading(self.folder), (self.folder / name).open("rb") as file:
@@ -100,7 +100,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def read_manifest(folder: Path) -> Manifest:
     with _reading(folder), (folder / MANIFEST).open("rb") as file:
-        content = json.loads(file.read(limits.LINE_BYTES))
+        content = json.loads(file.read(limits.HEADER_BYTES))
         fields = content if isinstance(content, dict) else {}
         check_version(folder, fields.get("version"), VERSION, CheckpointError)
         for algorithm in _HASHERS.keys() & fields.keys() if fields.get("version") in (1, 2) else ():
@@ -145,9 +145,12 @@ def write_json_files(
 
 def copy_checkpoint(source: Path, target: Path) -> None:
     """The copy appears whole or not at all, and shares its tensor files where the disk allows."""
+    paths = set(filter(Path.is_file, source.iterdir()))
+    with suppress(CheckpointError):  # NFS may not list yet what another machine has just written
+        paths.update(filter(Path.is_file, map(source.joinpath, read_manifest(source).checksums)))
     with atomic_path(target) as partial:
         partial.mkdir()
-        for path in filter(Path.is_file, source.iterdir()):
+        for path in paths:
             if path.suffix != ".safetensors" or not try_link(path, partial / path.name):
                 shutil.copyfile(path, partial / path.name)
 
