@@ -46,15 +46,15 @@ def test_an_engine_that_is_right_passes(check, options, shown):
     ("bug", "cause"),
     [
         ("scale", "as if its scale were 300 and not 400"),
-        ("sign", "the sign"),
-        ("tempo", "stoker's +20"),
+        pytest.param("sign", "the sign", marks=pytest.mark.slow),
+        pytest.param("tempo", "stoker's +20", marks=pytest.mark.slow),
         ("transposed", "layers.0.weight (output buckets) transposed"),
         ("no mirror", "doesn't mirror"),
-        ("no flip", "doesn't flip the ranks"),
+        pytest.param("no flip", "doesn't flip the ranks", marks=pytest.mark.slow),
         ("bucket formula", "(pieces - 1) / 8"),
-        ("crelu", "activates with crelu"),
+        pytest.param("crelu", "activates with crelu", marks=pytest.mark.slow),
         ("one head", "output bucket 2."),
-        ("king table", "a king on rank 2"),
+        pytest.param("king table", "a king on rank 2", marks=pytest.mark.slow),
     ],
 )
 def test_a_mistake_is_named(check, bug, cause):
