@@ -160,6 +160,7 @@ class Run:
         self._strategy = strategy = choose_strategy(group, device)
         tracked = TrackedObjects(strategy, device)
         store = FolderStore(folder, settings.keep, group, log)
+        self._cleanup.callback(store.staging.free)
         self._checkpointer = checkpointer = Checkpointer(
             store, tracked, group, strategy, log, self.seed
         )

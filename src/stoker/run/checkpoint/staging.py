@@ -15,22 +15,32 @@ _ALIGNMENT = 64
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
-def stage(tensors: Mapping[str, torch.Tensor], limit: float) -> dict[str, torch.Tensor]:
-    """Copies in host memory of as many tensors as fit in `limit` bytes."""
-    starts, end = {}, 0
-    for name, tensor in tensors.items():
-        if end + tensor.nbytes <= limit:
-            starts[name] = end
-            end += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-    # One block goes back to the system whole. NumPy asks for huge pages, without which the page
-    # faults would take several times as long as the copy.
-    block = torch.from_numpy(np.empty(end + _ALIGNMENT, np.uint8))
-    copies = {}
-    for name, start in starts.items():
-        tensor = tensors[name]
-        copies[name] = block[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        bits(copies[name]).copy_(bits(tensor))
-    return copies
+class Staging:
+    """One block, kept from save to save: new pages can take several times as long as the copy."""
+
+    def __init__(self) -> None:
+        self.free()
+
+    def free(self) -> None:
+        self.block = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def copy(self, tensors: Mapping[str, torch.Tensor], limit: float) -> dict[str, torch.Tensor]:
+        """As many tensors as fit in `limit` bytes, in host memory, until the next call."""
+        starts, end = {}, 0
+        for name, tensor in tensors.items():
+            if end + tensor.nbytes <= limit:
+                starts[name] = end
+                end += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        if not end < len(self.block) <= 2 * end + _ALIGNMENT:
+            self.free()
+            self.block = torch.from_numpy(np.empty(end + _ALIGNMENT, np.uint8))  # on huge pages
+        copies = {}
+        for name, start in starts.items():
+            tensor = tensors[name]
+            own = self.block[start : start + tensor.nbytes]
+            copies[name] = own.view(tensor.dtype).view(tensor.shape)
+            bits(copies[name]).copy_(bits(tensor))
+        return copies
 
 
 def spare_memory() -> float:

@@ -33,7 +33,7 @@ from stoker.run.checkpoint.format import (
     write_json_files,
 )
 from stoker.run.checkpoint.named import discard, finish_names, named_checkpoints, prepare_names
-from stoker.run.checkpoint.staging import spare_memory, stage
+from stoker.run.checkpoint.staging import Staging, spare_memory
 from stoker.run.checkpoint.tensor_bytes import read_into
 from stoker.run.checkpoint.writer import TensorWriter
 from stoker.run.distributed.group import Group, SyncPoint
@@ -67,6 +67,7 @@ class CheckpointStore(Protocol):
 class FolderStore:
     def __init__(self, folder: RunFolder, keep: int, group: Group, log: TextLog) -> None:
         self._folder, self._keep, self._group, self._log = folder, keep, group, log
+        self.staging = Staging()
         self._thread_group: Group | None = None
         self._is_shared = group.world_size == 1  # whether all ranks are known to see the folder
         self._newest: Path | None = None
@@ -89,7 +90,7 @@ class FolderStore:
             writer = TensorWriter(hidden, group.rank, tensors, snapshot.pieces, self._newest)
             if background:
                 group = self._thread_group = self._thread_group or group.duplicate()
-                copies = stage(tensors, self._room_for_copies(snapshot, all_bytes))
+                copies = self.staging.copy(tensors, self._room_for_copies(snapshot, all_bytes))
                 live = tensors.keys() - copies.keys()
                 tensors.update(copies)
                 if live:
@@ -167,10 +168,12 @@ class FolderStore:
 
     def _room_for_copies(self, snapshot: Snapshot, all_bytes: float) -> float:
         """Half of the spare memory. And a rank stays well below the size of a state it shards."""
+        kept = len(self.staging.block)
         if not snapshot.pieces:
-            return spare_memory() / 2
+            return (spare_memory() + kept) / 2
         on_host = sum(tensor.nbytes for tensor in snapshot.tensors.values() if tensor.is_cpu)
-        return min(spare_memory() / self._group.ranks.local_world_size, all_bytes - on_host) / 2
+        share = spare_memory() / self._group.ranks.local_world_size + kept
+        return min(share, all_bytes - on_host) / 2
 
     def _finish_files(
         self, group: Group, writer: TensorWriter, path: Path

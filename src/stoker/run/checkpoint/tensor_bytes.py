@@ -1,6 +1,7 @@
-"""Reading, comparing and hashing a tensor a few megabytes at a time, wherever it is."""
+"""Reading, comparing and hashing a tensor a megabyte at a time, wherever it is."""
 
 import math
+import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ import xxhash
 from stoker.dtensors import Region, local, local_region
 from stoker.errors import CheckpointError
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 1 << 20
 
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -80,27 +81,29 @@ def whole_region(shape: tuple[int, ...]) -> Region:
 
 
 def _pairs(tensor: torch.Tensor, stored: Stored) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Views that cover this rank's part of `tensor`, each with its stored values."""
+    """Views that cover this rank's part of `tensor`, each with its stored values in turn."""
     if (wanted := local_region(tensor)) is None:
         raise CheckpointError("expected a DTensor that is placed by Shard and Replicate alone")
     own = bits(local(tensor))
     if isinstance(stored, torch.Tensor):
         yield own, bits(stored)[wanted]
         return
+    # Not from the heap, where it would leave a hole between each two tensors that are loaded.
+    buffer = torch.frombuffer(mmap.mmap(-1, CHUNK_BYTES), dtype=own.dtype)
     for path, offset, region in stored.extents:
         if _overlap(region, wanted) is None:
             continue
         for chunk in _chunks(shape_of(region), CHUNK_BYTES // own.itemsize):
             chunk = _shifted(chunk, region, 1)
             if (common := _overlap(chunk, wanted)) is not None:
-                values = _read(path, offset, shape_of(chunk), own.dtype)
+                values = buffer[: math.prod(shape_of(chunk))].view(shape_of(chunk))
+                _read(path, offset, values)
                 yield own[_shifted(common, wanted, -1)], values[_shifted(common, chunk, -1)]
             offset += math.prod(shape_of(chunk)) * own.itemsize
 
 
-def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def _read(path: Path, offset: int, values: torch.Tensor) -> None:
     """Not through a mapping, whose pages would count as the process's memory."""
-    values = torch.empty(shape, dtype=dtype, device="cpu")
     try:
         with path.open("rb") as file:
             file.seek(offset)
@@ -109,7 +112,6 @@ def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -
         raise CheckpointError(f"Could not read {path}: {error.strerror}.") from error
     if count != values.nbytes:
         raise CheckpointError(f"{path} was cut short while it was being read.")
-    return values
 
 
 def _chunks(shape: tuple[int, ...], limit: int) -> Iterator[Region]:
