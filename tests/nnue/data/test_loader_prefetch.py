@@ -1,5 +1,6 @@
 """A loader prefetches one batch for any device but the CPU, with no other visible effect."""
 
+import threading
 from importlib.resources import files
 from itertools import islice
 
@@ -8,7 +9,10 @@ import torch
 
 from stoker import StokerError
 from stoker.nnue import BatchLoader
-from stoker.nnue.data import loader as loader_module
+from stoker.nnue.data import prefetch
+from stoker.nnue.data.batch import PackedBatch, tensors_of
+from stoker.nnue.data.catalog import Catalog
+from stoker.nnue.data.loader import TrainingLoader
 from tests.native.kernels import never_waiting
 
 GAMES = str(files("stoker.nnue") / "configs" / "demo.vf")
@@ -48,8 +52,8 @@ def test_loading_a_state_drops_the_batch_ahead(device):
 
 
 def test_the_next_batch_is_sent_before_this_one_is_given(monkeypatch):
-    sent, transfer = [], loader_module.Transfer
-    monkeypatch.setattr(loader_module, "Transfer", lambda *args: sent.append(1) or transfer(*args))
+    sent, transfer = [], prefetch.Transfer
+    monkeypatch.setattr(prefetch, "Transfer", lambda *args: sent.append(1) or transfer(*args))
     with BatchLoader(GAMES, 64, shuffle=False, device="meta") as loader:
         for given, batch in enumerate(islice(loader, 3), start=1):
             assert batch.stm.is_meta
@@ -70,6 +74,48 @@ def test_an_error_waits_for_its_own_batch():
         with pytest.raises(StokerError, match="wdl is 2"):
             loader.next_batch()
         assert loader.state_dict() == state
+
+
+@pytest.fixture(params=[False, True], ids=["expanded", "packed"])
+def threaded(request):
+    """Makes a run's loader for two CPU threads, like that of `loader_of`."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    options = {"holdout": 0.01, "part": "holdout", "packed": request.param}
+    yield lambda wdl: TrainingLoader(Catalog(), GAMES, 1500, wdl=wdl, **options)
+    torch.set_num_threads(threads)
+
+
+def test_a_thread_changes_neither_batches_nor_states(threaded):
+    callers = set()
+
+    def wdl(batches):
+        callers.add(threading.current_thread())
+        return batches % 7 / 7
+
+    with threaded(wdl) as ahead, loader_of() as plain:
+        while plain.epoch < 2:
+            state = ahead.state_dict()
+            assert state == plain.state_dict()
+            if state["batches"] % 3 == 1:
+                ahead.next_batch()
+                ahead.load_state_dict(state)
+            (is_new, batch), (expected_new, expected) = ahead.next_batch(), plain.next_batch()
+            batch = batch.expanded() if isinstance(batch, PackedBatch) else batch
+            assert is_new == expected_new
+            assert all(map(torch.equal, tensors_of(batch), tensors_of(expected)))
+    (other,) = callers - {threading.current_thread()}
+    assert not other.is_alive()
+
+
+def test_an_error_on_the_thread_waits_for_its_own_batch(threaded):
+    with threaded(lambda batches: 2 * batches) as loader:
+        loader.next_batch()
+        state = loader.state_dict()
+        for _ in range(2):
+            with pytest.raises(StokerError, match="wdl is 2"):
+                loader.next_batch()
+            assert loader.state_dict() == state
 
 
 @pytest.mark.gpu

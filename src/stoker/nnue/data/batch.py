@@ -1,10 +1,10 @@
-"""`SparseBatch`, a batch of positions as their active features, and building one from samples."""
+"""`SparseBatch`, positions as their active features, and building batches from samples."""
 
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from stoker.nnue.model.architecture import bucket_table
 from stoker.nnue.model.features import BATCH_FEATURES, MAX_PIECES, look_up
 
 _SPARE_BUFFERS = 2
+_LABELS, _TARGET = 6, 7  # of the eight 32-bit words of a packed sample
 _STOCKFISH_NO_SCORE = 32002  # as in csrc/formats/decoder.h
 
 
@@ -137,6 +138,35 @@ def _as_matrix(indices: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(coordinates, ones, shape, check_invariants=False).coalesce()
 
 
+@dataclass(frozen=True, eq=False)
+class PackedBatch:
+    """Positions for a GPU to expand: each a `ChessSample`, with its target in the unused word."""
+
+    samples: Tensor  # int32 [size, 8], on the host
+
+    @classmethod
+    def of(cls, samples: Records, target: NDArray[np.float32], *, pin: bool = False) -> Self:
+        shape = len(samples), samples.itemsize // 4
+        packed = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=pin)
+        words = packed.numpy()  # whose copies, unlike torch's, wake no other threads
+        words[:] = samples.view(np.int32).reshape(shape)
+        words[:, _TARGET] = target.view(np.int32)
+        return cls(packed)
+
+    @property
+    def size(self) -> int:
+        return len(self.samples)
+
+    def expanded(self) -> SparseBatch:
+        """The same positions as a batch on the CPU."""
+        words = self.samples.numpy()
+        stm, nstm = np.empty((2, self.size, BATCH_FEATURES.max_active), np.int16)
+        BATCH_FEATURES.write_indices(words.reshape(-1).view(f"V{words.shape[1] * 4}"), stm, nstm)
+        target = words[:, _TARGET].copy().view(np.float32)
+        labels = words[:, _LABELS].copy().view(np.int16).reshape(-1, 2)
+        return batch_from(*map(torch.from_numpy, (stm, nstm, target, labels)))
+
+
 class BatchArrays(NamedTuple):
     """The arguments of `batch_from`, in NumPy."""
 
@@ -157,20 +187,23 @@ class BatchBuilder:
         self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE_BUFFERS)
 
     def build(self, samples: Records, wdl: float) -> BatchArrays:
-        size, buffer = len(samples), self._library.ffi.from_buffer
-        stm, nstm = self._empty_indices(size)
+        stm, nstm = self._empty_indices(size := len(samples))
         BATCH_FEATURES.write_indices(samples, stm, nstm)
-        target = np.empty(size, np.float32)
+        # The result follows the score, so one copy of four bytes takes both.
+        first = samples.getfield(np.int32, self._library.ffi.offsetof("ChessSample", "score"))
+        labels = first.copy().view(np.int16).reshape(size, 2)
+        return BatchArrays(stm, nstm, self.targets(samples, wdl), labels)
+
+    def targets(self, samples: Records, wdl: float) -> NDArray[np.float32]:
+        target, buffer = np.empty(len(samples), np.float32), self._library.ffi.from_buffer
         self._library.c.stoker_fill_targets(
             buffer("ChessSample[]", samples),
-            size,
+            len(samples),
             buffer("float[]", self._expected_results),
             wdl,
             buffer("float[]", target),
         )
-        # The result follows the score, so one copy of four bytes takes both.
-        first = samples.getfield(np.int32, self._library.ffi.offsetof("ChessSample", "score"))
-        return BatchArrays(stm, nstm, target, first.copy().view(np.int16).reshape(size, 2))
+        return target
 
     def _empty_indices(self, size: int) -> NDArray[np.int16]:
         """[2, size, max_active], aligned, in memory that is reused once nothing refers to it.

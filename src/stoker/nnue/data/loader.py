@@ -5,23 +5,22 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from pydantic import BaseModel, NonNegativeInt, ValidationError
-from torch import Tensor
 
 from stoker.errors import CheckpointError, ConfigError
 from stoker.messages import check_version, first_problem
-from stoker.native.transfer import Transfer
-from stoker.nnue.data.batch import SparseBatch, batch_from
+from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.catalog import Catalog
 from stoker.nnue.data.files import Entry, FileIdentity, as_entries
 from stoker.nnue.data.mixing import SampleStream
 from stoker.nnue.data.plugin import LibraryStream
+from stoker.nnue.data.prefetch import Prefetcher, Stream, read_expanded, read_packed
 from stoker.nnue.data.settings import (
     SHUFFLE_BUFFER,
     FilterSettings,
@@ -145,6 +144,7 @@ class BatchLoader:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         state, catalog, stream = _read_state(state_dict), self._catalog, self._stream
+        self._prefetcher.wait()
         with ExitStack() as on_error:
             if (legacy := state.version <= LEGACY_VERSION) != catalog.legacy:
                 self._refuse_if_closed()
@@ -174,17 +174,20 @@ class BatchLoader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_stream(self, catalog: Catalog) -> SampleStream | LibraryStream:
+    def _open_stream(self, catalog: Catalog) -> Stream:
         options = self._options
         if options.library:
             return LibraryStream(catalog.find(self._entries), options.library, options)
         return SampleStream(self._entries, options, catalog)
 
-    def _use(self, catalog: Catalog, stream: SampleStream | LibraryStream) -> None:
+    def _use(self, catalog: Catalog, stream: Stream) -> None:
         self._catalog, self._stream = catalog, stream
-        self._prefetcher = _Prefetcher(stream, self._wdl_at)
-        self._close = weakref.finalize(self, stream.close)
+        self._prefetcher = self._make_prefetcher(stream)
+        self._close = weakref.finalize(self, self._prefetcher.close)
         self._description = _describe_stream(self._options, stream.identities)
+
+    def _make_prefetcher(self, stream: Stream) -> Prefetcher[SparseBatch]:
+        return Prefetcher(stream, partial(read_expanded, stream, self._wdl_at))
 
     def _next_in_epoch(self, device: torch.device) -> SparseBatch | None:
         """The next batch. At the end of an epoch, start the next epoch and return None."""
@@ -220,6 +223,24 @@ class CatalogLoader(BatchLoader):
         super().__init__(*arguments, **options)
 
 
+class TrainingLoader(CatalogLoader):
+    """A run's loader. Unless the run has only one CPU thread, batches are made on another.
+
+    With `packed`, it gives PackedBatches. A user's library is called only on the caller's thread.
+    """
+
+    def __init__(self, *arguments: Any, packed: bool = False, **options: Any) -> None:
+        self._packed = packed
+        super().__init__(*arguments, **options)
+
+    def _make_prefetcher(self, stream: Stream) -> Prefetcher[Any]:
+        if isinstance(stream, LibraryStream):
+            return super()._make_prefetcher(stream)
+        read = partial(read_packed if self._packed else read_expanded, stream, self._wdl_at)
+        threaded = self._device.type != "cpu" or torch.get_num_threads() > 1
+        return Prefetcher(stream, read, threaded=threaded)
+
+
 def _check_options(arguments: Mapping[str, object]) -> LoaderOptions:
     try:
         return LoaderOptions.model_validate(
@@ -245,60 +266,6 @@ def _check_wdl(wdl: float) -> float:
     if not (isinstance(wdl, Real) and 0 <= wdl <= 1):
         raise ConfigError(f"BatchLoader: wdl is {wdl!r}. It should be a number from 0 to 1.")
     return float(wdl)
-
-
-@dataclass
-class _PendingBatch:
-    """A batch in transfer, or the error from reading it. With neither, the epoch has ended."""
-
-    tensors: list[Tensor]
-    transfer: Transfer | None = None
-    error: Exception | None = None
-
-
-class _Prefetcher:
-    """Sends a stream's batches to a device, one batch ahead unless the device is the CPU.
-
-    Prefetching changes neither the saved state nor the batch at which an error is raised.
-    """
-
-    def __init__(
-        self, stream: SampleStream | LibraryStream, wdl_at: Callable[[int], float]
-    ) -> None:
-        self._stream, self._wdl_at = stream, wdl_at
-        self._ahead: _PendingBatch | None = None
-        self._state_before_ahead: list[list[int]] = []
-
-    def take(self, number: int, device: torch.device) -> SparseBatch | None:
-        """The stream's next batch, or None at the end of an epoch. `number` counts all batches."""
-        read, self._ahead = self._ahead or self._read(number, device), None
-        if read.error:
-            raise read.error
-        if read.transfer is None:
-            return None
-        transfer = (
-            read.transfer if read.transfer.device == device else Transfer(read.tensors, device)
-        )
-        if device.type != "cpu":
-            self._state_before_ahead = self._stream.get_state()
-            self._ahead = self._read(number + 1, device)
-        return batch_from(*transfer.result())
-
-    def get_state(self) -> list[list[int]]:
-        return self._state_before_ahead if self._ahead else self._stream.get_state()
-
-    def drop_ahead(self) -> None:
-        self._ahead = None
-
-    def _read(self, number: int, device: torch.device) -> _PendingBatch:
-        try:
-            arrays = self._stream.next_batch(number, self._wdl_at(number))
-        except Exception as error:
-            return _PendingBatch([], error=error)
-        if arrays is None:
-            return _PendingBatch([])
-        tensors = [torch.from_numpy(array) for array in arrays if array is not None]
-        return _PendingBatch(tensors, Transfer(tensors, device))
 
 
 class BatchLoaderState(BaseModel, strict=True):

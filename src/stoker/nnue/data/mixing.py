@@ -7,7 +7,7 @@ from math import ceil, fsum, isfinite
 
 from stoker.errors import ConfigError
 from stoker.messages import warn
-from stoker.nnue.data.batch import BatchArrays, BatchBuilder
+from stoker.nnue.data.batch import BatchArrays, BatchBuilder, PackedBatch
 from stoker.nnue.data.catalog import Catalog
 from stoker.nnue.data.decode import Decoder, Records, empty_samples
 from stoker.nnue.data.files import Entry, FileIdentity, name_files
@@ -72,10 +72,19 @@ class SampleStream:
 
     def next_batch(self, batch_number: int, wdl: float) -> BatchArrays | None:
         """This rank's slice of the next batch, or None at the end of the epoch."""
+        samples = self._draw_slice(batch_number)
+        return None if samples is None else self._builder.build(samples, wdl)
+
+    def next_packed(self, batch_number: int, wdl: float, *, pin: bool) -> PackedBatch | None:
+        if (samples := self._draw_slice(batch_number)) is None:
+            return None
+        return PackedBatch.of(samples, self._builder.targets(samples, wdl), pin=pin)
+
+    def _draw_slice(self, batch_number: int) -> Records | None:
         if all(self._finished):
             return None
         samples = self._next_samples(batch_number)
-        return self._builder.build(samples[self._options.slice_of(len(samples))], wdl)
+        return samples[self._options.slice_of(len(samples))]
 
     def _next_samples(self, batch_number: int) -> Records:
         """The whole batch, in memory that the next call reuses. An error leaves the state as is."""

@@ -12,7 +12,7 @@ from stoker.errors import CheckpointError
 from stoker.messages import check_version
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.catalog import Catalog
-from stoker.nnue.data.loader import BatchLoader, CatalogLoader
+from stoker.nnue.data.loader import BatchLoader, TrainingLoader
 from stoker.nnue.train.config import NnueConfig, Stage
 from stoker.run.folder import RunFolder
 from stoker.run.optimizer import learning_rate
@@ -26,7 +26,10 @@ _FIXED_ONCE_BEGUN = ("data", "weights", "wdl", "final_wdl")  # as they are in a 
 class Schedule:
     """Each stage's config and steps. Making one opens every stage's data, so faults show early."""
 
-    def __init__(self, run: Run, config: NnueConfig, catalog: Catalog) -> None:
+    def __init__(
+        self, run: Run, config: NnueConfig, catalog: Catalog, *, packed: bool = False
+    ) -> None:
+        self.is_packed = packed  # whether the loaders give PackedBatches, for the fused GPU step
         self._run, self._catalog, self.stages = run, catalog, config.stage_configs()
         self._lengths: list[int] = []
         self._first = self.open(0)  # which is kept, with what counting has decoded
@@ -53,7 +56,7 @@ class Schedule:
     def open(self, number: int) -> BatchLoader:
         run, stage = self._run, self.stages[number]
         data, loss = stage.data, stage.loss
-        return CatalogLoader(
+        return TrainingLoader(
             self._catalog,
             data.train,
             data.batch_size,
@@ -63,6 +66,7 @@ class Schedule:
             world_size=run.world_size,
             holdout=data.holdout,
             device=run.device,
+            packed=self.is_packed,
             **data.loader_options(),
             **loss.target_options(),
         )
