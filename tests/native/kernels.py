@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -33,16 +34,38 @@ def device_for_triton():
         if torch.cuda.is_available():
             yield torch.device("cuda", torch.cuda.current_device())
             return
-        from triton.runtime.interpreter import InterpretedFunction
-        from triton.runtime.jit import JITFunction
-
-        interpreted = cache(InterpretedFunction)
-        patch.setattr(JITFunction, "run", lambda f, *a, **k: interpreted(f.fn).run(*a, **k))
-        patch.setattr(JITFunction, "__call__", lambda f, *a, **k: interpreted(f.fn)(*a, **k))
+        _interpret(patch)
         patch.setattr(gpu, "_TRITON_DEVICES", ("cpu",))
         with warnings.catch_warnings():  # masked lanes divide by zero, as they may on a GPU
             warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)
             yield torch.device("cpu")
+
+
+def _interpret(patch):
+    """Most of the interpreter's time would go to two things that change no result.
+
+    It patches the language anew at each call of a function, where once for a module will do. And
+    it looks for overflows, which it reports only when debugging.
+    """
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+    from triton.runtime.jit import JITFunction
+
+    interpreted, patched = cache(InterpretedFunction), set()
+
+    def run(kernel, *arguments, **options):
+        patched.clear()
+        return interpreted(kernel.fn).run(*arguments, **options)
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ in patched:
+            return interpreted(function.fn).rewrite()(*arguments, **options)
+        patched.add(function.fn.__module__)
+        return interpreted(function.fn)(*arguments, **options)
+
+    patch.setattr(JITFunction, "run", run)
+    patch.setattr(JITFunction, "__call__", call)
+    options = replace(interpreter_builder.options, sanitize_overflow=False)
+    patch.setattr(interpreter_builder, "options", options)
 
 
 def spoil(monkeypatch, module, **constants):
