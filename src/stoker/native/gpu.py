@@ -8,6 +8,7 @@ can't compile or disagrees.
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from stoker.messages import warn
 
 _TRITON_DEVICES = ("cuda",)  # ROCm's devices have this type too
+_PYTORCH = "plain PyTorch"
 
 # Triton 3.9 warns if this is left to its default, which 3.10 changes, and the bits with it.
 LAUNCH_OPTIONS = {"enable_fp_fusion": True}
@@ -28,9 +30,10 @@ class Choice:
     device: torch.device
     triton_version: str | None = None  # None where the reference runs
     problem: str | None = None  # why Triton isn't used, on a device that it supports
+    fallback: str = _PYTORCH
 
     def __str__(self) -> str:
-        path = f"Triton {self.triton_version}" if self.triton_version else "plain PyTorch"
+        path = f"Triton {self.triton_version}" if self.triton_version else self.fallback
         reason = f" ({self.problem})" if self.problem else ""
         return f"{self.kernel} on {self.device}: {path}{reason}"
 
@@ -46,6 +49,7 @@ class Kernel:
 
     name: str
     self_check: Callable[[torch.device], None]
+    fallback: str = _PYTORCH  # what runs in its place
 
     def runs_on(self, device: torch.device) -> bool:
         return self.choice(device).triton_version is not None
@@ -58,29 +62,32 @@ class Kernel:
             choice = _choices[self, device] = self._choose(device)
             if choice.problem:
                 warn(
-                    f"{self.name} uses plain PyTorch on {device}, which is slower but as correct, "
-                    f"because {choice.problem}."
+                    f"{self.name} uses {self.fallback} on {device}, which is slower but as "
+                    f"correct, because {choice.problem}."
                 )
         return _choices[self, device]
 
     def _choose(self, device: torch.device) -> Choice:
-        if device.type not in _TRITON_DEVICES:
-            return Choice(self.name, device)
+        choice = partial(Choice, self.name, device, fallback=self.fallback)
+        if not has_triton_backend(device):
+            return choice()
         try:
             version = import_module("triton").__version__
         except Exception as error:  # a broken install can raise anything, as can a compiler
-            problem = f"Triton could not be imported: {_summary(error)}"
-            return Choice(self.name, device, problem=problem)
+            return choice(problem=f"Triton could not be imported: {_summary(error)}")
         try:
             with ThreadPoolExecutor(1) as fresh:  # torch's modes and hooks belong to a thread
                 fresh.submit(self.self_check, device).result()
         except Exception as error:
-            problem = f"its Triton kernel failed a self-check: {_summary(error)}"
-            return Choice(self.name, device, problem=problem)
-        return Choice(self.name, device, version)
+            return choice(problem=f"its Triton kernel failed a self-check: {_summary(error)}")
+        return choice(version)
 
 
 _choices: dict[tuple[Kernel, torch.device], Choice] = {}
+
+
+def has_triton_backend(device: torch.device) -> bool:
+    return device.type in _TRITON_DEVICES
 
 
 def choices() -> list[Choice]:

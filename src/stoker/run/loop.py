@@ -226,8 +226,7 @@ class TrainingLoop:
         """`scaled_loss` is `loss` after a GradScaler, if there is one."""
         if (step := self._step) is None:
             raise StokerError("Call run.backward inside `for step in run.steps(...)`.")
-        if self.tracked.optimizers:
-            self._learning_rate = self.tracked.optimizers[0].param_groups[0].get("lr")
+        self._read_learning_rate()
         self._checks.before_backward(step.number)
         if step.index is None or step.gradient is None:
             raise StokerError("Call run.backward inside `for batch in step`, for each batch.")
@@ -250,6 +249,20 @@ class TrainingLoop:
         self._count_samples(step, step.gradient)
         if step.samples:
             self._checks.after_whole_gradient()
+
+    def count_loss(self, loss: torch.Tensor, *, count: float) -> None:
+        """In place of `backward`, for one batch on one rank, whose kernel keeps the gradients."""
+        if (step := self._step) is None or step.samples or self.group.world_size > 1:
+            raise StokerError("count_loss is for a step of one batch, on one process.")
+        self._read_learning_rate()
+        step.samples = float(count)
+        self.counters.samples += step.samples
+        self._add_loss(loss, step.samples)
+        self.observer.loss(loss, step.samples)
+
+    def _read_learning_rate(self) -> None:
+        if self.tracked.optimizers:
+            self._learning_rate = self.tracked.optimizers[0].param_groups[0].get("lr")
 
     def _finish_reading(self, step: _StepState[Any]) -> None:
         if step.gradient and step.gradient.is_partial:

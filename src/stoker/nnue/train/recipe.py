@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from stoker.errors import ConfigError, DataError, WeightsError
 from stoker.messages import warn
-from stoker.nnue.data.batch import SparseBatch, batch_from, tensors_of
+from stoker.nnue.data.batch import PackedBatch, SparseBatch, batch_from, tensors_of
 from stoker.nnue.data.files import shown_path
 from stoker.nnue.data.loader import BatchLoader
 from stoker.nnue.export.exporter import export, round_output_weights
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.clipping import find_clipped_weights, find_unsafe_clip, weight_limits
 from stoker.nnue.train.config import NnueConfig, NnueLoss
+from stoker.nnue.train.gpu_step import GpuObjective, takes_gpu_step
 from stoker.nnue.train.int16 import Int16Objective, Limits, int16_factor
 from stoker.nnue.train.load import load_network, make_network, save_network
 from stoker.nnue.train.run_data import make_catalog
@@ -50,7 +51,7 @@ def train(run: Run, config: NnueConfig) -> None:
     network = _starting_network(run, config)
     catalog = make_catalog(run, config)
     validation = read_validation(config, catalog)  # first, to sample files as they are measured
-    schedule = Schedule(run, config, catalog)
+    schedule = Schedule(run, config, catalog, packed=takes_gpu_step(config, run.device))
     with closing(schedule.loader) as loader:
         refuse_changes_to_past_steps(run, config, schedule)
         if (first := config.train.average_from or 0) > schedule.total_steps:
@@ -97,7 +98,11 @@ def _training_loop(
     integer = None
     if network.int16_factor:
         integer = Int16Objective(network, config.loss, across_ranks=run.world_size > 1)
-    objective = run.wrap(integer or _Objective(network, config.loss))
+    fused = GpuObjective(network, config, run.world_size) if schedule.is_packed else None
+    objective = run.wrap(fused or integer or _Objective(network, config.loss))
+    backward, update = run.backward, integer.step if integer else _step
+    if fused and fused.updates:
+        backward, update = run._loop.count_loss, fused.step
     optimizer = _make_optimizer(network, config)
     slow = ShadowWeights(network) if config.optim.name == "ranger" else None
     average = ShadowWeights(network) if (average_from := config.train.average_from or 0) else None
@@ -112,8 +117,8 @@ def _training_loop(
     for step in run.steps(schedule.loader, steps=total_steps, unit="positions"):
         optimizer.param_groups[0]["lr"] = schedule.learning_rate(run.step)
         for batch in step:
-            run.backward(objective(batch), count=batch.size)
-        unclipped = (integer.step if integer else _step)(optimizer, limits)
+            backward(objective(batch), count=batch.size)
+        unclipped = update(optimizer, limits)
         if slow:
             look_ahead(slow, step.number)
         if step.number > unrounded_steps:
@@ -193,6 +198,7 @@ def _draw_sample(run: Run, loader: BatchLoader | StagedLoader) -> SparseBatch:
     batches: list[SparseBatch] = []
     while sum(map(len, batches)) < _SUMMARY_POSITIONS and len(batches) < MAX_SUMMARY_BATCHES:
         _, own = loader.next_batch("cpu")
+        own = own.expanded() if isinstance(own, PackedBatch) else own
         batches.append(batch_from(*run.gather(tuple(tensors_of(own)))))
     return join(batches)
 
