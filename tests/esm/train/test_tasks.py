@@ -155,6 +155,29 @@ def test_better_ranks_with_a_larger_error_than_the_probes_are_not_kept(
     assert "model of step 10" in stoker("train", *settings, f"run.dir={tmp_path / 'run'}").stderr
 
 
+@pytest.mark.parametrize("task", ["classes"])
+def test_a_large_table_of_classes_tunes_a_new_head_and_keeps_the_probe_in_reserve(
+    settings, tmp_path, monkeypatch
+):
+    settings += ["train.steps=2", "run.log_every=1"]
+    small, large, resumed = (tmp_path / name for name in ("small", "large", "resumed"))
+    stoker("train", *settings, f"run.dir={small}")
+    monkeypatch.setattr("stoker.esm.train.recipe._MIN_ROWS_FOR_NEW_HEAD", 36)
+    assert "Saved the linear probe" in stoker("train", *settings, f"run.dir={large}").stderr
+    assert metrics(small)[1]["loss"] < 0.5
+    assert metrics(large)[1]["loss"] == pytest.approx(np.log(3))
+    assert metrics(large)[0] == pytest.approx(metrics(small)[0], abs=1e-5)
+    found = [row["prediction"] for row in predictions(large, tmp_path / "table.csv")]
+    assert found == [row[2] for row in labelled_rows(60)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr("stoker.AdamW8bit.step", Mock(side_effect=KeyboardInterrupt))
+        stoker("train", *settings, f"run.dir={resumed}", fails=True)
+    stoker("train", *settings, f"run.dir={resumed}")
+    assert_close(weights(resumed), weights(large), rtol=0, atol=0)
+    assert metrics(resumed) == metrics(large)
+
+
 def test_variants_of_one_protein_are_learned_with_no_validation(tiny, tmp_path):
     [wild_type], letters = random_proteins([80]), "ACDEFGHIKLMNPQRSTVWY"
     rows = [

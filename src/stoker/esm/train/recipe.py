@@ -1,7 +1,7 @@
 """`recipe: esm`: fit a linear probe, fine-tune from it, and keep the model that validates best."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -18,7 +18,7 @@ from stoker.esm.model.predictor_config import PredictorConfig
 from stoker.esm.train.batches import LengthBuckets, SplitData
 from stoker.esm.train.config import EsmConfig
 from stoker.esm.train.metrics import Scores, compute_loss
-from stoker.esm.train.probe import constant_output, fit_probe
+from stoker.esm.train.probe import Rows, constant_output, fit_probe
 from stoker.esm.writers import write_table
 from stoker.native.transfer import send
 from stoker.run.folder import RunFolder
@@ -29,6 +29,7 @@ from stoker.weights import VarBuilder
 
 _MAX_GRADIENT_NORM = 1.0
 _USUAL_VARIANCE_SHARE = 0.1  # of the embeddings' mean square; unrelated proteins have more
+_MIN_ROWS_FOR_NEW_HEAD = 1000  # with fewer, it has too few steps to catch up with the probe
 _SPLITS_NAME = "splits_used.csv"
 _PROBE, _CONSTANT = "linear probe", "constant"
 
@@ -59,7 +60,7 @@ def train(run: Run, config: EsmConfig) -> None:
     if best.start:
         _standardise(predictor, best.start)
     elif has_probe:
-        _start_from_probe(run, predictor, training, validation, test, best)
+        _start_from_probe(run, config, predictor, (training, validation, test), best)
     if has_probe:
         run.save()
     trunk_lr_scale = best.start["trunk_lr_scale"] if best.start else 1
@@ -197,14 +198,10 @@ def _make_buckets(run: Run, config: EsmConfig, training: SplitData) -> LengthBuc
 
 
 def _start_from_probe(
-    run: Run,
-    predictor: Predictor,
-    training: SplitData,
-    validation: SplitData,
-    test: SplitData,
-    best: _Best,
+    run: Run, config: EsmConfig, predictor: Predictor, splits: Sequence[SplitData], best: _Best
 ) -> None:
-    """Make the probe the head, and the best model so far."""
+    """Make the probe the best model so far, and set the head from which training starts."""
+    training, validation, test = splits
     task = predictor.config.task
     rows = training.probe_rows(training.embeddings())
     held_out = {split: split.embeddings() for split in (validation, test) if split.sequences}
@@ -215,16 +212,20 @@ def _start_from_probe(
     run.print(
         f"Fitted a linear probe to {len(rows.targets):,} labels, with a penalty of {penalty:.2g}"
     )
-    # The head's input gets a length of about 1, so that one learning rate suits every table.
-    length = math.sqrt(len(mean))
-    best.start = _Start(
-        centre=mean,
-        scale=1 / (deviation * length),
-        trunk_lr_scale=_trunk_lr_scale(rows.embeddings),
-        baselines={},
+    trunk_lr_scale = _trunk_lr_scale(rows.embeddings)
+    has_new_head = (
+        choosing is not None and trunk_lr_scale == 1 and _suits_new_head(config, task, rows)
     )
+    if has_new_head:
+        centre, scale, weight = torch.zeros_like(mean), torch.ones_like(mean), weight / deviation
+        bias = bias - weight @ mean
+    else:
+        # The head's input gets a length of about 1, so that one learning rate suits every table.
+        length = math.sqrt(len(mean))
+        centre, scale, weight = mean, 1 / (deviation * length), weight * length
+    best.start = _Start(centre=centre, scale=scale, trunk_lr_scale=trunk_lr_scale, baselines={})
     _standardise(predictor, best.start)
-    predictor.head.load_state_dict({"weight": weight * length, "bias": bias})
+    predictor.head.load_state_dict({"weight": weight, "bias": bias})
     constant = constant_output(rows.targets, task)
     for split, embeddings in held_out.items():
         scores = split.score(embeddings)
@@ -234,6 +235,21 @@ def _start_from_probe(
         }
         if split is validation:
             _keep_if_best(run, 0, predictor, scores, best)
+    if has_new_head:
+        run.print("Fine-tuning starts a new head, and the probe is kept unless that does better.")
+        for parameter in predictor.head.parameters():
+            nn.init.zeros_(parameter)
+
+
+def _suits_new_head(config: EsmConfig, task: Task, rows: Rows) -> bool:
+    """Whether a head that starts from zero is expected to end better than the probe's would.
+
+    Under a probe's large weights, the trunk's first steps raise the loss, and it learns less.
+    That was measured for one class to a sequence, so other tasks start from the probe.
+    """
+    has_one_class = bool(task.classes) and not (task.multi_label or task.per_residue)
+    is_large = len(rows.targets) >= _MIN_ROWS_FOR_NEW_HEAD
+    return has_one_class and is_large and config.model.tune != "head"
 
 
 def _trunk_lr_scale(embeddings: Tensor) -> float:
