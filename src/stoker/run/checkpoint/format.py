@@ -173,7 +173,7 @@ def try_link(source: Path, target: Path) -> bool:
 
 def checksum(path: Path, algorithm: str = ALGORITHM) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, _HASHERS[algorithm]).hexdigest()
+        return str(hashlib.file_digest(file, _HASHERS[algorithm]).hexdigest())
 
 
 @contextmanager

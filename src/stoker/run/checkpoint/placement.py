@@ -117,8 +117,9 @@ def _is_ordinary(value: object) -> TypeGuard[torch.Tensor]:
     """Subclasses, such as quantised weights, may give their bytes a meaning of their own."""
     if is_dtensor(value):
         return local_region(value) is not None and _is_ordinary(local(value))
-    is_exact = isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, nn.Parameter)
-    return is_exact and is_plain(value) and not value.is_neg()
+    if not (isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, nn.Parameter)):
+        return False
+    return is_plain(value) and not value.is_neg()
 
 
 def _find(state: Any, keys: Keys) -> object:

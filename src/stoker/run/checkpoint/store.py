@@ -186,7 +186,7 @@ class FolderStore:
         except SetupError as error:
             failure = str(error)
         results = group.all_gather(SyncPoint.SAVE, (failure, writer.checksums, writer.weight_map))
-        checksums, weight_map = {}, {}
+        checksums, weight_map = dict[str, str](), dict[str, str]()
         for failure, own_checksums, own_weight_map in results:
             if failure:
                 raise SetupError(failure)
