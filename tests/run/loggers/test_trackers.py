@@ -80,6 +80,7 @@ def log_until(folder, fatal_step):
     train(folder, log, steps=12, wandb=True)
 
 
+@pytest.mark.slow
 @needs_fork
 def test_the_rows_that_a_kill_takes_from_wandbs_file_are_sent_again(tmp_path):
     pytest.importorskip("wandb")
@@ -111,6 +112,7 @@ def test_mlflow_gets_one_run_with_its_config_and_each_step_once(tmp_path):
     assert losses == [(row["step"], row["loss"]) for row in toy.rows(tmp_path / "a")]
 
 
+@pytest.mark.slow
 def test_an_mlflow_server_that_never_answers_holds_nothing_up(tmp_path, monkeypatch):
     pytest.importorskip("mlflow")
     monkeypatch.setattr(mlflow_logger, "_SECONDS_TO_FINISH", 0.1)
