@@ -53,7 +53,7 @@ def test_a_loop_with_no_loader_takes_another_number_of_batches(tmp_path, capsys)
     for steps, batches in [(1, 2), (2, 4), (3, None)]:
         with opened(tmp_path) as run:
             seen += [list(step) for step in run.steps(steps=steps, batches_per_step=batches)]
-    assert seen == [[0, 1], [2, 3, 4, 5], [6, 7, 8, 9]]
+    assert seen == [[0, 1], [4, 5, 6, 7], [8, 9, 10, 11]]
     assert capsys.readouterr().err.count("Changed batches_per_step: 2 -> 4") == 1
 
 

@@ -147,8 +147,10 @@ class NumberSource(BatchSource[int]):
         self._batches_per_step = batches_per_step
 
     def resume(self, position: Any, saved: int, asked: int | None) -> int:
-        """The size of a batch is the script's own, and may have changed too."""
-        return super().resume(position, asked or saved, asked)
+        """Count as if `asked` had always held, so that smaller batches keep a step's samples."""
+        batches_per_step = super().resume(position, asked or saved, asked)
+        self.loader.next = self.loader.next // saved * batches_per_step
+        return batches_per_step
 
     def rest_of_epoch(self) -> Iterator[Iterator[Microbatch[int]]]:
         size, world_size = self._batches_per_step, self._world_size
