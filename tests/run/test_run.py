@@ -59,6 +59,8 @@ def takes_turns(folder):
 
     with opened(folder / "run") as run:
         with run.rank_zero_first():
+            with run.rank_zero_first():  # as in a helper that the block calls
+                pass
             if run.rank == 0:
                 train_a_while()
             note(f"first-{run.rank}")

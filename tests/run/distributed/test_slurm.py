@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import stoker
 from stoker.errors import SetupError
+from stoker.run.distributed import group, slurm
 from stoker.run.distributed.launch import RankInfo
 from stoker.run.distributed.slurm import SlurmTask, first_host
 from tests.run import toy
@@ -85,6 +86,7 @@ def test_two_tasks_train_one_run(tmp_path):
     stoker_train(toy.write_config(tmp_path / "one")).check()
     srun(_command, "train", str(toy.write_config(tmp_path / "two"))).check()
     assert "2 x cpu" in (tmp_path / "two/run/log.txt").read_text()
+    assert not list(tmp_path.rglob(".srun*"))
     one, two = (toy.weights(tmp_path / name / "run") for name in ("one", "two"))
     assert_close(one, two, rtol=0, atol=1e-10)
 
@@ -99,16 +101,43 @@ def sweep(folder):
 
 @needs_fork
 def test_tasks_with_a_folder_each_stay_separate_runs(tmp_path):
-    assert "each is a run of its own" in srun(sweep, tmp_path).check().outputs[0]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-0", "1-0", "1-1"]
+    assert "is a run of its own" in srun(sweep, tmp_path).check().outputs[0]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["0-0", "1-0", "1-1"]
 
 
-def test_a_port_in_use_is_named(tmp_path, environment):
+ONE_NODE = TASK | {"SLURM_STEP_NUM_NODES": "1"}
+
+
+@pytest.fixture
+def new_process(monkeypatch):
+    monkeypatch.setattr(group, "_is_one_run", {})
+
+
+@pytest.mark.parametrize("first", ["0", "2"])
+def test_a_sweep_goes_on_when_tasks_come_late_or_never(
+    tmp_path, environment, monkeypatch, new_process, first
+):
+    environment(ONE_NODE | {"SLURM_PROCID": first})
+    monkeypatch.setattr(slurm, "_SECONDS_FOR_SECOND_TASK", 0)
+    with stoker.Run(tmp_path / "first", device="cpu") as run:
+        assert (run.rank, run.world_size) == (0, 1)
+
+    environment(ONE_NODE)
+    monkeypatch.setattr(slurm, "_SECONDS_FOR_SECOND_TASK", 600)
+    monkeypatch.setattr(slurm.time, "sleep", lambda _: pytest.fail("A later task waited."))
+    with stoker.Run(tmp_path / "later", device="cpu") as run:
+        assert (run.rank, run.world_size) == (0, 1)
+
+
+def test_a_port_in_use_is_named(tmp_path, environment, new_process):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         environment(TASK | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": port})
-        with pytest.raises(SetupError, match=f"port {port}: .*in use.*MASTER_PORT"):
-            stoker.Run(tmp_path, device="cpu")
+        other = SlurmTask.from_environment()._replace(rank=1)
+        with slurm.FolderMarker(other, tmp_path / "run") as marker:
+            marker._path.touch()
+            with pytest.raises(SetupError, match=f"port {port}: .*in use.*MASTER_PORT"):
+                stoker.Run(tmp_path / "run", device="cpu")
 
 
 @needs_fork

@@ -20,14 +20,15 @@ from torch.distributed.rendezvous import rendezvous
 
 from stoker.errors import SetupError, StokerError
 from stoker.run.distributed.launch import PeerError, RankInfo, use_loopback
-from stoker.run.distributed.slurm import LOOPBACK, SlurmTask
+from stoker.run.distributed.pickling import ForOtherRanks
+from stoker.run.distributed.slurm import LOOPBACK, FolderMarker, SlurmTask
 from stoker.terminal import say
 
 T = TypeVar("T")
 _Store = Any  # torch exports its stores to Python, but not to type checkers
 
 _MAX_VALUES = 8  # in one all_reduce_sum. All have one size, so that any two can be matched.
-_separate_steps: set[SlurmTask] = set()  # whose tasks turned out to be a run each
+_is_one_run: dict[SlurmTask, bool] = {}  # what the tasks of srun turned out to be
 
 
 class SyncPoint(Enum):
@@ -55,18 +56,33 @@ class Group:
             self.ranks = self.ranks._replace(rank=dist.get_rank(), world_size=dist.get_world_size())
         elif "RANK" not in os.environ:
             self._task = SlurmTask.from_environment()
-            if self._task in _separate_steps:
+            if self._task and _is_one_run.get(self._task) is False:
                 self.ranks, self._task = RankInfo(), None
         self.rank, self.world_size = self.ranks.rank, self.ranks.world_size
         self._timeout = timedelta(seconds=timeout)
         self._gloo: dist.ProcessGroup | None = None
         self._duplicates: list[Group] = []
+        self._is_taking_turns = False  # within `rank_zero_first`
         self._store: _Store | None = None  # None too if the user made the process group
 
     def connect(self, folder: Path, *, on_gpu: bool) -> None:
-        """Join the other ranks. Tasks of srun that open different folders part again."""
-        if self.world_size == 1:
-            return
+        """Join the other ranks. Tasks of srun do so only if they open the same folder."""
+        if task := self._task:
+            folder, seconds = folder.resolve(), self._timeout.total_seconds()
+            with FolderMarker(task, folder) as marker:
+                is_one_run = task in _is_one_run or marker.is_shared(seconds)
+                if is_one_run:
+                    self._join(on_gpu)
+                    is_one_run = len(set(self.all_gather(SyncPoint.START, folder))) == 1
+            _is_one_run[task] = is_one_run
+            if not is_one_run:
+                say(f"Task {task.rank} of this srun is a run of its own, in {folder}.")
+                self.close(failed=False)
+                self.ranks, self.rank, self.world_size = RankInfo(), 0, 1
+        elif self.world_size > 1:
+            self._join(on_gpu)
+
+    def _join(self, on_gpu: bool) -> None:
         if not dist.is_initialized():
             self._store = self._empty_store()
             dist.init_process_group(
@@ -77,12 +93,6 @@ class Group:
                 timeout=self._timeout,
             )
         self._gloo = dist.new_group(backend="gloo", timeout=self._timeout)
-        if self._task and len(set(self.all_gather(SyncPoint.START, folder.resolve()))) > 1:
-            if self.rank == 0:
-                say("The tasks of this srun opened different folders, so each is a run of its own.")
-            self.close(failed=False)
-            _separate_steps.add(self._task)
-            self.ranks, self.rank, self.world_size = RankInfo(), 0, 1
 
     def sharing(self, resource: object) -> RankInfo:
         """`ranks`, with as local ranks only those on this machine that pass the same `resource`."""
@@ -95,9 +105,16 @@ class Group:
 
     @contextmanager
     def rank_zero_first(self) -> Iterator[None]:
+        if self._is_taking_turns:  # the end of an inner block must not let the other ranks begin
+            yield
+            return
         if self.rank:
             self.barrier(SyncPoint.RANK_ZERO_FIRST)
-        yield
+        self._is_taking_turns = True
+        try:
+            yield
+        finally:
+            self._is_taking_turns = False
         if self.rank == 0:
             self.barrier(SyncPoint.RANK_ZERO_FIRST)
 
@@ -148,7 +165,7 @@ class Group:
         values = [value] * self.world_size
         if self._gloo is not None:
             self.barrier(point)
-            dist.all_gather_object(values, value, group=self._gloo)
+            dist.all_gather_object(values, ForOtherRanks(value), group=self._gloo)
         return values
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:

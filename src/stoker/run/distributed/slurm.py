@@ -1,7 +1,12 @@
-"""The variables that SLURM's `srun` sets for each task of a job step. No torch."""
+"""The tasks that SLURM's `srun` starts: their variables, and whether they are one run. No torch."""
 
+import atexit
+import hashlib
 import os
 import re
+import time
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from stoker.errors import SetupError
@@ -12,6 +17,8 @@ if TYPE_CHECKING:
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20_000, 32_000)  # below those that Linux gives to outgoing connections
 _STEPS_PER_JOB = 37  # so that neighbouring jobs, as of an array, get different ports
+_SECONDS_FOR_SECOND_TASK = 30.0
+_POLL_SECONDS = 0.1
 
 
 class SlurmTask(NamedTuple):
@@ -46,6 +53,50 @@ class SlurmTask(NamedTuple):
         )
 
 
+class FolderMarker:
+    """An empty file beside a run's folder, whose name tells the other tasks which folder it is.
+
+    The tasks of a sweep may open their folders much later or never, so they can't meet to compare.
+    """
+
+    def __init__(self, task: SlurmTask, folder: Path) -> None:
+        self._prefix = f".srun-{task.step}.{_restart_count()}-"
+        self._folder_key = hashlib.sha256(os.fsencode(folder.name)).hexdigest()[:16]
+        self._path = folder.parent / f"{self._prefix}{task.rank}-{self._folder_key}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _remove(self._path)
+
+    def is_shared(self, timeout: float) -> bool:
+        """Wait for a second task. Stay in the `with` block until that one has seen this too."""
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+        except OSError:
+            return True  # as far as is known: the tasks compare folders when they meet
+        deadline = time.monotonic() + min(timeout, _SECONDS_FOR_SECOND_TASK)
+        while not (keys := self._keys_of_others()) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if keys == {self._folder_key}:
+            return True
+        with suppress(OSError):  # so that a task that comes later doesn't wait
+            alone = self._path.rename(self._path.with_name(f"{self._path.name}-alone"))
+            atexit.register(_remove, alone)
+        return False
+
+    def _keys_of_others(self) -> set[str]:
+        paths = self._path.parent.glob(f"{self._prefix}*")
+        return {path.name.rpartition("-")[2] for path in paths if path != self._path}
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
 def first_host(node_list: str) -> str:
     """Such as a07-gpu1, for a[07-09,12]-gpu[1-4],b3."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", node_list).partition(",")[0]
@@ -58,8 +109,12 @@ def record_job(log: "TextLog") -> None:
 
 def is_back_in(log: "TextLog") -> bool:
     """Whether this job was requeued after it had opened the run. It may never have got so far."""
-    was_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    was_requeued = _restart_count() > 0
     return was_requeued and bool(log.last_record(f"In SLURM job {os.environ.get('SLURM_JOB_ID')}."))
+
+
+def _restart_count() -> int:
+    return _number("SLURM_RESTART_COUNT") if os.environ.get("SLURM_RESTART_COUNT") else 0
 
 
 def _text(name: str, pattern: str = r".+") -> str:
