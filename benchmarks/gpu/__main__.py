@@ -16,13 +16,18 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-SECONDS = {"paths": 50, "tests": 200, "training": 150, "optimizer": 60, "resume": 80}
+SECONDS = {"paths": 50, "tests": 240, "training": 150, "optimizer": 60, "resume": 90}
 NEEDED = (
+    "backports" if sys.version_info < (3, 14) else "compression",  # for zstd
     "cffi",
     "click",
     "filelock",
+    "huggingface_hub",
     "joblib",
+    "numpy",
+    "packaging",
     "pydantic",
+    "pynvml",
     "pytest",
     "rich",
     "safetensors",

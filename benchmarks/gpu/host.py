@@ -79,6 +79,8 @@ def _without_a_card(device: str, *, fused: bool) -> Iterator[None]:
             stack.enter_context(patch(name, replacement))
         if device == "meta":  # where torch has no fused AdamW
             stack.enter_context(patch("torch.optim.adam._device_dtype_check_for_fused"))
+        else:  # or the host would do the card's work of adding the factoriser
+            stack.enter_context(patch("torch.add", lambda *_, out: out))
         yield
 
 

@@ -16,18 +16,23 @@ from benchmarks.gpu.training import Row, training
 from benchmarks.optimizer import BITSANDBYTES, FUSED, layouts, make_steps
 from benchmarks.timing import median_seconds
 from stoker import native
+from stoker.native.gpu import choices
 from stoker.nnue.kernels import sparse_gpu
+from stoker.nnue.train.gpu_step import takes_gpu_step
 from stoker.optim import gpu
+from stoker.run.recipe import load_recipe
 
 
 def paths(device: torch.device) -> Iterator[Row]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else native.load().isa
     yield "Device", f"{name}, torch {torch.__version__}", ""
-    choices = [kernel.choice(device) for kernel in (sparse_gpu.KERNEL, gpu.KERNEL)]
-    for choice in choices:
+    for kernel in (sparse_gpu.KERNEL, gpu.KERNEL):
+        kernel.choice(device)
+    takes_gpu_step(load_recipe("nnue-demo", "model.hidden=256").config, device)
+    for choice in choices():
         path = f"Triton {choice.triton_version}" if choice.triton_version else "not Triton"
-        yield f"Path of {choice.kernel}", choice.problem or path, "Triton"
-    if any(choice.problem for choice in choices):
+        yield f"{choice.kernel}: path", choice.problem or path, "Triton"
+    if any(choice.problem for choice in choices()):
         sys.exit(1)
 
 
@@ -58,22 +63,27 @@ def optimizer(device: torch.device) -> Iterator[Row]:
 
 
 def resume(device: torch.device) -> Iterator[Row]:
+    exact = {name: _resumes_exactly(device, name) for name in ("adamw", "adamw8bit")}
+    for name, is_exact in exact.items():
+        yield f"Resumed NNUE weights, {name}", "identical" if is_exact else "different", "identical"
+    if not all(exact.values()):
+        sys.exit(1)
+
+
+def _resumes_exactly(device: torch.device, optimizer: str) -> bool:
     """Train, take away all that came after the middle checkpoint, and give the command again."""
     half = 100 if device.type == "cuda" else 3
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "run")
         command = [sys.executable, "-m", "stoker", "train", "nnue-demo", f"run.dir={folder}"]
         command += [f"run.device={device}", f"run.checkpoint_every={half}"]
-        command += [f"train.steps={2 * half}", "optim.name=adamw8bit"]
+        command += [f"train.steps={2 * half}", f"optim.name={optimizer}"]
         _train(command)
         model = folder / "model.safetensors"
         unbroken = model.read_bytes()
         model.unlink()
         shutil.rmtree(max(path for path in (folder / "checkpoints").iterdir() if path.is_dir()))
-        exact = f"from step {half}" in _train(command) and model.read_bytes() == unbroken
-    yield "Resumed NNUE weights", "identical" if exact else "different", "identical"
-    if not exact:
-        sys.exit(1)
+        return f"from step {half}" in _train(command) and model.read_bytes() == unbroken
 
 
 def _train(command: list[str]) -> str:

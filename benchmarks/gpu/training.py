@@ -1,24 +1,31 @@
-"""Whole NNUE training against `embedding_bag`, and the sparse layer alone with many inputs.
+"""`stoker train` against loops with `embedding_bag`, and the sparse layer alone with many inputs.
 
-Every contestant gets the same loader, batches, starting weights and fused AdamW.
+`stoker train` is the whole command, with its clipping, logs, validation and checkpoints, on more
+games than its shuffle buffer holds. The peers are bare loops with the same data and fused AdamW.
 """
 
 import copy
+import json
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from importlib.resources import files
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
 
 from benchmarks.timing import median_seconds
+from stoker.cli import main as stoker
 from stoker.nnue import BatchLoader, Network, SparseBatch, SparseLinear
 from stoker.terminal import format_count
 
 Row = tuple[str, str, str]  # what was measured, the figure, and its goal
 
-GAMES = str(files("stoker.nnue") / "configs" / "demo.vf")
+GAMES = files("stoker.nnue") / "configs" / "demo.vf"
+COPIES = 16  # of the games, to fill several shuffle buffers
 EAGER, COMPILED = "eager embedding_bag", "compiled embedding_bag"
 
 
@@ -50,49 +57,70 @@ class BagNetwork(nn.Module):
 
 def training(device: torch.device) -> Iterator[Row]:
     on_card = device.type == "cuda"
-    size, steps = (16384, 50) if on_card else (64, 2)
-    for hidden in (256, 1024) if on_card else (16,):
-        seconds = _time_training(Network(hidden).to(device), size, steps)
-        ours = seconds.pop("stoker")
-        yield (
-            f"NNUE training, hidden {hidden}",
-            f"{format_count(size * steps / ours)} positions/s",
-            "",
-        )
-        for peer, goal in ((EAGER, "at least 5x"), (COMPILED, "")):
-            yield f"  against {peer}", f"{seconds[peer] / ours:.2f}x as fast", goal
+    size, steps = (16384, 2000) if on_card else (64, 40)
+    with tempfile.TemporaryDirectory() as folder:
+        games = Path(folder, "games.vf")
+        games.write_bytes(GAMES.read_bytes() * (COPIES if on_card else 1))
+        for hidden in (256, 1024) if on_card else (16,):
+            settings = [f"model.hidden={hidden}", f"data.batch_size={size}", f"train.steps={steps}"]
+            (ours, loss), (unfused, unfused_loss) = (
+                _time_command(games, [*settings, f"run.device={device}"], fused=fused)
+                for fused in (True, False)
+            )
+            torch.testing.assert_close(loss, unfused_loss, rtol=0.02, atol=0)
+            yield f"stoker train, hidden {hidden}", f"{format_count(ours)} positions/s", ""
+            yield "  against its separate layers", f"{ours / unfused:.2f}x as fast", "at least 1x"
+            peers = _time_peers(games, Network(hidden).to(device), size, steps // 40)
+            for peer, goal in ((EAGER, "at least 5x"), (COMPILED, "")):
+                yield f"  against {peer}", f"{ours / peers[peer]:.2f}x as fast", goal
     seconds = _time_layer(SparseLinear(45_056, hidden, activation="screlu").to(device), 2 * size)
     yield f"SparseLinear(45056, {hidden})", f"{1e3 * seconds['stoker']:.3g} ms, both passes", ""
     yield f"  against {EAGER}", f"{seconds[EAGER] / seconds['stoker']:.2f}x as fast", ""
 
 
-def _time_training(network: Network, size: int, steps: int) -> dict[str, float]:
-    device, losses = network.input.weight.device, {}
+def _time_command(games: Path, settings: list[str], *, fused: bool) -> tuple[float, float]:
+    """Positions a second from the first logged loss to the last, and the last validation loss."""
+    unfused = patch("stoker.nnue.train.recipe.takes_gpu_step", return_value=False)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        nullcontext() if fused else unfused,
+    ):
+        fixed = [f"run.dir={folder}/run", f"data.train={games}", "optim.lr=1e-3"]
+        stoker(["train", "nnue-demo", *fixed, *settings], standalone_mode=False)
+        lines = Path(folder, "run", "metrics.jsonl").read_text("utf-8").splitlines()
+    rows = [json.loads(line) for line in lines]
+    first, *_, last = (row for row in rows if "loss" in row)  # for each, the host has waited
+    speed = (last["samples"] - first["samples"]) / (last["seconds"] - first["seconds"])
+    return speed, rows[-1]["val_loss"]
 
-    def contestant(name: str, model: Network | BagNetwork) -> Callable[[], None]:
-        loader = loaders.enter_context(BatchLoader(GAMES, size, device=device))
+
+def _time_peers(games: Path, network: Network, size: int, steps: int) -> dict[str, float]:
+    """Positions a second."""
+    device = network.input.weight.device
+
+    def contestant(name: str) -> Callable[[], float]:
+        loader = BatchLoader(games, size, device=device)
+        model, (_, sample) = BagNetwork(network), loaders.enter_context(loader).next_batch()
         optimizer, loss_of = torch.optim.AdamW(model.parameters(), fused=True), model.loss
         if name == COMPILED:  # a rehearsal need not wait for a C++ compiler
             backend = "inductor" if device.type == "cuda" else "aot_eager"
             loss_of = torch.compile(loss_of, backend=backend, dynamic=False)
+        torch.testing.assert_close(loss_of(sample), network.loss(sample))
 
-        def train() -> None:
+        def train() -> float:
             for _ in range(steps):
                 while (batch := loader.next_batch()[1]).size < size:  # it would need compiling
                     pass
                 (loss := loss_of(batch)).backward()
                 optimizer.step()
                 optimizer.zero_grad()
-            losses.setdefault(name, []).append(loss.item())  # waits for the device
+            return loss.item()  # waits for the device
 
         return train
 
-    models = {"stoker": network, EAGER: BagNetwork(network), COMPILED: BagNetwork(network)}
     with ExitStack() as loaders:
-        seconds = median_seconds({name: contestant(name, model) for name, model in models.items()})
-    for peer in (EAGER, COMPILED):
-        torch.testing.assert_close(losses["stoker"][0], losses[peer][0], rtol=0.02, atol=0)
-    return seconds
+        seconds = median_seconds({name: contestant(name) for name in (EAGER, COMPILED)})
+    return {name: size * steps / each for name, each in seconds.items()}
 
 
 def _time_layer(layer: SparseLinear, size: int) -> dict[str, float]:

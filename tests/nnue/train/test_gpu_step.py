@@ -1,15 +1,21 @@
 """`stoker train` with the fused GPU step, which is interpreted where there is no GPU."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from stoker.cli import main
 from stoker.config import load_config
 from stoker.native import gpu
 from stoker.nnue.kernels import fused_gpu
 from stoker.nnue.train import gpu_step
 from stoker.nnue.train.config import NnueConfig
+from tests.native.kernels import device_for_triton
 from tests.nnue.train.runs import DEMO_GAMES
+from tests.run.processes import run_ranks
 
 pytestmark = pytest.mark.triton
 slow = pytest.mark.slow
@@ -70,6 +76,21 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(train_on):
     resumed = train_on("gpu", 3, CONSTANT)
     assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
     assert "Warning" not in whole.result.stderr + resumed.result.stderr
+
+
+def _train_interpreted(*arguments):
+    with device_for_triton(), patch("stoker.nnue.train.recipe.takes_gpu_step", return_value=True):
+        main(["train", *arguments], standalone_mode=False)
+
+
+@slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks share the CPU's interpreter")
+def test_two_ranks_with_unequal_shares_follow_one(train_on, games, tmp_path):
+    one = train_on("cpu", 2, "data.batch_size=3")
+    settings = [f"data.train={games}", *TINY, "data.batch_size=3", "train.steps=2"]
+    arguments = str(tmp_path / "small.yaml"), f"run.dir={tmp_path / 'two'}", *settings
+    run_ranks(_train_interpreted, *arguments, world_size=2).check()
+    assert_same_run(replace(one, dir=tmp_path / "two"), one)
 
 
 @pytest.mark.parametrize("settings", [[], pytest.param([*BUCKETS, "loss.power=2.5"], marks=slow)])
