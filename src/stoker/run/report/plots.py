@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -88,8 +88,7 @@ def _draw_metric(runs: Sequence[History], name: str, axes: "Axes") -> None:
     note = "\nnot comparable: the targets or the data differ" if differs else ""
     axes.set(title=_TITLES[name] + note, xlabel=along)
     axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
-    corner: Literal["upper right", "best"] = "upper right" if name in _LOSSES else "best"
-    legend = axes.legend(lines, ["" for _ in lines], frameon=False, loc=corner)
+    legend = axes.legend(lines, ["" for _ in lines], frameon=False, loc="best")
     for text, run in zip(legend.get_texts(), shown.values(), strict=True):
         text.set(text=short_name(run.folder), parse_math=False)  # a name may hold $ or _
 
