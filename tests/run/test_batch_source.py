@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset, random_split
 
-from stoker.errors import CheckpointError, ConfigError
+from stoker.errors import CheckpointError, ConfigError, StokerWarning
 from tests.run.processes import needs_fork, run_ranks
 from tests.run.scripts import opened
 
@@ -137,6 +137,30 @@ def test_the_batch_size_and_the_ranks_may_change_together(tmp_path):
     expected, _ = fit(tmp_path / "whole", LOADERS["shuffled"](8), 2)
     fit(tmp_path / "parts", LOADERS["shuffled"](8), 2, until=4)
     run_ranks(finish_with_half, tmp_path / "parts", expected, world_size=2).check()
+
+
+def read_second_loader(folder, size, steps):
+    with opened(folder) as run:
+        batches, second = (run.shard(DataLoader(range(48), size, shuffle=True)) for _ in "ab")
+        loop, second = run.steps(batches, steps=steps, batches_per_step=8 // size), iter(second)
+        return [index for step in loop for _ in step for index in next(second).tolist()]
+
+
+def test_a_second_loader_keeps_its_place_under_another_batch_size(tmp_path):
+    expected = read_second_loader(tmp_path / "whole", 8, 4)
+    first = read_second_loader(tmp_path / "parts", 8, 2)
+    assert first + read_second_loader(tmp_path / "parts", 4, 4) == expected
+
+
+def test_a_second_loader_that_loses_its_place_says_so(tmp_path):
+    def read(size, steps):
+        with opened(tmp_path) as run:
+            second = run.shard(DataLoader(range(48), size))
+            return [next(iter(second)).tolist() for _ in run.steps(steps=steps)]
+
+    assert read(2, 1) == [[0, 1]]
+    with pytest.warns(StokerWarning, match="starts again. batch_size was 2 and is now 3"):
+        assert read(3, 2) == [[0, 1, 2]]
 
 
 class Stream(IterableDataset):

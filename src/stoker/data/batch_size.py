@@ -8,6 +8,7 @@ from stoker.data.checksums import checksum
 from stoker.data.map_style import MapStyleReader
 from stoker.data.sharded_loader import ShardedLoader
 from stoker.errors import CheckpointError
+from stoker.messages import warn
 
 
 class BatchSizes(NamedTuple):
@@ -53,6 +54,22 @@ def load_with_batch_size(
             f"took in epoch {loader.epoch}. Change it back, and build the sampler as that run did."
         )
     loader.cursor, loader._resume_info = position
+
+
+def resume_side_loader(loader: ShardedLoader[Any], state: Mapping[str, Any]) -> None:
+    """Resume a loader beside the loop's own if it can be: a run may go on with other such data."""
+    sizes = changed_batch_size(loader, state)
+    before = loader.state_dict() if sizes else None
+    try:
+        if sizes:
+            load_with_batch_size(loader, state, sizes)
+        else:
+            loader.load_state_dict(state)
+    except CheckpointError as error:
+        if before:
+            loader.load_state_dict(before)
+        if state.get("cursor"):
+            warn(f"A loader beside the loop's own was in mid-epoch, and starts again. {error}")
 
 
 def _convert(

@@ -7,12 +7,11 @@ loop or `run.save()`, the checkpointer undoes what that code did to the tracked 
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from stoker.data import ShardedLoader
-from stoker.errors import CheckpointError
+from stoker.data.batch_size import resume_side_loader
 
 
 class ScriptPoint(NamedTuple):
@@ -81,5 +80,4 @@ class SideLoaders:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for key, loader in self._loaders.items():
             if key in state:
-                with suppress(CheckpointError):  # a run may go on with other validation data
-                    loader.load_state_dict(state[key])
+                resume_side_loader(loader, state[key])
