@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from stoker import limits
 from stoker.errors import DataError
@@ -25,6 +25,7 @@ _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")  # the second is an empty
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with the second
 # Large data sets are often compressed with `zstd --long=31`.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+_BZIP2_READ_BYTES = 1 << 16
 _NOT_UTF8 = re.compile(r"[\udc80-\udcff]")  # a byte, as "surrogateescape" keeps it
 
 
@@ -50,7 +51,61 @@ def decompressed(file: io.BufferedReader) -> io.BufferedReader:
         return cast(io.BufferedReader, gzip.open(file))
     if _ZSTD.match(start):
         return cast(io.BufferedReader, zstd.ZstdFile(file, options=_ZSTD_OPTIONS))
-    return cast(io.BufferedReader, bz2.open(file)) if _BZIP2.match(start) else file
+    return io.BufferedReader(_Bzip2Streams(file)) if _BZIP2.match(start) else file
+
+
+class _Bzip2Streams(io.RawIOBase):
+    """Unlike `bz2.open`, which ends silently at a damaged stream after the first, this raises.
+
+    pbzip2 and `cat` write many streams to one file. It seeks only forward, as reading a tar does.
+    """
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self._stream, self._offset = file, bz2.BZ2Decompressor(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def readinto(self, buffer: Any) -> int:
+        size = 0
+        while size < len(buffer) and (data := self._next(len(buffer) - size)):
+            buffer[size : size + len(data)] = data
+            size += len(data)
+        return size
+
+    def tell(self) -> int:
+        return self._offset
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence != io.SEEK_SET or offset < self._offset:
+            raise io.UnsupportedOperation("bzip2 data is read only forward")
+        while offset > self._offset and self._next(min(offset - self._offset, _BZIP2_READ_BYTES)):
+            pass
+        return self._offset
+
+    def _next(self, most: int) -> bytes:
+        """From 1 to `most` bytes, or none at the end."""
+        data = b""
+        while not data:
+            stored = b""
+            if self._stream.eof:
+                if not (stored := self._stream.unused_data or self._file.read(_BZIP2_READ_BYTES)):
+                    break
+                self._stream = bz2.BZ2Decompressor()
+            elif self._stream.needs_input and not (stored := self._file.read(_BZIP2_READ_BYTES)):
+                raise EOFError("it ends inside a bzip2 stream")
+            try:
+                data = self._stream.decompress(stored, most)
+            except OSError as error:
+                raise EOFError(error) from error
+        self._offset += len(data)
+        return data
 
 
 def has_utf16_bom(file: io.BufferedReader) -> bool:

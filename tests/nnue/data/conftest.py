@@ -24,8 +24,9 @@ def small_blocks(monkeypatch):
 
 
 @pytest.fixture
-def every_format(tmp_path):
+def every_format(tmp_path, no_unexpected_warning):
     """A folder with the same games in each format, stored and compressed."""
+    warnings.filterwarnings("ignore", ".* starts with the same data as ", StokerWarning)
     for number, name in enumerate(ENCODERS):
         compress = gzip.compress if number % 2 else zstd.compress
         (tmp_path / name).write_bytes(encoded(name))

@@ -43,6 +43,15 @@ def test_a_file_is_read_once_by_whatever_paths_it_is_reached(tmp_path):
     assert f"read once: {file}, {folder / 'hard.bf'}" in run("info", folder, file).stderr
 
 
+@pytest.mark.parametrize("more", [0, 100])
+def test_a_copy_beside_its_original_gets_a_warning(more, tmp_path):
+    written(tmp_path / "a.bf", numbered_records(0, 3000))
+    written(tmp_path / "b.bf", numbered_records(1, 3000))
+    written(tmp_path / "c.zst", zstd.compress(numbered_records(0, 3000 + more)))
+    with pytest.warns(StokerWarning, match=r"c\.zst starts with the same data as \S*a\.bf\. All"):
+        BatchLoader(tmp_path, 4)
+
+
 def tar_of(members):
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as archive:
@@ -60,14 +69,27 @@ WRITERS = ENCODERS | {
 
 
 @pytest.mark.parametrize("name", ["pgn", "csv", "viri", "binpack", "bullet"])
-@pytest.mark.parametrize(("inner", "outer"), [(bz2.compress, bytes), (bytes, gzip.compress)])
+@pytest.mark.parametrize(
+    ("inner", "outer"), [(bz2.compress, bytes), (bytes, gzip.compress), (bytes, bz2.compress)]
+)
 def test_a_tar_reads_as_its_files_in_turn(name, inner, outer, small_blocks, tmp_path):
     games, write = random_games()[7:19], WRITERS[name]
     members = {f"./7/{at}": inner(write(games[at : at + 4])) for at in (0, 4, 8)}
-    members |= {"README.md": b"Notes", "7/._0": b"\0\5\26\7", "empty": inner(b"")}
+    members |= {"README.md": b"Notes" * 30_000, "7/._0": b"\0\5\26\7", "empty": inner(b"")}
     path = written(tmp_path / "tar", outer(tar_of(members)))
     expected = epoch(written(tmp_path / "plain", write(games)), shuffle=False)
     assert epoch(path, shuffle=False) == expected
+
+
+def test_what_is_passed_over_in_a_tar_is_listed(tmp_path):
+    (folder := tmp_path / "g").mkdir()
+    written(folder / "a.bf", numbered_records(0, 5))
+    written(folder / "run.log", "Some words.")
+    (folder / "z.bf").symlink_to("../elsewhere.bf")
+    with tarfile.open(path := tmp_path / "g.tar", "w") as archive:
+        archive.add(folder, "g")
+    [listed] = run("info", path).stderr.splitlines()
+    assert listed.endswith(f": {path / 'g/run.log'}, {path / 'g/z.bf'}")
 
 
 def test_a_fault_in_a_tar_is_located_in_its_file(tmp_path):
@@ -86,6 +108,7 @@ def test_a_fault_in_a_tar_is_located_in_its_file(tmp_path):
         (lambda tar: tar[:3000], "the tar archive is cut"),
         (lambda _: tar_of({"a": numbered_records(0, 9), "b": f"{FEN},1".encode()}), "b differs"),
         (lambda _: tar_of({"a": bz2.compress(numbered_records(0, 9))[:-9]}), "cut or damaged"),
+        (lambda tar: tar[:2048] + tar, "found a twice"),
     ],
 )
 def test_a_damaged_or_mixed_tar_is_refused(damage, message, tmp_path):

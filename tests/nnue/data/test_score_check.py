@@ -22,7 +22,7 @@ def lines_with(label):
     ],
 )
 def test_the_other_perspective_gets_a_warning_and_has_a_setting(name, label, tmp_path):
-    paths = [written(tmp_path / file, lines_with(label)) for file in "abc"]
+    paths = [written(tmp_path / file, f"# {file}\n{lines_with(label)}") for file in "abc"]
     with pytest.warns(StokerWarning, match=f"a and 2 more: .* set {name}_view .* to stm") as caught:
         BatchLoader(paths, 8)
     assert len(caught) == 1

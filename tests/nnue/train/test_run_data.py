@@ -84,12 +84,19 @@ def test_a_holdout_has_the_mix_that_is_trained_on(tmp_path):
     assert entries == {2: 500, 3: 1500}
 
 
+def test_a_validation_file_cut_from_the_training_data_is_pointed_out(train, tmp_path):
+    whole = written(tmp_path / "all.zst", zstd.compress(numbered_records(0, 9000)))
+    head = written(tmp_path / "head.bf", numbered_records(0, 3000))
+    run = train(f"data.train={whole}", f"data.validation={head}", length="train.steps=1")
+    assert f"Warning: {head} is in data.train too" in run.result.stderr
+
+
 @pytest.mark.filterwarnings("ignore:.*one stretch")
 @pytest.mark.parametrize("length", ["train.steps=1", "train.epochs=1"])
 def test_a_compressed_file_is_read_once_before_training(train, length, tmp_path, monkeypatch):
     path = written(tmp_path / "data.zst", zstd.compress(numbered_records(0, 60_000)))
     read, pieces = [], content._pieces
-    monkeypatch.setattr(content, "_pieces", lambda p: (read.append(e) or e for e in pieces(p)))
+    monkeypatch.setattr(content, "_pieces", lambda *a: (read.append(e) or e for e in pieces(*a)))
     before_training = []
 
     def stop(run, config, network, schedule, validation):

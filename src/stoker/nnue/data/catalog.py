@@ -4,6 +4,7 @@ Measuring a streamed file takes a pass over it. Whatever else needs every block 
 starts, which is counting positions and sampling them for validation, is done in that same pass.
 """
 
+import hashlib
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -24,21 +25,24 @@ from stoker.nnue.data.files import (
     Entry,
     Listing,
     block_edges,
+    list_paths,
     name_files,
     read_head,
+    same_file_key,
     stamp_of,
 )
 from stoker.nnue.data.formats import RECORD_BYTES, TEXT, VIRI, detect
 from stoker.nnue.data.permutation import order_seed
 from stoker.nnue.data.score_check import check_labels
 from stoker.nnue.data.settings import ReadingSettings
-from stoker.terminal import Progress
+from stoker.terminal import Progress, say
 
 Visitor = Callable[[Block, int], None]  # gets each block of a streamed file, and its index
 
 
 def open_files(paths: Sequence[Path], settings: ReadingSettings) -> list[DataFile]:
-    return Catalog().open(paths, settings)
+    """For the tools, which say what is passed over in an archive."""
+    return Catalog(log=say).open(paths, settings)
 
 
 class Catalog:
@@ -47,12 +51,20 @@ class Catalog:
     Args:
         legacy: Find files, and the columns of text, as runs with a loader state before version 3.
         counter: Counts the positions of each streamed file, as it is measured, into `counts`.
+        log: Gets a line about the files that are passed over in archives.
     """
 
-    def __init__(self, *, legacy: bool = False, counter: Decoder | None = None) -> None:
-        self.legacy, self._counter = legacy, counter
+    def __init__(
+        self,
+        *,
+        legacy: bool = False,
+        counter: Decoder | None = None,
+        log: Callable[[str], None] | None = None,
+    ) -> None:
+        self.legacy, self._counter, self._log = legacy, counter, log
         self.counts: dict[Path, int] = {}
         self._files: dict[Path, DataFile] = {}
+        self._head_digests: dict[Path, bytes] = {}  # among many files, checksums can collide
 
     def switched(self, *, legacy: bool) -> "Catalog":
         """A catalog with the other rules. Only text has to be opened again."""
@@ -62,6 +74,10 @@ class Catalog:
 
     def find(self, entries: Iterable[Entry]) -> list[Path]:
         return Listing(entries, legacy=self.legacy).files
+
+    def overlap_key(self, path: Path) -> object:
+        """Equal for the paths to one file, and for open files that start with the same data."""
+        return self._head_digests.get(path) or same_file_key(path)
 
     def open(
         self, paths: Sequence[Path], settings: ReadingSettings, visit: Visitor | None = None
@@ -73,6 +89,7 @@ class Catalog:
         sizes = {path: path.stat().st_size for path in paths if path not in self._files}
         decoder = lenient_decoder(settings)
         suspects = defaultdict(list)  # paths by warning, so that a thousand files give only one
+        skipped: list[Path] = []
         is_slow = len(sizes) > 100 or sum(sizes.values()) > 1 << 24
         with Progress("Opening data", sum(sizes.values()), "bytes", show=is_slow) as progress:
             for path in sizes:
@@ -86,12 +103,30 @@ class Catalog:
                     file = self._measure(file, content, settings, visit, progress)
                     if not settings.skip_bad:
                         _refuse_truncated(file, content)
-                self._files[path] = file
+                    if isinstance(content, StreamedContent):
+                        skipped += [path / name.lstrip("/") for name in content.skipped]
+                self._files[path], self._head_digests[path] = file, hashlib.sha256(head).digest()
                 for warning in check_labels(dialect, head[start:], decoder):
                     suspects[warning].append(path)
         for warning, suspect_paths in suspects.items():
             warn(f"{name_files(suspect_paths)}: {warning}")
+        if skipped and self._log:
+            self._log(f"Skipped in archives as notes, hidden files or links: {list_paths(skipped)}")
+        if sizes:
+            self._warn_of_copies(dict.fromkeys(paths))
         return [replace(self._files[path]) for path in paths]  # readers tell files by identity
+
+    def _warn_of_copies(self, paths: Iterable[Path]) -> None:
+        """As of a file beside its compressed form, or of parts beside the file that joins them."""
+        first: dict[object, Path] = {}
+        copies = [path for path in paths if first.setdefault(self.overlap_key(path), path) != path]
+        if copies:
+            more = f", and {len(copies) - 1} more files repeat others" if len(copies) > 1 else ""
+            warn(
+                f"{copies[0]} starts with the same data as {first[self.overlap_key(copies[0])]}"
+                f"{more}. All are read, so positions come twice. Unless that is meant, leave out "
+                "the copies."
+            )
 
     def _measure(
         self,

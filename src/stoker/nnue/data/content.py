@@ -5,7 +5,7 @@ import os
 import re
 import tarfile
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, cast
 
@@ -82,7 +82,8 @@ class StreamedContent:
         self._start()
 
     def _start(self) -> None:
-        self._pieces = _pieces(self._path)
+        self.skipped: list[str] = []  # the names in an archive that have been passed over
+        self._pieces = _pieces(self._path, self.skipped.append)
         self._buffer = bytearray()
         self._buffer_start = 0  # the file offset of the buffer's first byte
         self._checksum = 0  # of all the bytes up to the buffer's end
@@ -130,13 +131,16 @@ Content = SeekableContent | StreamedContent
 
 def open_content(path: Path) -> Content:
     with open_bytes(path) as file:
-        is_seekable = isinstance(file, io.BufferedReader) and not (_is_utf16(file) or _is_tar(file))
+        is_stored = isinstance(file, io.BufferedReader) and isinstance(file.raw, io.FileIO)
+        is_seekable = is_stored and not (_is_utf16(file) or _is_tar(file))
     return SeekableContent(path) if is_seekable else StreamedContent(path)
 
 
-def _pieces(path: Path) -> Generator[_Piece, None, None]:
+def _pieces(path: Path, on_skip: Callable[[str], None]) -> Generator[_Piece, None, None]:
     with open_bytes(path) as file:
-        parts = _archived(path, file) if _is_tar(file) else ((data, None) for data in _read(file))
+        parts: Iterator[tuple[bytes, Member | None]] = ((data, None) for data in _read(file))
+        if _is_tar(file):
+            parts = _archived(path, _tar_files(path, file, on_skip))
         try:
             for data, member in parts:
                 yield _Piece(data, os.lseek(file.fileno(), 0, os.SEEK_CUR), member)
@@ -152,11 +156,13 @@ def _read(file: io.BufferedReader) -> Iterator[bytes]:
         yield from iter(lambda: file.read(_PIECE_BYTES), b"")
 
 
-def _archived(path: Path, file: io.BufferedReader) -> Iterator[tuple[bytes, Member | None]]:
+def _archived(
+    path: Path, files: Iterator[tuple[str, Iterator[bytes]]]
+) -> Iterator[tuple[bytes, Member | None]]:
     """The data of an archive's files, which must share a dialect. Only the first has a heading."""
     decoder, offset = lenient_decoder(ReadingSettings()), 0
     first: tuple[str, Dialect] | None = None
-    for name, pieces in _tar_files(file):
+    for name, pieces in files:
         if not (data := next(pieces, b"")):
             continue
         dialect, start = detect(path / name.lstrip("/"), data[:HEAD_BYTES], decoder)
@@ -176,12 +182,25 @@ def _archived(path: Path, file: io.BufferedReader) -> Iterator[tuple[bytes, Memb
             offset += 1
 
 
-def _tar_files(file: io.BufferedReader) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """The name and the content of each file that is neither hidden nor a note."""
+def _tar_files(
+    path: Path, file: io.BufferedReader, on_skip: Callable[[str], None]
+) -> Iterator[tuple[str, Iterator[bytes]]]:
+    """The name and the content of each file that is neither hidden, a note nor a link."""
+    names: set[PurePosixPath] = set()
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
             name = PurePosixPath(member.name)
-            if member.isfile() and not (is_note(name) or any(map(is_hidden, name.parts))):
+            if member.isdir():
+                continue
+            if not member.isfile() or is_note(name) or any(map(is_hidden, name.parts)):
+                on_skip(member.name)
+            elif name in names:  # `tar --update` appends a newer copy, and leaves the older
+                raise DataError(
+                    f"{path}: expected each file once, found {name} twice. Unpack the archive, "
+                    "which keeps the later one, and give its folder."
+                )
+            else:
+                names.add(name)
                 with decompressed(cast(io.BufferedReader, archive.extractfile(member))) as data:
                     yield member.name, _read(data)
     # tarfile stops silently at a damaged or missing header. A whole archive ends with zeros.

@@ -70,7 +70,7 @@ class Listing:
             "Skipped as notes or hidden files": self._notes - set(self.files),
             "Named more than once, and read once": self._repeats,
         }
-        return [f"{kind}: {_list_paths(sorted(paths))}" for kind, paths in kinds.items() if paths]
+        return [f"{kind}: {list_paths(sorted(paths))}" for kind, paths in kinds.items() if paths]
 
     def _add(self, path: Path) -> None:
         if path.is_file():
@@ -95,7 +95,7 @@ class Listing:
             )
         files = {f for match in matches for f in (self._walk(match) if match.is_dir() else [match])}
         if not files:
-            notes = f" but {_list_paths(sorted(self._notes))}" if self._notes else ""
+            notes = f" but {list_paths(sorted(self._notes))}" if self._notes else ""
             raise DataError(f"{path}: expected data files in this folder, found none{notes}.")
         for file in sorted(files):
             if not stat.S_ISREG(file.stat().st_mode):
@@ -139,7 +139,7 @@ def same_file_key(path: Path) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
-def _list_paths(paths: Sequence[Path]) -> str:
+def list_paths(paths: Sequence[Path]) -> str:
     more = f" and {len(paths) - _MAX_LISTED} more" if len(paths) > _MAX_LISTED else ""
     return ", ".join(str(shown_path(path)) for path in paths[:_MAX_LISTED]) + more
 

@@ -59,7 +59,7 @@ def train(run: Run, config: NnueConfig) -> None:
                 f"train.average_from is {first:,}, but the run has {schedule.total_steps:,} steps. "
                 "Give a step within the run."
             )
-        if leaked := find_leaked_file(config):
+        if leaked := find_leaked_file(config, catalog):
             _warn(run, f"{leaked} is in data.train too, so the validation loss will look too good.")
         _training_loop(run, config, network, schedule, validation)
         network.eval()  # a custom head may have dropout or batch norm

@@ -26,13 +26,12 @@ def make_catalog(run: Run, config: NnueConfig) -> Catalog:
         )
     counts = not legacy and any(stage.train.epochs for stage in stages)
     counter = Decoder(data, "ChessSample", data.holdout) if counts else None
-    return Catalog(legacy=legacy, counter=counter)
+    return Catalog(legacy=legacy, counter=counter, log=run.print)
 
 
 def _is_legacy(run: Run) -> bool:
     """The loop restores the loader too late: the run's length already depends on the files."""
-    checkpoint = run._checkpointer._resumed
-    match checkpoint and checkpoint.state["loops"]:
-        case [[{"position": {"loader": {"version": version}} | {"version": version}}, *_]]:
+    match run._checkpointer.resumed_loader_state():
+        case {"loader": {"version": version}} | {"version": version}:  # with stages, or without
             return bool(version <= LEGACY_VERSION)
     return False

@@ -12,7 +12,6 @@ import torch
 from stoker.nnue.data.batch import BatchBuilder, SparseBatch, batch_from, tensors_of
 from stoker.nnue.data.catalog import Catalog
 from stoker.nnue.data.decode import Decoder
-from stoker.nnue.data.files import find_files, same_file_key
 from stoker.nnue.data.loader import CatalogLoader
 from stoker.nnue.data.mixing import group_entries
 from stoker.nnue.data.sampling import sample_positions
@@ -78,8 +77,8 @@ def _sample_batches(batches: Iterator[SparseBatch], size: int, at_once: int) -> 
     return kept[0]
 
 
-def find_leaked_file(config: NnueConfig) -> Path | None:
-    """A validation file that is trained on too, as when it lies in the training data's folder."""
+def find_leaked_file(config: NnueConfig, catalog: Catalog) -> Path | None:
+    """A validation file that is trained on too, or that starts as a training file does."""
     if isinstance(config.data.validation, float):
         return None
     groups = [
@@ -87,9 +86,9 @@ def find_leaked_file(config: NnueConfig) -> Path | None:
         for stage in config.stage_configs()
         for group in group_entries(stage.data.train, stage.data.weights)[0]
     ]
-    trained = {same_file_key(file) for group in groups for file in find_files(group)}
-    files = find_files(config.data.validation)
-    return next((file for file in files if same_file_key(file) in trained), None)
+    trained = {catalog.overlap_key(file) for group in groups for file in catalog.find(group)}
+    files = catalog.find(config.data.validation)
+    return next((file for file in files if catalog.overlap_key(file) in trained), None)
 
 
 def steps_between_validations(config: NnueConfig, total_steps: int, positions: int) -> int:

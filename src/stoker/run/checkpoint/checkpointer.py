@@ -125,6 +125,13 @@ class Checkpointer:
         """Whether the checkpoint being resumed has a tracked object of this name."""
         return self._resumed is not None and name in self._resumed.state["tracked"]
 
+    def resumed_loader_state(self) -> object:
+        """The state of the first loop's loader in the checkpoint being resumed, or None."""
+        if self._resumed is None:
+            return None
+        loop = own_loop(self._resumed, 0, self._group, self._tracked.device)
+        return loop["position"] if loop else None
+
     def track_side_loader(self, loader: ShardedLoader[Any]) -> None:
         self._snapshots.side_loaders.add(loader, self.replay.point.loops)
 
