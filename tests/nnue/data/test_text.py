@@ -176,10 +176,12 @@ def test_plain_whose_ply_never_falls_is_still_cut_between_entries(tmp_path):
         ("fen,score", "{},1-0", None, 1),
         ("Scores and results, 2024", "{},35,0.5", 35, 0.5),
         ("Position evaluations", "{} 35 0.5", 35, 0.5),
+        ("Stockfish eval dump", "{} | 35 | 0.5", 35, 0.5),
         ("", "7,{},35,0.5", 35, 0.5),
     ],
 )
 @pytest.mark.parametrize("start", ["", "\ufeff"])
+@pytest.mark.filterwarnings("error::stoker.errors.StokerWarning")
 def test_a_table_is_read_by_its_heading(heading, row, score, result, start, tmp_path):
     path = written(tmp_path / "data", start + f"{heading}\r\n" + f"{row.format(FEN)}\r\n" * 2)
     assert described(positions_in(path)) == [describe(FEN, score, result)] * 2
@@ -191,12 +193,22 @@ def test_a_table_is_read_by_its_heading(heading, row, score, result, start, tmp_
         ("fen,ply,a,b", "so 'a', 'b' are read by their values", 35, 1),
         ("fen,ply,sf15,result", "the result from 'result', and ignoring 'sf15'", None, 1),
         ("fen,static_eval,score,result", "the score from 'score' .* ignoring 'static_eval'", 35, 1),
+        ("fen,ply,Eval (side to move),result", "ignoring 'Eval .side to move.'", None, 1),
+        ("state,ply,a,b", "so 'a', 'b' are read by their values", 35, 1),
+        ("fen,ply,score", "the score from 'score', and ignoring column 4", 35, None),
     ],
 )
 def test_a_guess_about_columns_is_announced(heading, warning, score, result, tmp_path):
     with pytest.warns(StokerWarning, match=warning):
         positions = positions_in(written(tmp_path / "data", f"{heading}\n{FEN},12,35,1\n"))
     assert described(positions) == [describe(FEN, score, result)]
+
+
+def test_of_two_fens_in_a_row_the_plainly_named_one_is_read(tmp_path):
+    text = f"start_fen,fen,score,result\n4k3/8/8/8/8/8/8/R3K3 b - - 0 1,{FEN},35,1\n"
+    with pytest.warns(StokerWarning, match="the FEN from 'fen' .* ignoring 'start_fen'"):
+        positions = positions_in(written(tmp_path / "data", text))
+    assert described(positions) == [describe(FEN, 35, 1)]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ _FEN = re.compile(r"(?:[1-8pnbrqk]{1,8}/){7}[1-8pnbrqk]{1,8}[^|,;\t\"']*", re.IG
 _EPD_LABEL = re.compile(r"[\s;](c9|ce)\s")
 _SEPARATORS = "|,;\t"
 _PADDING = " \"'"
+_ADVICE = "Head the columns to train on `fen`, `score` and `result`."
 
 # A column's name is divided into words, so `eval_cp`, `Game result` and `gameResult` are known.
 _NAMES = {
@@ -58,25 +59,44 @@ def possible_tables(heading: str, row: str) -> tuple[list[Table], str | None]:
         if column and width - column < 3:
             raise AmbiguousTable
         return _by_order(separator, column, [column + 1, column + 2]) if column else [], None
-    roles = {at: _role(name) for at, name in names.items() if at != column}
-    unknown = [at for at, role in roles.items() if role is None]
+    cells = _split(row, separator) if separator != " " else []
+    boards = [at for at, cell in enumerate(cells) if at in names and _FEN.search(cell)]
+    boards.sort(key=lambda at: (_role(names[at]) != "fen", len(_words(names[at]))))
+    column, *other_boards = boards or [column]
+    others = {at: name for at, name in names.items() if at not in (column, *other_boards)}
+    found = _find_labels(others)
+    if not found and (unknown := [at for at, name in others.items() if _role(name) is None]):
+        listed = shorten(", ".join(repr(names[at]) for at in unknown))
+        guess = f"no column is named as a score or a result, so {listed} are read by their values."
+        return _by_order(separator, column, unknown), f"{guess} {_ADVICE}"
+    missing = {"score", "result"} - found.keys()
+    unused = {at: name for at, name in others.items() if at not in found.values()}
+    doubtful = [at for at, name in unused.items() if _may_be_label(name, missing)]
+    ignored = [repr(names[at]) for at in sorted(doubtful + other_boards)]
+    ignored += [f"column {at + 1}" for at in range(column, width) if missing and at not in names]
+    used = ({"FEN": column} if other_boards or not found else {}) | found
+    read = " and ".join(f"the {role} from {names[at]!r}" for role, at in used.items())
+    warning = f"reading {read}, and ignoring {shorten(', '.join(ignored))}. {_ADVICE}"
+    return [Table(separator, column, **found)], warning if ignored else None
+
+
+def _find_labels(names: dict[int, str]) -> dict[str, int]:
+    """The column of each label that has one."""
     found: dict[str, int] = {}
-    for role in ("score", "result", "mate"):
-        columns = [at for at in roles if roles[at] == role]
-        columns.sort(key=lambda at: len(_words(names[at])))  # `score` before `static_score`
-        found |= {role: columns[0]} if columns else {}
-        unknown += columns[1:]
+    for at in sorted(names, key=lambda at: len(_words(names[at]))):  # `score`, then `static_score`
+        if (role := _role(names[at])) in ("score", "result", "mate"):
+            found.setdefault(role, at)
     if "score" not in found:
         found.pop("mate", None)  # by itself, it is likely a flag
-    listed = shorten(", ".join(repr(names[at]) for at in sorted(unknown)))
-    advice = "Head the columns to train on `score` and `result`."
-    if unknown and not found:
-        guess = f"no column is named as a score or a result, so {listed} are read by their values."
-        return _by_order(separator, column, unknown), f"{guess} {advice}"
-    used = " and ".join(f"the {role} from {names[at]!r}" for role, at in found.items())
-    is_doubtful = any(roles[at] for at in unknown) or not found.keys() >= {"score", "result"}
-    warning = f"reading {used}, and ignoring {listed}. {advice}"
-    return [Table(separator, column, **found)], warning if unknown and is_doubtful else None
+    return found
+
+
+def _may_be_label(name: str, missing: set[str]) -> bool:
+    """Whether an ignored column might be the score or the result that the user meant."""
+    if (role := _role(name)) is None:
+        return bool(missing)
+    words = set(_words(name))
+    return role in ("score", "result") or any(words & _NAMES[label] for label in missing)
 
 
 def _row_shape(row: str, fen: re.Match[str]) -> tuple[str, int, int]:
@@ -106,10 +126,12 @@ def _column_names(heading: str, separator: str, fen: int, width: int) -> dict[in
         # R leaves out the name of the index, so the FEN's name says how the others line up.
         fens = [at for at, cell in enumerate(cells) if _role(cell) == "fen"]
         is_label = [_role(cell) in ("score", "result") for cell in cells]
-        is_prose = own == " " and not any(is_label)
+        is_prose = own == " " and not (any(is_label) and (fens or separator == " "))
         if is_prose or len(cells) < 2:
             continue
-        if len(cells) == width and (fen in fens or (any(is_label) and not is_label[fen])):
+        has_known_name = any(cell and " " not in cell and _role(cell) for cell in cells)
+        is_named = any(is_label) or has_known_name
+        if len(cells) == width and (fen in fens or (is_named and not is_label[fen])):
             return dict(enumerate(cells))
         if fens and fens[0] <= fen and (own != " " or all(map(_role, cells))):
             return dict(enumerate(cells, fen - fens[0]))
