@@ -1,10 +1,8 @@
 import os
-import signal
 import sys
 import tempfile
 import textwrap
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from json import dumps
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import click
 
 from stoker import limits
 from stoker.cli.overrides import is_override
+from stoker.cli.signals import exit_on_signals
 from stoker.errors import ConfigError, SetupError
 from stoker.run.verify.scratch import Scratch
 from stoker.run.verify.trials import Report, Verification
@@ -48,7 +47,7 @@ def command(target: str, arguments: tuple[str, ...], steps: int | None, nproc: i
     if "RANK" in os.environ:
         raise ConfigError("RANK is set, but verify starts its own processes. Use no launcher.")
     try:
-        with _exit_on_signals(), tempfile.TemporaryDirectory(prefix="stoker-verify-") as folder:
+        with exit_on_signals(), tempfile.TemporaryDirectory(prefix="stoker-verify-") as folder:
             scratch = Scratch(Path(folder).resolve())
             python_arguments = _python_arguments(target, arguments, scratch)
             report = Verification(target, python_arguments, scratch).run(steps, nproc)
@@ -73,17 +72,6 @@ def _python_arguments(target: str, arguments: tuple[str, ...], scratch: Scratch)
             raise ConfigError(f"Expected KEY=VALUE, found {argument}. Options go before {target}.")
     folder = dumps(str(scratch.inside(Path.cwd() / "stoker-verify-run")), ensure_ascii=False)
     return ["-m", "stoker", "train", "--", target, *arguments, f"run.dir={folder}"]
-
-
-@contextmanager
-def _exit_on_signals() -> Iterator[None]:
-    """Exit through an exception, as on Ctrl-C, which ends the processes and removes the folder."""
-    with ExitStack() as stack:
-        for number in signal.Signals:
-            if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
-                stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield
 
 
 def _paragraphs(report: Report) -> Iterator[str]:

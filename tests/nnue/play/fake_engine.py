@@ -5,6 +5,7 @@ takes a net of (768x2hm -> 8)x2 -> (1)x4, which it evaluates with code of its ow
 mistake that Bug names. Like real engines, it ignores a net that it can't read.
 """
 
+import os
 import random
 import sys
 import time
@@ -100,6 +101,9 @@ def search(position, limits, net, options):
             print(board.fen(shredder=board.chess960), score, *limits, sep="|", file=file)
     if fault == "crash":
         sys.exit(3)
+    if fault == "stuck":  # deaf even to the end of its input
+        Path(f"{os.getpid()}.pid").touch()
+        time.sleep(600)
     if fault == "slow":
         time.sleep(0.5)
     if fault != "no score":
@@ -108,7 +112,8 @@ def search(position, limits, net, options):
     if fault != "no score":
         print("info depth 2 score cp 9999 lowerbound nodes 9")
     if fault != "hang":
-        print("bestmove", "e4e4" if fault == "illegal" else choose_move(board, options["Seed"]))
+        seed = str(time.time_ns()) if options["Seed"] == "clock" else options["Seed"]
+        print("bestmove", "e4e4" if fault == "illegal" else choose_move(board, seed))
 
 
 def main():

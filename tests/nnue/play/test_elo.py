@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from stoker.nnue.play.elo import Sprt, estimate_elo
+from stoker.nnue.play.elo import Sprt, estimate_elo, excludes_zero
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,12 @@ def test_pairs_that_do_not_vary_still_get_an_interval():
     assert lost.elo + lost.error == pytest.approx(400 * math.log10(0.2775 / 0.7225), abs=0.1)
     assert drawn == pytest.approx((0, 400 * math.log10(0.7634 / 0.2366), True), abs=0.1)
     assert won == (-lost.elo, lost.error, True)
+
+
+def test_a_one_sided_match_is_decided_although_its_error_is_large():
+    elo, error, _ = estimate_elo(one_sided := [0, 0, 2, 1, 7])  # from +191 to +1,690
+    assert (error > elo, excludes_zero(one_sided), excludes_zero(one_sided[::-1])) == (True,) * 3
+    assert not any(map(excludes_zero, ([1, 2, 3, 2, 2], [0, 0, 10, 0, 0], [0, 0, 0, 0, 2])))
 
 
 def test_the_interval_holds_the_truth_in_95_of_100_matches():

@@ -95,6 +95,10 @@ def test_a_program_that_does_not_speak_uci_is_given_up(play, tmp_path):
     assert "didn't answer `uci` within 1 s" in play(f"--engine={silent}", "--timeout=1").stderr
 
 
+def test_a_missing_net_is_warned_of(play):
+    assert "found no file typo.bin" in play("--option=EvalFile=typo.bin", "--games=1").stderr
+
+
 def test_the_engine_is_not_written_over(play, engine):
     assert "is also an input" in play("-o", engine).stderr
 

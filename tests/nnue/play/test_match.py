@@ -1,5 +1,10 @@
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import chess.pgn
@@ -7,6 +12,7 @@ import pytest
 
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.play import game, static_eval
+from stoker.nnue.play import match as matches
 from stoker.nnue.play.elo import estimate_elo
 from tests.nnue.play.engines import write_engine, write_random_net
 from tests.nnue.train.runs import stoker_command
@@ -98,6 +104,11 @@ def test_a_fault_loses_the_game_and_is_counted(match, monkeypatch, fault, kind, 
     assert result.stderr.count(f"lost in round 1 ({kind})") == 1
 
 
+def test_a_fault_while_an_opening_is_scored_is_reported(match):
+    result = match("--no-verify", "--option-b=Fault=crash", "--max-opening-score=9", "--games=2")
+    assert "b.bin Fault=crash could not score an opening in round 1 (crash)" in result.stderr
+
+
 def test_engines_get_their_clocks_and_lose_on_time(match):
     options = ["--no-verify", "--games=2", "--max-plies=3", "--option=Diary=diary"]
     match("--tc=100+20", *options)
@@ -137,6 +148,42 @@ def test_sides_that_are_the_same_are_refused(match, tmp_path):
     assert "are identical in play" in match(nets=[], engines=engines).stderr
 
 
+def test_equal_nets_are_refused_where_searches_do_not_repeat(match):
+    Path("b.bin").write_bytes(Path("a.bin").read_bytes()[:-1] + b"?")  # in the padding
+    shutil.copy("a.bin.json", "b.bin.json")
+    assert "are identical in play" in match("--option=Seed=clock").stderr
+
+
+def test_a_net_that_is_given_as_an_option_is_checked_too(match):
+    def with_options(net):
+        return match("--option-a=EvalFile=a.bin", f"--option-b=evalfile={net}", nets=[])
+
+    write_random_net(Path("large.bin"), architecture=Architecture(16))
+    assert "large.bin was not loaded" in with_options("large.bin").stderr
+    assert "found no file typo.bin" in with_options("typo.bin").stderr
+    assert json.loads(with_options("b.bin").stdout)["games"] == 4
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs process groups")
+@pytest.mark.parametrize(("name", "jobs"), [("SIGTERM", 1), ("SIGHUP", 2)])
+def test_no_engine_outlives_a_match(engine, name, jobs):
+    options = [f"--engine={engine}", f"--jobs={jobs}", "--no-verify", "--option=Fault=stuck"]
+    command = [sys.executable, "-m", "stoker", "nnue", "match", *options]
+    with subprocess.Popen(
+        command,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # in case of nohup
+    ) as process:
+        while len(marks := list(Path().glob("*.pid"))) < jobs:
+            assert process.poll() is None
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.Signals[name])
+    for mark in marks:
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(mark.stem), signal.SIGKILL)
+    assert process.returncode == 128 + signal.Signals[name]
+
+
 def test_two_engines_must_have_the_nets_that_are_named(match, tmp_path):
     engines = [write_engine(tmp_path / name, f"{name}.bin") for name in "ab"]
     assert "b.bin was not loaded" in match(nets=["b.bin", "a.bin"], engines=engines).stderr
@@ -155,13 +202,19 @@ def test_an_engine_that_misreads_its_net_is_warned_of(match):
     assert (result.exit_code, result.stderr.count("doesn't evaluate b.bin")) == (0, 1)
 
 
-def test_the_report_shows_a_match_for_both_runs(match):
+def test_the_report_shows_a_match_for_both_runs(match, monkeypatch):
+    def play_while_a_run_goes_on(*arguments):
+        tally = play_match(*arguments)
+        Path("b/quantised.bin").write_bytes(b"trained on")
+        return tally
+
+    play_match = matches.play_match
+    monkeypatch.setattr(matches, "play_match", play_while_a_run_goes_on)
     for name in "ab":
         Path(name).mkdir()
         Path(name, "metrics.jsonl").write_text('{"step": 1}\n')
         shutil.copy(f"{name}.bin", f"{name}/quantised.bin")
     match("--no-verify", "--option-b=Fault=illegal", nets="ab")
-    Path("b/quantised.bin").write_bytes(b"trained on")
     first, second = stoker_command("report", "a", "b").stdout.splitlines()[-2:]
     assert " ".join(first.split()) == (
         "a b Fault=illegal +470 ± 584 4 5,000 nodes 4 games lost by faults"

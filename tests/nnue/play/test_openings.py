@@ -42,6 +42,7 @@ def test_books_are_read_as_people_save_them(content):
         (E4.replace("RNBQKBNR", "RNBQKBN1"), "castling rights"),
         ("8/8/8/8/8/8/8/4K3 w - -", "king"),
         ("7k/5Q2/6K1/8/8/8/8/8 b - -", "the game is over"),
+        pytest.param(f"{E4} 0 {'9' * 2000}", "move number is above", id="long move number"),
         ('[Event "a"]\n1. e4 *\n\n[Event "b"]\n1. e4 Ke7 *', "line 4: .*illegal san"),
         ('[Variant "Atomic"]\n1. e4 *', "another variant"),
         (b"\x46\x3b\x96\x00\x16", "zero byte"),

@@ -5,6 +5,7 @@ import click
 
 from stoker.cli.nnue.engine_options import engine_settings, eval_options, uci_options
 from stoker.cli.nnue.net_options import describe, find_net, net_options
+from stoker.cli.signals import exit_on_signals
 from stoker.lazy import require_extra
 from stoker.nnue.export.file import read_net
 from stoker.terminal import printable
@@ -33,6 +34,7 @@ from stoker.terminal import printable
 @uci_options
 @net_options
 @click.pass_context
+@exit_on_signals()
 def command(context: click.Context, /, net: Path, **given: Any) -> None:
     """Compare an engine's static evaluations with stoker's. Exits with 1 if they differ.
 

@@ -12,7 +12,9 @@ from stoker.cli.nnue.engine_options import (
     game_options,
     uci_options,
 )
+from stoker.cli.signals import exit_on_signals
 from stoker.lazy import require_extra
+from stoker.messages import warn
 from stoker.terminal import say
 from stoker.writing import refuse_overwriting
 
@@ -29,6 +31,7 @@ from stoker.writing import refuse_overwriting
 @click.option("--games", default=1000, type=POSITIVE, help="How many games to play.")
 @game_options
 @uci_options
+@exit_on_signals()
 def command(output: Path, games: int, **given: Any) -> None:
     """Play games with a UCI engine, and write them as viriformat.
 
@@ -40,6 +43,8 @@ def command(output: Path, games: int, **given: Any) -> None:
 
     engine = engine_settings(given["engine"], given["options"], given["timeout"])
     refuse_overwriting(output, filter(None, [Path(engine.program), given["book"]]))
+    if (net := engine.value_of("EvalFile")) and not Path(net).exists():
+        warn(f"EvalFile: found no file {net}, so the engine may play with its own net.")
     settings = SelfPlay(
         engine,
         Limit(given["depth"], given["nodes"] or (None if given["depth"] else DEFAULT_NODES)),

@@ -18,6 +18,7 @@ from stoker.cli.nnue.engine_options import (
     uci_options,
 )
 from stoker.cli.nnue.net_options import find_net
+from stoker.cli.signals import exit_on_signals
 from stoker.errors import ConfigError, WeightsError
 from stoker.lazy import require_extra
 from stoker.messages import warn
@@ -75,6 +76,7 @@ def _read_time(_: click.Context, __: click.Parameter, text: str | None) -> list[
     help="The file for the games.  [default: matches/ID.pgn, with an ID for the settings]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@exit_on_signals()
 def command(as_json: bool, **given: Any) -> None:
     """Play two nets in one engine, or two engines, and give the Elo of A.
 

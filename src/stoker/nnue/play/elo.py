@@ -26,15 +26,25 @@ class Estimate(NamedTuple):
 
 
 def estimate_elo(pentanomial: Sequence[int]) -> Estimate:
+    score, margin = _score_and_margin(pentanomial)
+    if 0 < margin < min(score, 1 - score):
+        return Estimate(_elo(score), (_elo(score + margin) - _elo(score - margin)) / 2)
+    return _rough_estimate(score, sum(pentanomial))
+
+
+def excludes_zero(pentanomial: Sequence[int]) -> bool:
+    """Of the interval. After a one-sided match, its far end may make `error` larger than `elo`."""
+    (score, margin), estimate = _score_and_margin(pentanomial), estimate_elo(pentanomial)
+    return abs(estimate.elo) > estimate.error if estimate.is_rough else abs(score - 0.5) > margin
+
+
+def _score_and_margin(pentanomial: Sequence[int]) -> tuple[float, float]:
     pairs = sum(pentanomial)
     score = sum(map(math.prod, zip(pentanomial, _SCORES, strict=True))) / pairs
     squares = (
         count * (each - score) ** 2 for count, each in zip(pentanomial, _SCORES, strict=True)
     )
-    margin = _Z * math.sqrt(sum(squares)) / pairs
-    if 0 < margin < min(score, 1 - score):
-        return Estimate(_elo(score), (_elo(score + margin) - _elo(score - margin)) / 2)
-    return _rough_estimate(score, pairs)
+    return score, _Z * math.sqrt(sum(squares)) / pairs
 
 
 def _rough_estimate(score: float, pairs: int) -> Estimate:

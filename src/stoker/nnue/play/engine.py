@@ -60,9 +60,15 @@ class EngineSettings:
     options: Mapping[str, str] = field(default_factory=dict)
     timeout: float = 60  # seconds, for any one answer
 
-    def with_option(self, name: str, value: str) -> Self:
+    def value_of(self, name: str) -> str | None:
+        return {key.lower(): text for key, text in self.options.items()}.get(name.lower())
+
+    def without_option(self, name: str) -> Self:
         others = {key: text for key, text in self.options.items() if key.lower() != name.lower()}
-        return replace(self, options=others | {name: value})
+        return replace(self, options=others)
+
+    def with_option(self, name: str, value: str) -> Self:
+        return replace(self, options={**self.without_option(name).options, name: value})
 
     def identity(self) -> list[object]:
         """What decides the engine's play. A file counts by its content, wherever it lies."""

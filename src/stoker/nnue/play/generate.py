@@ -73,7 +73,7 @@ def generate(settings: SelfPlay, output: Path, games: int, jobs: int) -> GameCou
                     counts.add(game)
                     bar.note = f"{counts.results.total():,} games"
                     bar.advance(units=_count_positions(game))
-        except (StokerError, KeyboardInterrupt):
+        except (StokerError, KeyboardInterrupt, SystemExit):
             if kept := counts.results.total():
                 say(f"The first {kept:,} games are in {unfinished}. The same command carries on.")
             raise

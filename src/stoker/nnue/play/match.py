@@ -76,9 +76,9 @@ class Tally:
                 self.faults[earned // 2][record.fault] += 1
 
 
-class _Played(NamedTuple):
-    pgn: str
-    fault: tuple[int, str, str] | None  # the side, the kind and the message
+class _Pair(NamedTuple):
+    games: list[str]  # as PGN
+    faults: list[tuple[int, str, EngineFault]]  # the side, what came of it, and the fault
 
 
 def play_match(match: Match, pgn: Path, pairs: int, sprt: Sprt | None, jobs: int) -> Tally:
@@ -102,19 +102,19 @@ def play_match(match: Match, pgn: Path, pairs: int, sprt: Sprt | None, jobs: int
         total = None if sprt else 2 * pairs
         try:
             with closing(played), Progress("Playing", total, "games", completed=2 * done) as bar:
-                for games in played:
-                    file.append("".join(game.pgn for game in games).encode())
-                    tally.add(*(record_of(game.pgn) for game in games))
-                    for side, kind, message in filter(None, (game.fault for game in games)):
-                        if (side, kind) not in reported:
-                            reported.add((side, kind))
-                            name = match.sides[side].name
-                            warn(f"{name} lost in round {tally.played_pairs} ({kind}). {message}")
+                for games, faults in played:
+                    file.append("".join(games).encode())
+                    tally.add(*map(record_of, games))
+                    for side, outcome, fault in faults:
+                        if (key := (side, outcome, fault.kind)) not in reported:
+                            reported.add(key)
+                            name, where = match.sides[side].name, f"round {tally.played_pairs}"
+                            warn(f"{name} {outcome} in {where} ({fault.kind}). {fault}")
                     bar.note = _progress_note(tally, sprt)
                     bar.advance(2)
                     if is_decided():
                         break
-        except (StokerError, KeyboardInterrupt):
+        except (StokerError, KeyboardInterrupt, SystemExit):
             if tally.played_pairs:
                 say(f"{2 * tally.played_pairs:,} games are in {pgn}. The same command carries on.")
             raise
@@ -145,22 +145,21 @@ class _Players:
         for side in list(self._engines):
             self._stop(side)
 
-    def play_pair(self, number: int) -> list[_Played]:
-        match, played = self._match, []
-        opening = match.openings.draw(number, self._score)
+    def play_pair(self, number: int) -> _Pair:
+        match, pair = self._match, _Pair([], [])
+        opening = match.openings.draw(number, partial(self._score, pair))
         for white in (0, 1):
             engines = self._engine(white), self._engine(1 - white)
             game = play_game(*engines, opening, match.limit, match.rules)
-            fault = None
             if game.fault:
                 self._stop(loser := 1 - white if game.ending.result else white)
-                fault = loser, game.fault.kind, game.fault.message
+                pair.faults.append((loser, "lost", game.fault))
             names = match.sides[white].name, match.sides[1 - white].name
             pgn = format_game(game, match.id, f"{number + 1}.{white + 1}", names, match.limit)
-            played.append(_Played(pgn, fault))
-        return played
+            pair.games.append(pgn)
+        return pair
 
-    def _score(self, board: chess.Board) -> int:
+    def _score(self, pair: _Pair, board: chess.Board) -> int:
         """An opening is lopsided only if both sides find it so."""
         scores = []
         for side in (0, 1):
@@ -169,7 +168,8 @@ class _Players:
                 engine.new_game(board.chess960)
                 search = engine.search(uci_position(board), self._match.short_limit.command())
                 scores.append(search.score or 0)
-            except EngineFault:  # it will make the fault again in the game, where that counts
+            except EngineFault as fault:  # outside a game, so there is none to lose
+                pair.faults.append((side, "could not score an opening", fault))
                 self._stop(side)
                 return 0
         return min(scores, key=abs)
@@ -189,6 +189,6 @@ class _Players:
 @contextmanager
 def _start_worker(
     match: Match, versions: dict[Path, tuple[int, int] | None]
-) -> Iterator[Callable[[int], list[_Played]]]:
+) -> Iterator[Callable[[int], _Pair]]:
     with closing(_Players(match, versions)) as players:
         yield players.play_pair

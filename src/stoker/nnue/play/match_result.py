@@ -5,8 +5,7 @@ from typing import Any
 
 from stoker.errors import SetupError
 from stoker.messages import warn
-from stoker.nnue.play.elo import LLR_BOUND, Estimate, Sprt, estimate_elo
-from stoker.nnue.play.engine import sha256_of
+from stoker.nnue.play.elo import LLR_BOUND, Estimate, Sprt, estimate_elo, excludes_zero
 from stoker.nnue.play.match import Match, Tally
 from stoker.run.folder import RunFolder
 from stoker.run.report.matches import MatchResult
@@ -72,7 +71,7 @@ def _verdict(match: Match, tally: Tally, estimate: Estimate, sprt: Sprt | None) 
             "H0": f"H0 is accepted: {a.name} is less than {sprt.elo1:g} Elo ahead.",
             None: "The SPRT is undecided. Give more --games to carry on.",
         }[sprt.accepted(tally.pentanomial)]
-    if abs(estimate.elo) <= estimate.error or sum(tally.pentanomial) < _FEWEST_PAIRS:
+    if not excludes_zero(tally.pentanomial) or sum(tally.pentanomial) < _FEWEST_PAIRS:
         return "These games don't show which is stronger. Four times as many halve the interval."
     return f"{(a if estimate.elo > 0 else b).name} is stronger."
 
@@ -84,7 +83,7 @@ def save_in_runs(match: Match, tally: Tally) -> None:
         if side.net and (folder := _run_of(side.net)):
             result = MatchResult(
                 net=side.net.resolve().relative_to(folder.path).as_posix(),
-                sha256=sha256_of(side.net),
+                sha256=side.sha256,
                 opponent=opponent.name,
                 elo=sign * elo,
                 error=error,

@@ -22,6 +22,7 @@ Variant = Literal["standard", "chess960", "double-chess960"]
 _ATTEMPTS = 200  # to find one opening that is not lopsided
 PLIES_AFTER_REUSE = 4  # so that a book's position gives another game each time
 _LEAST_BOOK_SAMPLE = 1000
+_LAST_MOVE = 10_000  # no game by the rules is longer
 _FEN = re.compile(
     r"((?:\w+/){7}\w+)\s+([wb])\b(?:\s+([A-HKQa-hkq]{1,4}|-)\s+([a-h][36]|-)(?:\s+(\d+)\s+(\d+)\b)?)?"
 )
@@ -159,6 +160,8 @@ def _different_positions(
                 raise ValueError(str(board.status().name).lower().replace("_", " "))
             if _is_over(board):
                 raise ValueError("the game is over")
+            if board.fullmove_number > _LAST_MOVE:
+                raise ValueError(f"its move number is above {_LAST_MOVE:,}")
         except ValueError as error:
             raise DataError(
                 f"{path}, line {number}: expected an opening, found {shorten(text)!r} ({error}). "

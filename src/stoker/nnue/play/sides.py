@@ -6,7 +6,7 @@ gives a believable Elo of nothing. So each side is probed, with and without its 
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from stoker.errors import ConfigError, SetupError, StokerError
 from stoker.messages import warn
 from stoker.nnue.export.file import describe_net, read_net
 from stoker.nnue.play.agreement import follows
-from stoker.nnue.play.engine import Engine, EngineFault, EngineSettings
+from stoker.nnue.play.engine import Engine, EngineFault, EngineSettings, sha256_of
 from stoker.nnue.play.game import Limit, uci_position
 from stoker.nnue.play.positions import spread_positions
 from stoker.nnue.play.static_eval import (
@@ -23,6 +23,7 @@ from stoker.nnue.play.static_eval import (
     Evaluations,
     NoEvaluation,
     find_net_option,
+    net_options_of,
     read_evaluations,
     with_net,
 )
@@ -40,6 +41,7 @@ class Side:
     bare: EngineSettings  # without the net
     net: Path | None = None
     net_option: str | None = None  # None if the engine has none
+    sha256: str = ""  # of the net, which a run may replace during the match
 
     @property
     def engine(self) -> EngineSettings:
@@ -49,10 +51,23 @@ class Side:
 
 
 def make_side(name: str, engine: EngineSettings, net: Path | None, option: str | None) -> Side:
-    if net is None:
+    """A net that is given as a UCI option counts as the side's net, and so is checked too."""
+    if net is None and not engine.options:
         return Side(name, engine)
-    with Engine(engine) as running:
-        return Side(name, engine, net, find_net_option(running, option))
+    with Engine(replace(engine, options={})) as running:
+        if net:
+            return Side(name, engine, net, find_net_option(running, option), sha256_of(net))
+        candidates = [option] if option else net_options_of(running)
+    for candidate in filter(engine.value_of, candidates):
+        if (path := Path(engine.value_of(candidate) or "")).is_file():
+            return Side(name, engine.without_option(candidate), path, candidate, sha256_of(path))
+        known = running.options.get(candidate.lower())
+        if known and not path.exists() and known.details.split() != ["default", str(path)]:
+            raise ConfigError(
+                f"The option {candidate}: expected a net, found no file {path}. For the engine's "
+                "own net, leave the option out."
+            )
+    return Side(name, engine)
 
 
 class _Probe(NamedTuple):
@@ -77,9 +92,11 @@ def verify_sides(a: Side, b: Side, limit: Limit, reading: EvalReading) -> list[o
             raise SetupError(f"{side.name} can't play. {fault}") from None
         _verify_net(side, probes[-1], probe_of)
     first, second = probes
-    if _same_evaluations(first, second) is not False and _same_searches(first, second):
+    same = _same_evaluations(first, second)
+    only_evaluations_tell = not first.repeats and a.bare.identity() == b.bare.identity()
+    if same is not False and (_same_searches(first, second) or (same and only_evaluations_tell)):
         raise ConfigError(
-            f"{a.name} and {b.name} are identical in play: they gave the same scores and moves "
+            f"{a.name} and {b.name} are identical in play: they gave the same answers "
             f"for every position tried. Check the nets and the options. {_SKIP_ADVICE}"
         )
     if not all(probe.evaluations or probe.repeats for probe in probes):
@@ -131,7 +148,7 @@ def _is_followed(path: Path, probe: _Probe) -> bool | None:
 
 
 def _probe(settings: EngineSettings, limit: Limit, reading: EvalReading) -> _Probe:
-    if any(name.lower() == "threads" for name in settings.options):
+    if settings.value_of("Threads"):
         settings = settings.with_option("Threads", "1")  # so that searches repeat
     boards, evaluations, searches = spread_positions(), None, []
     with Engine(settings) as engine:

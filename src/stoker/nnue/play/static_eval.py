@@ -45,15 +45,19 @@ class Evaluations(NamedTuple):
     line: str  # the one that the first number came from
 
 
+def net_options_of(engine: Engine) -> list[str]:
+    """The options that may take a net's path, by their names."""
+    if "evalfile" in engine.options:
+        return [engine.options["evalfile"].name]
+    texts = (option for option in engine.options.values() if option.type == "string")
+    return [option.name for option in texts if _NET_OPTION.search(option.name.lower())]
+
+
 def find_net_option(engine: Engine, named: str | None) -> str | None:
     """The option that takes a net's path. None for an engine whose net is built in."""
     if named:
         return named
-    if "evalfile" in engine.options:
-        return engine.options["evalfile"].name
-    texts = (option for option in engine.options.values() if option.type == "string")
-    names = [option.name for option in texts if _NET_OPTION.search(option.name.lower())]
-    if len(names) > 1:
+    if len(names := net_options_of(engine)) > 1:
         raise ConfigError(
             f"The engine {engine.settings.program} has the options {' and '.join(names)}. Name the "
             "one for the net with --net-option."
@@ -62,7 +66,7 @@ def find_net_option(engine: Engine, named: str | None) -> str | None:
 
 
 def with_net(settings: EngineSettings, option: str, net: Path) -> EngineSettings:
-    if option.lower() in map(str.lower, settings.options):
+    if settings.value_of(option) is not None:
         raise ConfigError(f"The option {option} is set to the net. Leave it out of --option.")
     return settings.with_option(option, str(net.absolute()))
 

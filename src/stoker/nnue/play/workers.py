@@ -65,9 +65,17 @@ def _receive(connection: Connection) -> T | StokerError:
         )
 
 
+def _leave(*_: object) -> None:
+    """Exit through an exception, which closes the engines. A second SIGTERM would interrupt it."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit()
+
+
 def _serve(worker: Worker[T], connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process handles Ctrl-C
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the engines are closed
+    for number in signal.Signals:
+        if number.name in ("SIGINT", "SIGHUP"):  # the main process handles a terminal's signals
+            signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, _leave)
     with suppress(EOFError, ConnectionError):  # the main process has ended
         try:
             with worker() as play:
