@@ -50,6 +50,14 @@ def test_every_part_of_stored_and_compressed_files_has_its_share(
     assert tenths(sample, 100_000) == pytest.approx([0.1] * 10, abs=0.02)
 
 
+def test_a_sample_that_takes_part_of_a_later_round_is_fair(small_blocks, tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.nnue.data.sampling.ROUND_BYTES", 32 * 5000)  # so there are two
+    stored = written(tmp_path / "a", numbered_records(0, 10_000))
+    packed = written(tmp_path / "b", zstd.compress(numbered_records(10_000, 10_000)))
+    sample = validation(validation=[stored, packed], validation_positions=12_000)
+    assert tenths(sample, 20_000) == pytest.approx([0.1] * 10, abs=0.01)
+
+
 def test_large_files_are_not_read_whole(small_blocks, tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.nnue.data.sampling.ROUND_BYTES", 4096 * 50)
     reads, read = [], BlockReader.read
