@@ -29,6 +29,7 @@ from stoker.weights import VarBuilder
 
 _MAX_GRADIENT_NORM = 1.0
 _USUAL_VARIANCE_SHARE = 0.1  # of the embeddings' mean square; unrelated proteins have more
+_VARIANTS_LR_SCALE = 0.25  # GB1's variants have 0.04, and need the probe's large weights
 _MIN_ROWS_FOR_NEW_HEAD = 1000  # with fewer, it has too few steps to catch up with the probe
 _SPLITS_NAME = "splits_used.csv"
 _PROBE, _CONSTANT = "linear probe", "constant"
@@ -213,12 +214,11 @@ def _start_from_probe(
         f"Fitted a linear probe to {len(rows.targets):,} labels, with a penalty of {penalty:.2g}"
     )
     trunk_lr_scale = _trunk_lr_scale(rows.embeddings)
-    has_new_head = (
-        choosing is not None and trunk_lr_scale == 1 and _suits_new_head(config, task, rows)
-    )
+    are_variants = trunk_lr_scale < _VARIANTS_LR_SCALE
+    has_new_head = choosing is not None and not are_variants and _suits_new_head(config, task, rows)
     if has_new_head:
         centre, scale, weight = torch.zeros_like(mean), torch.ones_like(mean), weight / deviation
-        bias = bias - weight @ mean
+        bias, trunk_lr_scale = bias - weight @ mean, 1.0
     else:
         # The head's input gets a length of about 1, so that one learning rate suits every table.
         length = math.sqrt(len(mean))
