@@ -3,7 +3,6 @@
 The bits depend on the processor and on torch, so the release is run here too, as the oracle.
 """
 
-import hashlib
 import os
 import random
 import shutil
@@ -11,9 +10,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from stoker.run.checkpoint.format import read_checkpoint
 from tests import release
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses gloo")]
@@ -21,10 +23,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 EXAMPLES = release.ROOT / "examples"
 ESM_MODEL = release.ROOT / "tests/esm/fixtures/model-v1"
 TRAIN = ["-m", "stoker", "train"]
-COMMANDS = {
+CHESS = {
     "demo": [*TRAIN, "nnue-demo"],
     "bucketed-multilayer": [*TRAIN, "nnue-layers", "train.steps=100"],
     "pairwise-8bit": [*TRAIN, "nnue-pairwise", "train.steps=100", "optim.name=adamw8bit"],
+}
+COMMANDS = CHESS | {
     "loop": [EXAMPLES / "loop_stoker.py"],
     "recipe": [*TRAIN, EXAMPLES / "loop_recipe.yaml"],
 }
@@ -63,21 +67,53 @@ def train(python, command, world_size, folder):
     return run
 
 
-def hashes(run):
-    """The SHA-256 of the last checkpoint's tensors, and of the exported net if there is one."""
-    files = [max(run.glob("checkpoints/step-*/tensors.safetensors")), *run.glob("quantised.bin")]
-    return {
-        str(path.relative_to(run)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files
-    }
+def results(run):
+    """The last checkpoint's tensors, and the bytes of the exported net if there is one."""
+    checkpoint = read_checkpoint(max(run.glob("checkpoints/step-*")))
+    found = {}
+    for name in checkpoint.state["tracked"]:
+        leaves, _ = tree_flatten_with_path(checkpoint.tracked_state(name, torch.device("cpu")))
+        found |= {name + keystr(path): leaf for path, leaf in leaves if torch.is_tensor(leaf)}
+    for net in run.glob("quantised.bin"):
+        found[net.name] = torch.tensor(list(net.read_bytes()))
+    assert found
+    return found
+
+
+def assert_same(found, expected):
+    assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
+
+
+def leave_half_finished(run):
+    _, *later = sorted(run.glob("checkpoints/step-*"))
+    assert later
+    for checkpoint in later:
+        shutil.rmtree(checkpoint)
+    for result in [run / "model.safetensors", *run.glob("quantised.bin*")]:
+        result.unlink()
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize("name", COMMANDS)
 def test_final_weights_equal_the_releases(released_python, tmp_path, name, world_size):
     run = train(released_python, COMMANDS[name], world_size, tmp_path)
-    expected = hashes(run)
+    expected = results(run)
     shutil.rmtree(run)
-    assert hashes(train(sys.executable, COMMANDS[name], world_size, tmp_path)) == expected
+    command = COMMANDS[name] + ["model.arithmetic=float32"] * (name in CHESS)
+    assert_same(results(train(sys.executable, command, world_size, tmp_path)), expected)
+
+
+@pytest.mark.parametrize(("name", "world_size"), [("bucketed-multilayer", 1), ("pairwise-8bit", 2)])
+def test_a_half_finished_chess_run_ends_as_the_releases(
+    released_python, tmp_path, name, world_size
+):
+    """In float32, although a new run with the same command trains in int16."""
+    command = [*CHESS[name], "run.checkpoint_every=40"]
+    run = train(released_python, command, world_size, tmp_path)
+    expected = results(run)
+    leave_half_finished(run)
+    assert train(sys.executable, command, world_size, tmp_path) == run
+    assert_same(results(run), expected)
 
 
 @pytest.mark.parametrize(("tune", "world_size"), [(2, 1), (2, 2), ("head", 1)])
@@ -87,12 +123,7 @@ def test_a_half_finished_fine_tune_ends_as_the_releases(
     """A new run starts from a linear probe, so only one that the release began can equal it."""
     command = [*ESM, f"model.tune={tune}", "run.checkpoint_every=15"]
     run = train(released_python, command, world_size, tmp_path)
-    last = max(run.glob("checkpoints/step-*"))
-    expected = load_file(last / "tensors.safetensors"), load_file(run / "model.safetensors")
-    for later in sorted(run.glob("checkpoints/step-*"))[1:]:
-        shutil.rmtree(later)
-    (run / "model.safetensors").unlink()
+    expected = results(run) | load_file(run / "model.safetensors")
+    leave_half_finished(run)
     assert train(sys.executable, command, world_size, tmp_path) == run
-    found = load_file(last / "tensors.safetensors"), load_file(run / "model.safetensors")
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_close({name: ours[name] for name in theirs}, theirs, rtol=0, atol=0)
+    assert_same(results(run) | load_file(run / "model.safetensors"), expected)

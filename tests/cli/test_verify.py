@@ -36,7 +36,9 @@ def wait_for(condition):
 
 @needs_fork
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_no_process_and_no_folder(tmp_path, number):
+def test_a_signal_leaves_no_process_and_no_folder(tmp_path, number, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     (tmp_path / "wait.py").write_text(WAITING)
     (temporary := tmp_path / "tmp").mkdir()
     (pids := tmp_path / "pids").touch()

@@ -59,7 +59,7 @@ def export_with(run, name, value, *options):
     ("name", "value", "words"),
     [
         ("layers.0.bias", 2.1, "layers.0.bias[0] is 2.1, which times 16,320 doesn't fit 16 bits"),
-        ("input.weight", float("nan"), "input.weight[0, 0] is nan"),
+        ("input.weight", float("nan"), "found nan at input.weight[0, 0]. Use"),
         ("input.bias", 128.4, "The accumulator that sums input.weight[:, 0] may reach"),
         ("layers.0.weight", 2.1, "layers.0.weight[0, 0] is 134 at qb 64"),
     ],

@@ -204,8 +204,9 @@ def _refuse_non_finite(path: Path, stored: dict[str, Tensor]) -> None:
     for name, tensor in stored.items():
         if len(places := (~tensor.float().isfinite()).nonzero()):
             first = places[0].tolist()
+            more = f", and {len(places) - 1:,} more in that tensor" * (len(places) > 1)
             raise WeightsError(
                 f"{path}: expected finite weights, found {tensor[tuple(first)].item():g} at "
-                f"{name}{first}, and {len(places) - 1:,} more in that tensor. Use weights from "
-                "before the run diverged, or an undamaged copy."
+                f"{name}{first}{more}. Use weights from before the run diverged, or an undamaged "
+                "copy."
             )
