@@ -160,7 +160,8 @@ def test_kernels_compile_with_wide_loads_and_no_atomics(tmp_path, target, settin
         text=True,
     )
     assert child.returncode == 0, child.stderr
-    compiled, wide_load = json.loads(child.stdout), TARGETS.get(target, "ld.global.v4")
+    compiled = json.loads(child.stdout)
+    wide_load = "buffer_load_dwordx4" if target == "gfx942" else "ld.global.v4"
     for name in compiled.keys() - {"expand", "fill_chunks", "list_entries"}:
         assert wide_load in compiled[name], name
     assert not any("atom" in assembly for assembly in compiled.values())

@@ -1,6 +1,7 @@
 """`recipe: nnue`: train a chess network, summarise it, and export it for an engine."""
 
 import copy
+from collections.abc import Callable
 from contextlib import closing, suppress
 
 import torch
@@ -100,7 +101,8 @@ def _training_loop(
         integer = Int16Objective(network, config.loss, across_ranks=run.world_size > 1)
     fused = GpuObjective(network, config, run.world_size) if schedule.is_packed else None
     objective = run.wrap(fused or integer or _Objective(network, config.loss))
-    backward, update = run.backward, integer.step if integer else _step
+    backward: Callable[..., None] = run.backward
+    update = integer.step if integer else _step
     if fused and fused.updates:
         backward, update = run._loop.count_loss, fused.step
     optimizer = _make_optimizer(network, config)
