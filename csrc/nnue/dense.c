@@ -18,7 +18,7 @@ INLINE void activate_row(float *restrict values, const float *restrict sums, int
 
 INLINE float dense_delta(float gradient, float sum, StokerDenseActivation activation) {
     const float delta = activation.squared ? (gradient + gradient) * sum : gradient;
-    return (sum > activation.floor) & (sum < activation.ceiling) ? delta : 0;
+    return ((sum > activation.floor) & (sum < activation.ceiling)) ? delta : 0;
 }
 
 // Activate a layer's sums, as the next layer's inputs.

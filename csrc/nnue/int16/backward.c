@@ -2,7 +2,7 @@
 //
 // Each column has a unit, chosen so that no delta of the batch can pass MAX_DELTA units. So a sum
 // of MAX_TERMS deltas fits 16 bits. The unit is larger where a row's sum might not fit 32.
-#include "nnue/int16/workspace.h"
+#include "nnue/int16/clamped.h"
 #include "nnue/matrix.h"
 
 // One perspective of a block, in one tile.
@@ -58,14 +58,6 @@ static void find_units(const Workspace *space, int tile, float *scales, float *u
     }
 }
 
-INLINE Quad kept_quad(const ShortStrip *kept, int strips, int i, int v) {
-    if (strips == 2)
-        return quad_of(kept[2 * i][v], kept[2 * i + 1][v]);
-    const Bits bytes = (Bits)kept[i][v];
-    return (Quad){{{to_floats((Ints)(bytes & 255)), to_floats((Ints)(bytes >> 16 & 255))},
-                   {to_floats((Ints)(bytes >> 8 & 255)), to_floats((Ints)(bytes >> 24))}}};
-}
-
 // Find one vector of each strip of a head batch's deltas, and add them to the bias's gradient.
 // A deep network gives the gradients of the dense inputs. For another, they are found here from
 // the outputs', and so are the gradients of the output weights.
@@ -101,11 +93,15 @@ INLINE void find_deltas(const Workspace *space, TileTask task, HeadBatch batch, 
                     of_weights[strip][half] = multiply_add(form.squared ? slope * own : slope, own,
                                                            of_weights[strip][half]);
             }
-            of_bias[strip] += deltas[strip][batch.first + i][v] = join_halves(halves[0], halves[1]);
+            const Shorts delta = join_halves(halves[0], halves[1]);
+            deltas[strip][batch.first + i][v] = delta;
+            of_bias[strip] += delta;
         }
     }
-    UNROLLED for (int strip = 0; strip < 2; strip++) add_widened(
-        &task.gradients[task.places[bias_row(&space->step)]][strip][2 * v], of_bias[strip]);
+    IntStrip *bias_gradient = task.gradients[task.places[bias_row(&space->step)]];
+    UNROLLED for (int strip = 0; strip < 2; strip++) {
+        add_widened(&bias_gradient[strip][2 * v], of_bias[strip]);
+    }
     if (of_inputs)
         return;
     UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) {
@@ -174,12 +170,16 @@ INLINE void add_terms(TileTask task, const uint16_t *rows, Deltas deltas, int st
         UNROLLED for (int member = 0; member < ROW_GROUP; member++) {
             const Shorts *delta = computed_once((const float *)deltas[strip] +
                                                 (size_t)offsets[member] * OFFSET_FLOATS);
-            UNROLLED for (int v = 0; v < VECTORS_AT_ONCE; v++) sums[member][v] +=
-                delta[v / STRIP_VECTORS * (BLOCK + 1) * STRIP_VECTORS + v % STRIP_VECTORS];
+            UNROLLED for (int v = 0; v < VECTORS_AT_ONCE; v++) {
+                const int line = v / STRIP_VECTORS * (BLOCK + 1); // in this strip or the next
+                sums[member][v] += delta[line * STRIP_VECTORS + v % STRIP_VECTORS];
+            }
         }
-    UNROLLED for (int member = 0; member < ROW_GROUP; member++)
-        UNROLLED for (int v = 0; v < VECTORS_AT_ONCE; v++) add_widened(
-            (Ints *)task.gradients[task.places[rows[member]]][strip] + 2 * v, sums[member][v]);
+    UNROLLED for (int member = 0; member < ROW_GROUP; member++) {
+        Ints *gradient = (Ints *)task.gradients[task.places[rows[member]]][strip];
+        UNROLLED for (int v = 0; v < VECTORS_AT_ONCE; v++)
+            add_widened(gradient + 2 * v, sums[member][v]);
+    }
 }
 
 static void add_deltas_by_row(const PerspectiveRows *perspective, Deltas deltas, TileTask task,
@@ -221,7 +221,7 @@ static void backward_span(const Workspace *space, TileTask task, int span) {
             for (int strip = 0; strip < 2; strip++)
                 memset((*deltas)[strip][BLOCK], 0, sizeof(ShortStrip));
             WITH_CONSTANT_FORM(space->kernel, backward_side, space, task, *deltas);
-            deltas += space->set_capacity > 0;
+            deltas += space->set_capacity > 0; // the feature sets need the whole span's
         }
     if (space->set_capacity)
         add_set_deltas(space, span, task.gradients);

@@ -1,5 +1,5 @@
 // A block's forward pass: its accumulators in 16 bits, tile by tile, and the head in float32.
-#include "nnue/int16/workspace.h"
+#include "nnue/int16/clamped.h"
 #include "nnue/loss.h"
 #include "nnue/matrix.h"
 
@@ -101,19 +101,6 @@ static void find_clamped(ShortTile *clamped, const TileRows *rows, int first, in
     }
 }
 
-// Keep accumulators for the backward phase.
-INLINE void keep(ShortStrip *kept, int strips, const ShortTile *clamped, int count) {
-    if (strips == 2) {
-        memcpy(kept, clamped, count * sizeof *clamped);
-        return;
-    }
-    for (int i = 0; i < count; i++) {
-        prefetch_to_l2(kept[i + KEPT_AHEAD]);
-        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) kept[i][v] =
-            (Shorts)((Bits)clamped[i][0][v] | (Bits)clamped[i][1][v] << 8);
-    }
-}
-
 // Add one tile's terms to the outputs of a network with one hidden layer.
 INLINE void add_outputs(Floats *restrict outputs, const ShortTile *clamped, int count,
                         const float *restrict weights, ActivationForm form) {
@@ -121,9 +108,10 @@ INLINE void add_outputs(Floats *restrict outputs, const ShortTile *clamped, int 
         Floats total = outputs[i];
         UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
             const Quad quad = quad_of(clamped[i][0][v], clamped[i][1][v]);
-            UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) total =
-                multiply_add(input_of(quad, part / 2, part % 2, form),
-                             load(weights + column_of(v, part / 2, part % 2)), total);
+            UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) {
+                const Floats weight = load(weights + column_of(v, part / 2, part % 2));
+                total = multiply_add(input_of(quad, part / 2, part % 2, form), weight, total);
+            }
         }
         outputs[i] = total;
     }
@@ -186,7 +174,7 @@ static void mark_used(const Workspace *space, uint32_t row) {
         __atomic_store_n(&space->kernel->is_used[row], true, __ATOMIC_RELAXED);
 }
 
-// The part of TileRows that is the same for all tiles.
+// The part of TileRows that is the same for all tiles. A block's last position has the most pieces.
 static TileRows list_side(const Workspace *space, int number, int side) {
     const StokerInt16Step *kernel = space->kernel;
     const BlockResult *result = &space->results[number];
@@ -231,6 +219,7 @@ static void start_sums(const Workspace *space, int number) {
             memcpy(sums, space->step.dense[0].bias + batch.head * outputs, outputs * sizeof(float));
 }
 
+// The norms bound the accumulators' deltas, and so decide their units: see backward.c.
 static void note_norm(BlockResult *result, int head, const float *deltas, int count) {
     double squares = 0;
     for (int j = 0; j < count; j++)
@@ -288,6 +277,15 @@ static void finish_deep(const Workspace *space, int number) {
     }
 }
 
+// The bias has a term from each position, and a feature one for each time that it is listed.
+static int most_terms(const Workspace *space, int number, int side) {
+    const Block *block = &space->results[number].block;
+    const RowLists *lists = block->perspectives[side].lists;
+    const int of_pieces = lists->groups ? lists->length[0] : 0; // the longest list comes first
+    return at_least(at_least(block->size, of_pieces), most_set_terms(space, number, side));
+}
+
+// Returns false if a position is not valid.
 static bool list_block(const Workspace *space, int number, TileRows sides[2]) {
     const StokerStep *step = &space->step;
     BlockResult *result = &space->results[number];
@@ -303,6 +301,7 @@ static bool list_block(const Workspace *space, int number, TileRows sides[2]) {
         result->batches[result->batch_count++] = batch;
     for (int side = 0; side < 2; side++)
         sides[side] = list_side(space, number, side);
+    result->most_terms = most_terms(space, number, 0) + most_terms(space, number, 1);
     memset(result->largest_norm, 0, sizeof result->largest_norm);
     result->sum_of_inputs = 0;
     if (is_deep(step))

@@ -1,5 +1,4 @@
-// The rows of the feature sets: listed by position for the forward pass, and by row for the
-// backward.
+// The feature sets' rows: listed by position for the forward pass, and by row for the backward.
 //
 // A block uses most of these rows only once or twice, so the lists by row cover a span of blocks.
 #include "nnue/feature_sets_api.h"
@@ -43,7 +42,7 @@ int list_set_rows(const Workspace *space, int number, int side) {
         computed[each] = unused;
         widths[each] =
             set->kind == SET_GIVEN ? set->slots : compute_set(set, *boards, block->size, unused);
-        for (int i = 0; widths[each] > set->slots; i++)
+        for (int i = 0; widths[each] > set->slots; i++) // find the board that has too many
             if (compute_set(set, boards[i], 1, unused) > set->slots) {
                 result->invalid = block->position[i];
                 widths[each] = 0;
@@ -64,7 +63,7 @@ int list_set_rows(const Workspace *space, int number, int side) {
                     : computed[each] + i * set->slots;
             for (int slot = 0, width = widths[each]; slot < width; slot++) {
                 rows[count] = first_row + (uint32_t)indices[slot];
-                count += indices[slot] >= 0;
+                count += indices[slot] >= 0; // padding is overwritten
             }
             first_row += set->rows;
         }
@@ -72,6 +71,23 @@ int list_set_rows(const Workspace *space, int number, int side) {
     }
     starts[BLOCK] = count;
     return (int)longest;
+}
+
+// Only a given set can list a row twice for one position. Rows that share a counter raise the
+// bound.
+int most_set_terms(const Workspace *space, int number, int side) {
+    enum { COUNTERS = 2048 };
+    const BlockResult *result = &space->results[number];
+    bool may_repeat = false;
+    for (int each = 0; each < space->kernel->set_count; each++)
+        may_repeat |= space->kernel->sets[each].kind == SET_GIVEN;
+    if (!may_repeat)
+        return result->block.size;
+    const uint32_t *rows = set_rows_of(space, number, side);
+    int counts[COUNTERS] = {0}, most = 0;
+    for (uint32_t entry = 0; entry < result->set_starts[side][BLOCK]; entry++)
+        most = at_least(most, ++counts[rows[entry] % COUNTERS]);
+    return most;
 }
 
 static uint32_t *ends_of(const Workspace *space, int span) {

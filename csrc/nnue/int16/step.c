@@ -105,32 +105,27 @@ void stoker_int16_begin(StokerInt16Step *kernel, StokerPhase phase) {
         kernel->largest_piece = kernel->largest_in_sets = 0;
 }
 
+// Products also work on their padding. That reaches no result, but subnormal floats there are slow.
+static void clear_for_forward(const Workspace *space) {
+    const StokerStep *step = &space->step;
+    memset(space->cursors, 0, first_set_row(step) * sizeof *space->cursors);
+    for (int depth = 1; depth < step->depth; depth++) {
+        memset(space->dense.activations[depth], 0, head_batch_bytes(step->dense[depth].inputs));
+        memset(space->dense.sums[depth], 0, head_batch_bytes(step->dense[depth].outputs));
+    }
+}
+
 void stoker_int16_work(void *argument) {
     StokerInt16Step *kernel = argument;
     const int thread = take_number(&kernel->next_thread);
     if (thread >= kernel->step.threads)
         return;
     const Workspace space = int16_workspace_of(kernel, thread);
-    if (kernel->phase == PHASE_FORWARD) { // the padding of products is read, and so must be numbers
-        char *first =
-            space.step.depth > 1 ? (char *)space.dense.activations[1] : (char *)space.cursors;
-        memset(first, 0, (char *)space.row_gradients - first);
-    }
-    for (int count = task_count(&space), task; (task = take_number(&kernel->next_task)) < count;)
+    if (kernel->phase == PHASE_FORWARD)
+        clear_for_forward(&space);
+    const int count = task_count(&space);
+    for (int task; (task = take_number(&kernel->next_task)) < count;)
         run_task(kernel, &space, task);
-}
-
-// The bias has a term from each perspective, and a feature one for each time that it is listed.
-static int64_t most_terms(const StokerInt16Step *kernel, const Block *block) {
-    int repeats = 1, of_pieces = 0;
-    for (int set = 0; set < kernel->set_count; set++)
-        if (kernel->sets[set].kind == SET_GIVEN && kernel->sets[set].slots > repeats)
-            repeats = kernel->sets[set].slots;
-    for (int side = 0; side < 2; side++) {
-        const RowLists *lists = block->perspectives[side].lists;
-        of_pieces += lists->groups ? lists->length[0] : 0;
-    }
-    return of_pieces > 2 * repeats * block->size ? of_pieces : 2 * repeats * block->size;
 }
 
 int stoker_int16_summarise(StokerInt16Step *kernel, double *loss_sum) {
@@ -143,7 +138,7 @@ int stoker_int16_summarise(StokerInt16Step *kernel, double *loss_sum) {
         if (result->invalid >= 0)
             return result->invalid;
         *loss_sum += result->block.loss_sum;
-        summary->most_terms += most_terms(kernel, &result->block);
+        summary->most_terms += result->most_terms;
         for (int head = 0; head < kernel->step.heads; head++)
             if (result->largest_norm[head] > summary->largest_norm[head])
                 summary->largest_norm[head] = result->largest_norm[head];

@@ -9,12 +9,14 @@ enum { FEATURES_IN_A_TASK = 16, SET_ROWS_IN_A_TASK = 128, TOO_LARGE = INT16_MAX 
 
 typedef double Doubles __attribute__((vector_size(8 * LANES)));
 
-// For each index from `first` to `end`, `buckets` rows of a table, which lie `features` apart.
+// For each feature from `first` to `end`, `buckets` rows of a table, which lie `features` apart.
 typedef struct {
     const StokerParameter *table, *factoriser; // the latter may be null
     int first_row;                             // of the table, in the tiles
     int first, end, buckets, features;
 } Rows;
+
+INLINE int index_of(Rows rows, int feature, int bucket) { return bucket * rows.features + feature; }
 
 static int tasks_of(const StokerFeatureSet *set) {
     return groups_of(SET_ROWS_IN_A_TASK, set->rows);
@@ -30,13 +32,12 @@ int table_task_count(const StokerInt16Step *kernel) {
 static Rows rows_of(const StokerInt16Step *kernel, int task) {
     const StokerStep *step = &kernel->step;
     if (task < step->features / FEATURES_IN_A_TASK)
-        return (Rows){&kernel->pieces,
-                      kernel->factoriser.size ? &kernel->factoriser : NULL,
-                      0,
-                      task * FEATURES_IN_A_TASK,
-                      (task + 1) * FEATURES_IN_A_TASK,
-                      step->input_buckets,
-                      step->features};
+        return (Rows){.table = &kernel->pieces,
+                      .factoriser = kernel->factoriser.size ? &kernel->factoriser : NULL,
+                      .first = task * FEATURES_IN_A_TASK,
+                      .end = (task + 1) * FEATURES_IN_A_TASK,
+                      .buckets = step->input_buckets,
+                      .features = step->features};
     task -= step->features / FEATURES_IN_A_TASK;
     const StokerFeatureSet *set = kernel->sets;
     int first_row = first_set_row(step);
@@ -45,14 +46,20 @@ static Rows rows_of(const StokerInt16Step *kernel, int task) {
         first_row += set->rows;
     }
     const int first = task * SET_ROWS_IN_A_TASK, end = first + SET_ROWS_IN_A_TASK;
-    return (Rows){&set->table, NULL, first_row, first, at_most(end, set->rows), 1, set->rows};
+    return (Rows){.table = &set->table,
+                  .first_row = first_row,
+                  .first = first,
+                  .end = at_most(end, set->rows),
+                  .buckets = 1,
+                  .features = set->rows};
 }
 
 // A strip of a row, padded with zeros.
 INLINE void load_strip(Floats *strip, const float *row, Columns columns) {
     if (columns.count == STRIP_COLUMNS) {
-        UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++) strip[v] =
-            load(row + columns.first + v * LANES);
+        UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++) {
+            strip[v] = load(row + columns.first + v * LANES);
+        }
         return;
     }
     float part[STRIP_COLUMNS] = {0};
@@ -77,8 +84,8 @@ INLINE Ints quantised(Floats weights, int factor) {
 INLINE Ints larger(Ints a, Ints b) { return (Ints)choose(a > b, (Floats)a, (Floats)b); }
 
 // `largest` follows the magnitudes by their bits, among which a NaN is the largest of all.
-// Unless `exactly`, products are in float32, and it returns false if one is a half, and so in
-// doubt.
+// Unless `exactly`, products are in float32. That rounds alike except where a product ends in .5,
+// and then it returns false.
 INLINE bool try_pack_row(const Workspace *space, int row, const float *weights, const float *shared,
                          Ints *largest, bool exactly) {
     const int factor = space->kernel->factor, tiles = space->tiles, half = space->step.hidden / 2;
@@ -102,8 +109,9 @@ INLINE bool try_pack_row(const Workspace *space, int row, const float *weights, 
                 worst = maximum(worst, absolute(product - to_floats(integers[v])));
             }
             prefetch_to_l2(packed[2][strip]);
-            UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)(*packed)[strip][v] =
-                join_halves(integers[2 * v], integers[2 * v + 1]);
+            UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
+                (*packed)[strip][v] = join_halves(integers[2 * v], integers[2 * v + 1]);
+            }
         }
     }
     *largest = most;
@@ -143,7 +151,7 @@ void pack_tables(StokerInt16Step *kernel, const Workspace *space, int task) {
     Ints largest = {0};
     for (int bucket = 0; bucket < rows.buckets; bucket++)
         for (int feature = rows.first; feature < rows.end; feature++) {
-            const int index = bucket * rows.features + feature;
+            const int index = index_of(rows, feature, bucket);
             pack_row(space, rows.first_row + index, rows.table->weight + start_of(space, index),
                      shared_row(space, rows, feature), &largest);
         }
@@ -171,8 +179,9 @@ static void unpack_row(const Workspace *space, int row, float *gradient) {
             const float *units = space->units + tile * TILE_COLUMNS + strip * STRIP_COLUMNS;
             const Ints *sums = gradient_tile(space, 0, tile)[space->places[row]][strip];
             Floats values[2 * STRIP_VECTORS];
-            UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++) values[v] =
-                to_floats(sums[v]) * load(units + v * LANES);
+            UNROLLED for (int v = 0; v < 2 * STRIP_VECTORS; v++) {
+                values[v] = to_floats(sums[v]) * load(units + v * LANES);
+            }
             store_strip(gradient, columns_of(&space->step, tile, strip), values);
         }
 }
@@ -187,7 +196,7 @@ static void unpack_feature(const Workspace *space, Rows rows, int feature, float
     if (sum)
         memset(sum, 0, space->step.hidden * sizeof(float));
     for (int bucket = 0; bucket < rows.buckets; bucket++, gradients += distance) {
-        const int row = rows.first_row + bucket * rows.features + feature;
+        const int row = rows.first_row + index_of(rows, feature, bucket);
         unpack_row(space, row, gradients);
         if (sum && space->kernel->is_used[row])
             for (int j = 0; j < space->step.hidden; j++)
@@ -206,45 +215,60 @@ void unpack_tables(const Workspace *space, int task) {
 }
 
 // An unused row of a large table has often never been used. Then only its weights need to be read.
-static bool is_idle(const Workspace *space, int row) {
-    return space->kernel->has_no_moments[row] && !space->kernel->is_used[row];
+// The flag is atomic, since the last row of a task looks ahead to the first of another.
+INLINE bool is_idle(const Workspace *space, int row) {
+    const StokerInt16Step *kernel = space->kernel;
+    return __atomic_load_n(&kernel->has_no_moments[row], __ATOMIC_RELAXED) && !kernel->is_used[row];
 }
 
-// What to fetch of the row `index` while another is stepped.
-static Upcoming upcoming(const Workspace *space, const StokerParameter *table, int index,
-                         bool has_moments) {
-    const size_t start = start_of(space, index);
-    if (has_moments)
+INLINE Upcoming arrays_to_fetch(const StokerParameter *table, size_t start, bool with_moments) {
+    if (with_moments)
         return (Upcoming){
             .arrays = {table->weight + start, table->exp_avg + start, table->exp_avg_sq + start}};
     return (Upcoming){.arrays = {table->weight + start}};
 }
 
+INLINE int next_feature(Rows rows, int feature) { return at_most(feature + 1, rows.features - 1); }
+
+// What to fetch while a row is stepped: the row that is stepped next, and the gradient of the next
+// feature in this bucket.
+INLINE Upcoming upcoming(const Workspace *space, Rows rows, int feature, int bucket) {
+    const int next = next_feature(rows, feature);
+    const int index =
+        bucket + 1 < rows.buckets ? index_of(rows, feature, bucket + 1) : index_of(rows, next, 0);
+    Upcoming ahead = arrays_to_fetch(rows.table, start_of(space, index),
+                                     !is_idle(space, rows.first_row + index));
+    const int row = rows.first_row + index_of(rows, next, bucket);
+    if (space->kernel->is_used[row]) {
+        ahead.gradient = (const int32_t *)gradient_tile(space, 0, 0)[space->places[row]];
+        ahead.tile_step = (size_t)space->kernel->used_count * TILE_COLUMNS;
+    }
+    return ahead;
+}
+
+// The factoriser comes first, since the buckets are clipped and rounded with its new weights.
 static void update_feature(const Workspace *space, Rows rows, int feature, Ints *largest) {
     const StokerInt16Step *kernel = space->kernel;
-    const int hidden = space->step.hidden, next = at_most(feature + 1, rows.features - 1);
+    const int hidden = space->step.hidden;
     float *gradients = space->row_gradients, *sum = gradients + start_of(space, rows.buckets);
     unpack_feature(space, rows, feature, gradients, hidden, rows.factoriser ? sum : NULL);
-    if (rows.factoriser)
+    if (rows.factoriser) {
+        const size_t next = start_of(space, next_feature(rows, feature));
         step_weights(kernel->adamw, rows.factoriser, start_of(space, feature), hidden, sum, NULL,
-                     upcoming(space, rows.factoriser, next, true));
+                     arrays_to_fetch(rows.factoriser, next, true));
+    }
     const float *shared = shared_row(space, rows, feature);
     for (int bucket = 0; bucket < rows.buckets; bucket++, gradients += hidden) {
-        const int index = bucket * rows.features + feature, row = rows.first_row + index;
-        const int following = bucket + 1 < rows.buckets ? index + rows.features : next;
-        Upcoming ahead =
-            upcoming(space, rows.table, following, !is_idle(space, rows.first_row + following));
-        if (kernel->is_used[row - feature + next]) {
-            ahead.gradient =
-                (const int32_t *)gradient_tile(space, 0, 0)[space->places[row - feature + next]];
-            ahead.tile_step = (size_t)kernel->used_count * TILE_COLUMNS;
-        }
+        const int index = index_of(rows, feature, bucket), row = rows.first_row + index;
         const size_t start = start_of(space, index);
-        if (is_idle(space, row))
+        const Upcoming ahead = upcoming(space, rows, feature, bucket);
+        if (is_idle(space, row)) {
             decay_weights(kernel->adamw, rows.table, start, hidden, shared, ahead);
-        else
-            kernel->has_no_moments[row] =
-                !step_weights(kernel->adamw, rows.table, start, hidden, gradients, shared, ahead);
+        } else {
+            const bool has_moments =
+                step_weights(kernel->adamw, rows.table, start, hidden, gradients, shared, ahead);
+            __atomic_store_n(&kernel->has_no_moments[row], !has_moments, __ATOMIC_RELAXED);
+        }
         pack_row(space, row, rows.table->weight + start, shared, largest);
     }
 }

@@ -8,9 +8,15 @@
 // they can share the table. Only where tiles are too few are there several copies, each for a part
 // of the blocks. Integer sums don't depend on their order, so the number of copies changes no bit.
 // Float sums do, so they are kept by block or by segment, whose numbers don't depend on threads.
+//
+//   block    BLOCK positions, listed by row as in block.h
+//   span     up to MAX_SPAN blocks, over which the feature sets are listed by row
+//   segment  spans that share float gradients of the first dense layer
+//   copy     segments that share integer gradients of the tables
 #pragma once
 
-#include "nnue/activation.h"
+#include <math.h>
+
 #include "nnue/dense.h"
 #include "nnue/int16/shorts.h"
 #include "nnue/kernels_int16_api.h"
@@ -18,9 +24,8 @@
 enum {
     STRIP_COLUMNS = 2 * STRIP,
     TILE_COLUMNS = 2 * STRIP_COLUMNS,
-    KEPT_AHEAD = 2 * HEAD_BATCH, // positions whose accumulators are prefetched
-    MAX_SPAN = 8,                // blocks whose deltas, in one tile, stay in L2
-    MAX_TERMS = 32,              // deltas that are summed in 16 bits
+    MAX_SPAN = 8,   // blocks whose deltas, in one tile, stay in L2
+    MAX_TERMS = 32, // deltas that are summed in 16 bits
     MAX_DELTA = INT16_MAX / MAX_TERMS,
     // A head batch's first sums start at a multiple of ROW_GROUP, as products write whole groups.
     SUM_ROWS = BLOCK + (SLOTS + 1) * ROW_GROUP,
@@ -40,6 +45,7 @@ typedef ShortStrip Deltas[2][BLOCK + 1]; // [strip][position, and then NO_POSITI
 typedef struct {
     Block block;
     int invalid;                   // a position whose features are not valid, or -1
+    int most_terms;                // that the block adds to a row's gradient
     float largest_norm[MAX_HEADS]; // of a position's deltas of the first dense layer's sums
     float output_bias_gradient[MAX_HEADS];
     int batch_count;
@@ -51,7 +57,7 @@ typedef struct {
 typedef struct {
     const StokerInt16Step *kernel;
     int tiles, rows; // the rows of `block.h`, and then those of the feature sets
-    int blocks, spans, segments, copies; // each is made of whole ones of the kind before it
+    int blocks, spans, segments, copies; // as above
     int span_blocks, task_blocks;        // in a span, and in a task of the forward phase
     int tile_inputs;                     // of the first dense layer, from one perspective's tile
     int outputs;                         // of that layer, padded; 1 if it is the output layer
@@ -102,10 +108,14 @@ void merge_copies(const Workspace *space, int tile, int share);
 // A position that has too many becomes the block's invalid one.
 int list_set_rows(const Workspace *space, int block, int side);
 
+// A bound on how often they list one row.
+int most_set_terms(const Workspace *space, int block, int side);
+
 // Add a span's deltas to the feature sets' gradients in one tile.
 void add_set_deltas(const Workspace *space, int span, IntTile *gradients);
 
 INLINE int at_most(int value, int limit) { return value < limit ? value : limit; }
+INLINE int at_least(int value, int limit) { return value > limit ? value : limit; }
 INLINE int groups_of(int size, int total) { return (int)(((int64_t)total + size - 1) / size); }
 
 // A network with one hidden layer has no StokerDense, but it has an output layer.
@@ -182,45 +192,8 @@ INLINE ShortStrip *clamped_of(const Workspace *space, int tile, int block, int s
            (((size_t)tile * space->blocks + block) * 2 + side) * BLOCK * kept_strips(space->kernel);
 }
 
-// One vector of each strip of a tile, as floats: [strip][low or high half].
-typedef struct {
-    Floats of[2][2];
-} Quad;
-
-INLINE int column_of(int v, int strip, int half) {
-    return strip * STRIP_COLUMNS + (2 * v + half) * LANES;
-}
-
-// No value may be negative.
-INLINE Quad quad_of(Shorts first, Shorts second) {
-    return (Quad){{{to_floats((Ints)first & UINT16_MAX), to_floats(high_halves(first))},
-                   {to_floats((Ints)second & UINT16_MAX), to_floats(high_halves(second))}}};
-}
-
-// The first dense layer's input. It is a multiple of `activation_unit`, which is left to the
-// weights.
-INLINE Floats input_of(Quad clamped, int strip, int half, ActivationForm form) {
-    const Floats value = activate(clamped.of[strip][half], form.squared);
-    return form.pairwise ? value * activate(clamped.of[1][half], form.squared) : value;
-}
-
-INLINE int input_strips(ActivationForm form) { return form.pairwise ? 1 : 2; }
-
+// What a dense input of 1 stands for, since those inputs are products of integers.
 INLINE float activation_unit(const StokerInt16Step *kernel) {
     const int degree = (1 + kernel->step.activation.squared) * (1 + kernel->step.pairwise);
     return (float)pow(kernel->factor, -degree);
 }
-
-// Call a pass that is compiled once for each pair of an ActivationForm's flags, its last argument.
-#define WITH_CONSTANT_FORM(kernel, pass, ...)                                                      \
-    do {                                                                                           \
-        const float ceiling = (float)(kernel)->factor;                                             \
-        if ((kernel)->step.activation.squared && (kernel)->step.pairwise)                          \
-            pass(__VA_ARGS__, (ActivationForm){true, true, ceiling});                              \
-        else if ((kernel)->step.activation.squared)                                                \
-            pass(__VA_ARGS__, (ActivationForm){true, false, ceiling});                             \
-        else if ((kernel)->step.pairwise)                                                          \
-            pass(__VA_ARGS__, (ActivationForm){false, true, ceiling});                             \
-        else                                                                                       \
-            pass(__VA_ARGS__, (ActivationForm){false, false, ceiling});                            \
-    } while (false)

@@ -1,18 +1,23 @@
 import copy
+import ctypes
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
 
 from stoker.errors import ConfigError, DataError, WeightsError
 from stoker.nnue import FeatureSet, Network, SparseBatch
-from stoker.nnue.kernels.fused_cpu import LossSettings
+from stoker.nnue.kernels.fused_cpu import LossSettings, Scratch
 from stoker.nnue.kernels.int16_cpu import Int16Step
 from stoker.nnue.train.config import NnueLoss
 from stoker.nnue.train.int16 import Int16Objective
 from tests.nnue.kernels import int16_reference as reference
 from tests.nnue.random_batches import KING_TABLE, random_batch, random_network
+from tests.run.processes import run_ranks
 
 TRANSFORMER = ("input", "factoriser", "features")
 BUCKETS = {"mirror": True, "king_buckets": KING_TABLE, "output_buckets": 8}
@@ -158,6 +163,18 @@ def test_a_rows_gradient_past_32_bits_gets_a_coarser_unit():
 
 
 @pytest.mark.parametrize(
+    ("listed", "largest_delta"),
+    [(np.zeros(128, int), (2**31 - 1) // (256 * 9000 + 1)), (np.arange(128), 1023)],
+)
+def test_a_feature_set_gets_a_coarser_unit_only_if_it_repeats_a_row(listed, largest_delta):
+    feature_set = FeatureSet(128, 128, lambda boards: np.tile(listed, (len(boards), 1)))
+    network = random_network(hidden=8, custom_features=[feature_set], int16_factor=255)
+    with torch.no_grad():
+        network.features["custom0"].zero_()
+    assert_as_reference(network, random_batch(9000, most=4), largest_delta)
+
+
+@pytest.mark.parametrize(
     "name", ["input.weight", "factoriser", "input.bias", "features.pawn_pairs"]
 )
 @pytest.mark.parametrize("value", [129.0, -1e30, float("nan")])
@@ -176,6 +193,41 @@ def test_a_small_batch_after_a_large_one_keeps_nothing_of_it(settings):
     gradients_of(network, random_batch(1500))
     assert_close(gradients_of(network, random_batch(1)), alone, rtol=0, atol=0)
     assert not any(each.any() for each in gradients_of(network, random_batch(0)).values())
+
+
+@pytest.mark.parametrize("settings", [ONE_LAYER["merged"], DEEP["neuron"], DEEP["concat"]])
+def test_what_the_memory_held_before_changes_no_bit(isa, monkeypatch, settings):
+    none_active = [FeatureSet(3, 1, lambda boards: boards[:, :0])]
+    network = random_network(**settings, custom_features=none_active, int16_factor=255)
+    address, results = Scratch.address, []
+
+    def fill(scratch, size):
+        ctypes.memset(start := address(scratch, size), byte, size)
+        return start
+
+    monkeypatch.setattr(Scratch, "address", fill)
+    for byte in (0, 0xFF):  # noqa: B007
+        results.append(gradients_of(network, random_batch(515, fewest=0)))
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_threads_may_train_copies_with_frozen_parameters_at_once():
+    network = random_network(**DEEP["neuron"], int16_factor=255)
+    batches = [random_batch(600, seed) for seed in range(3)]
+    expected = [gradients_of(network, each) | {"input.weight": None} for each in batches]
+    network.input.weight.requires_grad_(False)
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(gradients_of, [copy.deepcopy(network) for _ in batches], batches))
+    assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_compiling_changes_no_bit():
+    network, batch = random_network(**ONE_LAYER["pairwise"], int16_factor=255), random_batch(9)
+    expected = gradients_of(network, batch)
+    network.loss = torch.compile(network.loss, backend="aot_eager")
+    assert_close(gradients_of(network, batch), expected, rtol=0, atol=0)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(network, backend="aot_eager")(batch), network(batch))
 
 
 def test_an_invalid_position_is_named():
@@ -198,6 +250,13 @@ def test_an_invalid_position_is_named():
 def test_networks_that_have_no_int16_form_are_refused(settings, message):
     with pytest.raises(ConfigError, match=message):
         Network(8, **{"int16_factor": 255} | settings)
+
+
+def test_a_factor_that_is_set_later_is_checked_too():
+    network = Network(8, "relu")
+    network.int16_factor = 255
+    with pytest.raises(ConfigError, match="needs a clipped activation"):
+        network.loss(random_batch(1))
 
 
 @pytest.mark.parametrize("settings", [ONE_LAYER["sets"], ONE_LAYER["merged"], DEEP["neuron"]])
@@ -239,3 +298,47 @@ def test_the_moments_of_an_unused_row_never_become_subnormal():
         moments = torch.stack([state["exp_avg"], state["exp_avg_sq"]]).abs()
         assert not ((moments > 0) & (moments < np.finfo(np.float32).tiny)).any()
         assert step > 5 or moments.any()
+
+
+@pytest.mark.parametrize("moment", ["exp_avg", "exp_avg_sq"])
+def test_a_row_is_skipped_only_while_it_is_unused_and_has_no_moments(isa, moment):
+    """Some rows resume with a moment in a single column. Only the third batch uses any row."""
+    ours = random_network(hidden=24, int16_factor=255, **BUCKETS)
+    theirs, objective = copy.deepcopy(ours), Int16Objective(ours, NnueLoss(), across_ranks=False)
+    optimizers = [torch.optim.AdamW(each.parameters(), eps=1e-3) for each in (ours, theirs)]
+    for network, optimizer in zip((ours, theirs), optimizers, strict=True):
+        gradients_of(network, random_batch(0))
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.state[network.input.weight][moment].diagonal().fill_(0.01)
+    for size in (0, 0, 20, 0, 0):
+        theirs.load_state_dict(ours.state_dict())
+        gradients_of(theirs, batch := random_batch(size))
+        optimizers[1].step()
+        objective(batch)
+        objective.step(optimizers[0], {})
+        assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-7)
+        assert_close(*(each.state_dict()["state"] for each in optimizers), rtol=1e-5, atol=1e-9)
+
+
+def compare_ranks_with_one():
+    dist.init_process_group("gloo")
+    batch = random_batch(1100)
+    for settings, cut in itertools.product([ONE_LAYER["merged"], DEEP["neuron"]], [0, 70, 1100]):
+        own = slice(cut, None) if dist.get_rank() else slice(cut)
+        share = SparseBatch(batch.stm[own], batch.nstm[own], batch.target[own])
+        states = []
+        for positions in (batch, share):
+            network = random_network(**settings | {"psqt": False}, int16_factor=255)
+            optimizer = torch.optim.AdamW(network.parameters())
+            objective = Int16Objective(network, NnueLoss(), across_ranks=positions is share)
+            objective(positions)
+            objective.step(optimizer, {})
+            states.append({n: optimizer.state[p]["exp_avg"] for n, p in network.named_parameters()})
+        for name, expected in states[0].items():
+            allowed = 0 if name.startswith(TRANSFORMER) else 1e-5
+            assert (states[1][name] - expected).norm() <= allowed * expected.norm(), (name, cut)
+
+
+def test_two_ranks_get_the_integer_sums_of_one_however_a_batch_is_cut():
+    run_ranks(compare_ranks_with_one, world_size=2).check()

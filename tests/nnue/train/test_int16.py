@@ -1,11 +1,14 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from stoker.config import load_config
+from stoker.nnue import BatchLoader
 from stoker.nnue.train import int16
 from stoker.nnue.train.config import NnueConfig
 from tests.nnue.train.runs import DEMO_GAMES
+from tests.run.processes import stoker_train
 
 DEEP = ["model.layers=[8,8]", "model.pairwise=true", "model.mirror=true", "model.pawn_pairs=true"]
 BUCKETS = ["model.output_buckets=4", f"model.king_buckets={[0, 1] * 16}"]
@@ -51,11 +54,25 @@ def test_1_2_and_5_threads_give_the_same_final_bits(train, settings):
 
 
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(train):
-    whole = train(*DEEP, *BUCKETS, CONSTANT, name="whole")
-    train(*DEEP, *BUCKETS, CONSTANT, length="train.steps=4")
-    resumed = train(*DEEP, *BUCKETS, CONSTANT)
+    settings = [*DEEP, *BUCKETS, CONSTANT, "model.psqt=true", "train.average_from=2"]
+    whole = train(*settings, name="whole")
+    train(*settings, length="train.steps=4")
+    resumed = train(*settings, "run.threads=5")
     assert is_same(resumed, whole)
     assert "Warning" not in resumed.result.stderr
+
+
+def test_two_ranks_train_as_one_though_the_last_batch_leaves_one_empty(train, games, tmp_path):
+    with BatchLoader(games, 1 << 16) as loader:
+        positions = sum(map(len, loader))
+    steps = next(count for count in range(2, positions) if positions % count == 1)
+    settings = [*DEEP, "model.psqt=true", "data.validation=0", "optim.eps=1e-4", CONSTANT]
+    settings += [f"data.batch_size={positions // steps}", "model.arithmetic=int16"]
+    one = train(*settings, length="train.epochs=1")
+    assert (len(one.logged("loss")), one.last("samples")) == (steps + 1, positions)
+    command = [tmp_path / "small.yaml", f"data.train={games}", f"run.dir={tmp_path / 'two'}"]
+    stoker_train(*command, *settings, "train.epochs=1", world_size=2).check()
+    assert_close(load_file(tmp_path / "two/model.safetensors"), one.weights, rtol=0, atol=1e-5)
 
 
 def test_a_run_that_began_in_float32_carries_on_in_it(train, monkeypatch):
@@ -64,6 +81,7 @@ def test_a_run_that_began_in_float32_carries_on_in_it(train, monkeypatch):
         patch.setattr(int16, "MAX_WORKSPACE_BYTES", 1000)
         train(CONSTANT, length="train.steps=4")
     train(CONSTANT, length="train.steps=7")
+    assert 'model.arithmetic: "auto" -> "int16"' in train.error(CONSTANT, "model.arithmetic=int16")
     resumed = train(CONSTANT)
     assert is_same(resumed, floats)
     assert "Warning" not in resumed.result.stderr

@@ -49,6 +49,7 @@ class Int16Step:
     """
 
     def __init__(self, architecture: Architecture, factor: int) -> None:
+        check_int16(architecture, factor, has_custom_head=False)
         self.library, self.architecture, self.factor = native.load(), architecture, factor
         self._kernel = kernel = self.library.ffi.new("StokerInt16Step *")
         kernel.factor, kernel.step.divisor = factor, 1
@@ -62,9 +63,10 @@ class Int16Step:
             self._others[f"layers.{depth}.weight"] = kernel.weights[depth]
             self._others[f"layers.{depth}.bias"] = kernel.biases[depth]
 
-        self._flags = np.zeros((2, self.library.c.stoker_int16_rows(kernel)), np.uint8)
+        flags = np.zeros((2, self.library.c.stoker_int16_rows(kernel)), np.uint8)
+        self._is_used, self._has_no_moments = flags
         kernel.is_used, kernel.has_no_moments = (
-            self.library.pointer("uint8_t", each.ctypes.data) for each in self._flags
+            self.library.pointer("uint8_t", each.ctypes.data) for each in flags
         )
         self._packed, self._scratch = Scratch(), Scratch()
         self._weights: dict[str, Tensor] = {}
@@ -98,6 +100,7 @@ class Int16Step:
         described, self._borrowed[name] = self._parameter(name), moments
         described.exp_avg, described.exp_avg_sq = self._pointers(*moments)
         described.low, described.high = limits
+        self._has_no_moments[:] = False
 
     def pack(self) -> None:
         c = self.library.c
@@ -207,7 +210,7 @@ class Int16Step:
 
     def _join_summaries(self) -> None:
         """One message: the maximum of flags is their union, and of zeros and a summary that one."""
-        library, is_used = self.library, self._flags[0]
+        library, is_used = self.library, self._is_used
         memory = library.ffi.buffer(library.ffi.addressof(self._kernel.summary))
         own = np.frombuffer(memory, library.dtype("StokerSummary"))
         by_rank = np.zeros(dist.get_world_size(), own.dtype)

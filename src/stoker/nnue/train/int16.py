@@ -77,11 +77,12 @@ class Int16Objective(nn.Module):
         self._kernel = Int16Step(network.architecture, network.int16_factor or 0)
         self._across_ranks = across_ranks
         self._weights: dict[str, Tensor] = {}
-        self._step_counts: list[NDArray[np.float32]] = []  # once the kernel has AdamW's state
+        self._kernel_updates = False  # the weights, which it then keeps packed
+        self._step_counts: list[NDArray[np.float32]] = []  # views of those in AdamW's state
 
     def forward(self, batch: SparseBatch) -> Tensor:
         kernel, inputs = self._kernel, self._inputs_of(batch)
-        if not self._step_counts:
+        if not self._kernel_updates:
             self._bind(batch)
             kernel.pack()
         _, value = kernel.forward(batch, inputs, self._settings, training=True)
@@ -105,7 +106,7 @@ class Int16Objective(nn.Module):
         else:
             for name, gradient in self._kernel.gradients().items():
                 self._weights[name].grad = gradient
-        if self.psqt or not self._step_counts:
+        if self.psqt is not None or not self._kernel_updates:
             optimizer.step()
             optimizer.zero_grad()
         return limits
@@ -122,8 +123,16 @@ class Int16Objective(nn.Module):
         self._kernel.bind(weights)
 
     def _update(self, optimizer: Optimizer, limits: Limits) -> None:
-        """The optimizer holds the state, as if it had taken the step itself."""
-        for name, weight in () if self._step_counts else self._weights.items():
+        if not self._kernel_updates:
+            self._bind_optimizer(optimizer, limits)
+            self._kernel_updates = True
+        for count in self._step_counts:
+            count += 1
+        self._kernel.update(optimizer.param_groups[0], int(self._step_counts[0]))
+
+    def _bind_optimizer(self, optimizer: Optimizer, limits: Limits) -> None:
+        """The optimizer holds the state, as if it took the steps itself."""
+        for name, weight in self._weights.items():
             if not (state := optimizer.state[weight]):
                 state["step"] = torch.zeros((), dtype=torch.float32)
                 state |= {moment: torch.zeros_like(weight) for moment in _MOMENTS}
@@ -131,6 +140,3 @@ class Int16Objective(nn.Module):
             moments = [state[moment] for moment in _MOMENTS]
             self._kernel.bind_optimizer(name, moments, limits.get(name, (-inf, inf)))
             self._step_counts.append(state["step"].numpy())
-        for count in self._step_counts:
-            count += 1
-        self._kernel.update(optimizer.param_groups[0], int(count))
