@@ -192,7 +192,7 @@ def test_unusable_bitsandbytes_state_is_refused(bnb, change, message):
 
 
 DAMAGE = {
-    "version 2.*Upgrade": lambda saved: saved["param_groups"][0].update(state_version=2),
+    "version 3.*Upgrade": lambda saved: saved["param_groups"][0].update(state_version=3),
     "amsgrad": lambda saved: saved["param_groups"][0].update(amsgrad=True),
     "betas": lambda saved: saved["param_groups"][0].update(betas=(0.9, 0.99, 0.999)),
     r"hold \[3\].*hold \[2\]": lambda saved: saved["param_groups"][0]["params"].pop(),

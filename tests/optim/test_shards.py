@@ -111,6 +111,8 @@ def changes_form(rows, columns):
     sharded = stepped(rows)
     plain.load_state_dict(gathered(sharded.state_dict()))
     assert_within_one_code(moments(plain), moments(sharded), cuts=2)
+    versions = [each.state_dict()["param_groups"][0]["state_version"] for each in (plain, sharded)]
+    assert versions == [1, 2]
     with pytest.raises(CheckpointError, match="whole or sharded as the parameter is"):
         plain.load_state_dict(sharded.state_dict())
 
@@ -166,9 +168,9 @@ def test_shards_step_as_whole_tensors_do_and_their_state_moves_to_other_ranks(tm
 
 def test_the_frozen_state_of_three_ranks_opens_on_one():
     """The oracle is the formula in docs/optimizer.md."""
-    state = load_file(FIXTURES / "rows-v1.safetensors")
+    state = load_file(FIXTURES / "rows-v2.safetensors")
     optimizer = AdamW8bit([torch.zeros(43, 100)], state_bits=32)
-    groups = optimizer.state_dict()["param_groups"]
+    groups = [optimizer.state_dict()["param_groups"][0] | {"state_version": 2}]
     optimizer.load_state_dict({"state": {0: state | {"step": 3}}, "param_groups": groups})
     blocks = torch.arange(4300).view(43, 100) // 256
     m, r = (state[f"{key}_row_scales"].gather(1, blocks - blocks[:, :1]) for key in "mr")

@@ -111,6 +111,8 @@ class AdamW8bit(Optimizer):
                 for key, parameter in zip(saved_group["params"], group["params"], strict=True):
                     if key in saved["state"]:
                         saved["state"][key] = shards.with_row_scales(saved["state"][key], parameter)
+                        if shards.ROW_SCALES["m_scales"] in saved["state"][key]:
+                            saved_group["state_version"] = moments.ROWS_VERSION
 
         with self.register_state_dict_post_hook(convert_scales, prepend=True):
             return super().state_dict()

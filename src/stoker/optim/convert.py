@@ -10,7 +10,7 @@ from torch.optim.optimizer import StateDict
 from stoker.dtensors import is_dtensor, local
 from stoker.errors import CheckpointError, ConfigError
 from stoker.optim import moments, shards
-from stoker.optim.moments import FORMAT_VERSION, Moments, State, StateLayout
+from stoker.optim.moments import FORMAT_VERSION, ROWS_VERSION, Moments, State, StateLayout
 from stoker.optim.options import ParamGroup, check_options, describe
 from stoker.optim.step import flat_chunk
 
@@ -100,12 +100,12 @@ def _check_structure(saved: StateDict, groups: Sequence[ParamGroup]) -> None:
 
 def _settings(saved: ParamGroup, ours: ParamGroup) -> ParamGroup:
     version = saved.get("state_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, ROWS_VERSION):
         raise CheckpointError(
             f"The optimizer state has format version {version!r}, but this stoker reads only "
-            f"version {FORMAT_VERSION}. Upgrade stoker."
+            f"versions {FORMAT_VERSION} and {ROWS_VERSION}. Upgrade stoker."
         )
-    settings = ours | _without(saved, _IGNORED_OPTIONS)
+    settings = ours | _without(saved, _IGNORED_OPTIONS) | {"state_version": FORMAT_VERSION}
     try:
         check_options(settings)
     except ConfigError as error:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FORMAT_VERSION = 1
+ROWS_VERSION = 2  # of a saved group that has scales by row: see `shards`
 BLOCK = 256
 MAX_M_CODE = 127
 MAX_R_CODE = 255
