@@ -13,6 +13,7 @@ import stoker
 from stoker.errors import SetupError
 from stoker.run.checkpoint import staging
 from stoker.run.checkpoint.writer import TensorWriter
+from stoker.writing import atomic_path
 from tests.run import toy
 from tests.run.processes import needs_fork, run_ranks
 from tests.run.scripts import opened
@@ -200,3 +201,15 @@ def test_spare_memory_leaves_room_for_the_peak_within_any_limit(
     for root in ("_PROC", "_CGROUPS"):
         monkeypatch.setattr(staging, root, tmp_path)
     assert staging.spare_memory() == 1024 * spare
+
+
+def test_pruning_leaves_a_file_that_the_script_is_writing_meanwhile(tmp_path, gate):
+    with opened(tmp_path, keep=1) as run:
+        run.track(weights=torch.zeros(SIZE))
+        run.save()
+        run.save(wait=False)
+        with atomic_path(tmp_path / "checkpoints/own.txt") as partial:  # as `save_weights` does
+            partial.write_text("kept")
+            gate.set()
+            run.close()
+    assert toy.checkpoints(tmp_path) == ["own.txt", "step-00000000-2"]

@@ -97,7 +97,18 @@ def test_what_cannot_be_resumed_from_changes_nothing(folder, wanted, error, mess
     assert contents(folder) == before
 
 
-def test_going_back_can_be_interrupted_anywhere(finished, tmp_path, monkeypatch):
+def test_a_branch_gets_the_names_that_had_been_saved_by_its_step(folder, tmp_path):
+    with opened(tmp_path / "new", resume_from=folder / "checkpoints/step-00000006"):
+        assert toy.checkpoints(tmp_path / "new") == ["early", "step-00000006"]
+    opened(folder, resume_from="early").close()
+    opened(folder, resume_from=folder / "superseded-1").close()
+    assert toy.checkpoints(folder) == ["early", "late", "step-00000008"]
+    pattern = "checkpoints/late/*"
+    assert contents(folder, pattern) == contents(folder / "superseded-1", pattern)
+
+
+@pytest.mark.parametrize(("wanted", "step"), [("early", 2), (6, 6)])
+def test_going_back_can_be_interrupted_anywhere(finished, tmp_path, monkeypatch, wanted, step):
     def failing(function):
         def counted(*arguments, **options):
             if next(calls) == 0:
@@ -112,14 +123,14 @@ def test_going_back_can_be_interrupted_anywhere(finished, tmp_path, monkeypatch)
         with monkeypatch.context() as patch, suppress(Crash):
             for name in ("rename", "replace"):
                 patch.setattr(os, name, failing(getattr(os, name)))
-            with opened(folder, resume_from="early"):
+            with opened(folder, resume_from=wanted):
                 break
-        with opened(folder, resume_from="early") as run:
-            assert toy.checkpoints(folder) == ["early", "step-00000002"]
-        assert run.step == len(toy.rows(folder)) == 2
+        with opened(folder, resume_from=wanted) as run:
+            assert toy.checkpoints(folder) == ["early", f"step-{step:08}"]
+        assert run.step == len(toy.rows(folder)) == step
         assert toy.rows(folder / "superseded-1") == toy.rows(finished[0])
         assert toy.checkpoints(folder / "superseded-1") == toy.checkpoints(finished[0])
-    assert 10 < count < 98
+    assert 8 < count < 98
 
 
 def test_a_finished_recipe_goes_back_with_a_new_learning_rate(tmp_path, monkeypatch):

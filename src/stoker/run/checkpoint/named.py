@@ -6,6 +6,7 @@ checkpoint counts, and takes its name afterwards, or at the next start if the pr
 
 import re
 import secrets
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from stoker.run.folder import RunFolder
 
 _NAME = re.compile(r"(?!step-)[a-z]([\w.=-]{0,62}\w)?", re.ASCII | re.IGNORECASE)
 _PENDING = ".next"
+_DISCARDED = ".discarded.partial"  # so that `remove_partials` takes it too, at the next start
 
 
 def check_name(name: object) -> None:
@@ -52,8 +54,14 @@ def finish_names(folder: RunFolder, newest: Path | None) -> None:
 
 
 def discard(path: Path) -> None:
-    """Leave a checkpoint for `remove_partials`, so that a kill leaves no half of one in view."""
-    _rename(path, path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial"))
+    """Leave a checkpoint for `remove_discarded`, so that a kill leaves no half of one in view."""
+    _rename(path, path.with_name(f".{path.name}.{secrets.token_hex(4)}{_DISCARDED}"))
+
+
+def remove_discarded(folder: RunFolder) -> None:
+    """Not every partial file: the script goes on meanwhile, and may be writing one."""
+    for path in folder.checkpoints.glob(f".*{_DISCARDED}"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _rename(path: Path, target: Path) -> None:

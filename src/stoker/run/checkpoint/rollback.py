@@ -78,10 +78,14 @@ def _make_newest(folder: RunFolder, source: Path, log: TextLog) -> None:
     if newest or folder.has_results():
         log.say(f"Kept the run as it was in {_copy_run(folder)}")
         _remove_results(folder, after=step if is_own else -1)
-    later = [path for (at, _), path in folder.checkpoint_paths().items() if at >= step * is_own]
-    later += [path for path in named_checkpoints(folder) if not is_own or _step_of(path) > step]
-    for path in later:
-        if not is_copy(path, source):
+    # Names come first: once `source` is the newest, a start that repeats this does nothing.
+    for path in named_checkpoints(folder):
+        if (not is_own or _step_of(path) > step) and not is_copy(path, source):
+            discard(path)
+    if not is_own:
+        _take_names(folder, RunFolder.containing(source), step)
+    for (at, _), path in folder.checkpoint_paths().items():
+        if (not is_own or at >= step) and not is_copy(path, source):
             discard(path)
     if not is_own:
         _take_history(folder, RunFolder.containing(source))
@@ -114,6 +118,13 @@ def _remove_results(folder: RunFolder, *, after: int) -> None:
     net_json = folder.net.with_name(f"{folder.net.name}.json")
     for path in (folder.weights, folder.net, net_json, folder.status, folder.loggers, *later_nets):
         path.unlink(missing_ok=True)
+
+
+def _take_names(folder: RunFolder, origin: RunFolder, step: int) -> None:
+    """A script that resumes with its best score expects checkpoints/best, and may never beat it."""
+    for path in named_checkpoints(origin):
+        if _step_of(path) <= step and not (own := folder.checkpoints / path.name).exists():
+            copy_checkpoint(path, own)
 
 
 def _take_history(folder: RunFolder, origin: RunFolder) -> None:

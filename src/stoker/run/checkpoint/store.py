@@ -32,7 +32,13 @@ from stoker.run.checkpoint.format import (
     read_manifest,
     write_json_files,
 )
-from stoker.run.checkpoint.named import discard, finish_names, named_checkpoints, prepare_names
+from stoker.run.checkpoint.named import (
+    discard,
+    finish_names,
+    named_checkpoints,
+    prepare_names,
+    remove_discarded,
+)
 from stoker.run.checkpoint.staging import Staging, spare_memory
 from stoker.run.checkpoint.tensor_bytes import read_into
 from stoker.run.checkpoint.writer import TensorWriter
@@ -219,7 +225,7 @@ class FolderStore:
         for path in set(paths.values()).difference(kept, [self._loaded]):
             with suppress(SetupError):
                 discard(path)
-        remove_partials(self._folder.checkpoints)
+        remove_discarded(self._folder)
 
     def _list_checkpoints(self) -> list[Path]:
         paths = list(self._folder.checkpoint_paths().values())
