@@ -33,7 +33,7 @@ def evaluate(net: QuantisedNet, boards: Sequence[chess.Board]) -> Values:
 
 def for_side_to_move(printed: Evaluations, boards: Sequence[chess.Board], view: View) -> Values:
     signs = [-1 if view == "white" and board.turn == chess.BLACK else 1 for board in boards]
-    return np.array(printed.printed) * signs
+    return np.asarray(np.multiply(printed.printed, signs), np.float64)
 
 
 def fit_factors(

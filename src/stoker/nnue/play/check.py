@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -170,7 +170,8 @@ def _best_comparison(
     net: QuantisedNet, loaded: EngineSettings, settings: CheckSettings
 ) -> _Comparison:
     """An engine whose `eval` is adjusted or absent may have another command for its net alone."""
-    ours, comparisons, failures = evaluate(net, spread_positions()), [], []
+    ours = evaluate(net, spread_positions())
+    comparisons, failures = list[_Comparison](), list[SetupError]()
     for command in [settings.command] if settings.command else _COMMANDS:
         reading = EvalReading(command, settings.pattern)
         try:
@@ -276,7 +277,7 @@ def _partial_causes(comparison: _Comparison) -> Iterator[str]:
     for index, board in enumerate(spread_positions()):
         kings = [board.king(chess.WHITE) or 0, (board.king(chess.BLACK) or 0) ^ 56]
         wings = {"a to d" if chess.square_file(king) < 4 else "e to h" for king in kings}
-        labels = {
+        labels: dict[str, Iterable[object]] = {
             "the side to move being": [chess.COLOR_NAMES[board.turn].title()],
             "output bucket": [architecture.head_table[board.occupied.bit_count()]],
             "mirroring, for a king on the files": wings,

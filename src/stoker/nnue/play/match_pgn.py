@@ -72,7 +72,8 @@ def _escaped(value: str) -> str:
 
 
 def _moves(game: Game, board: chess.Board) -> Iterator[str]:
-    for ply in [*game.opening.move_stack, *game.plies]:
+    plies: list[chess.Move | Ply] = [*game.opening.move_stack, *game.plies]
+    for ply in plies:
         number = f"{board.fullmove_number}._" if board.turn == chess.WHITE else ""
         if not (number or board.move_stack):
             number = f"{board.fullmove_number}..._"
