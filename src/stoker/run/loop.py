@@ -241,10 +241,10 @@ class TrainingLoop:
             self.observer.loss(loss, samples)
         elif microbatch.is_last:
             self.strategy.prepare_empty_backward()
-        if step.is_first:
-            self.untracked.add_parameters_of(loss, self.strategy.stored_parameter)
         no_autocast = torch.autocast(self.device.type, enabled=False) if bf16 else nullcontext()
         with no_autocast, self.strategy.backward(sync=microbatch.is_last):
+            if step.is_first:
+                self.untracked.add_parameters_of(loss, self.strategy.stored_parameter)
             step.gradient.add(scaled_loss, samples, step.index, microbatch.is_last)
         self._count_samples(step, step.gradient)
         if step.samples:

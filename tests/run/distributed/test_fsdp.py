@@ -106,7 +106,22 @@ def with_a_replicated_head(folder):
         assert_close(whole(plain.state_dict()), expected.state_dict(), rtol=0, atol=1e-12)
 
 
+def through_another_method(folder):
+    """No hook of the outermost module runs, and its parameters must still count as tracked."""
+    from torch.distributed.fsdp import register_fsdp_forward_method
+
+    with opened(folder) as run:
+        model = run.wrap(shard(copy.deepcopy(expected := Transformer().double())))
+        model.forward_pass = model.forward
+        register_fsdp_forward_method(model, "forward_pass")
+        run.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters(), 0.1)))
+        train(run, model.forward_pass, optimizer, 2, clip=None)
+        train_plainly(expected, torch.optim.SGD(expected.parameters(), 0.1), 2, clip=None)
+        assert_close(whole(model.state_dict()), expected.state_dict(), rtol=0, atol=1e-12)
+
+
 def all_cases(folder):
+    through_another_method(folder / "method")
     with_a_replicated_head(folder / "head")
     two_losses_in_bf16(folder / "bf16")
     matches_plain(folder / "plain", after=evaluate)

@@ -85,6 +85,11 @@ class ShardedModels:
         """The DTensor that `parameter` is a gathered copy of, or else `parameter`."""
         return self._shard_of.get(parameter, parameter)
 
+    def find_copies(self) -> None:
+        """Before a backward pass: a module may have run through another method than `forward`."""
+        for module in self.modules:
+            self._note_gathered(module)
+
     @contextmanager
     def backward(self, *, has_samples: bool) -> Iterator[None]:
         """Around a backward pass. It adds the mean of the ranks' gradients to the shards'."""
@@ -93,7 +98,6 @@ class ShardedModels:
             module.set_requires_gradient_sync(True, recurse=False)
             module.set_gradient_divide_factor(None)  # the number of ranks
             module.set_reduce_scatter_unused_params(True, recurse=False)
-            self._note_gathered(module)  # it may have run through another method than `forward`
         lacking = [shard for shard in dict.fromkeys(self._shard_of.values()) if shard.grad is None]
         used: set[Tensor] = set()
 

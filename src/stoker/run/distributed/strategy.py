@@ -294,6 +294,12 @@ class FSDP(DDP):
 
         return ShardedMeanGradient(self._group, microbatches, stored, self._sharded)
 
+    @contextmanager
+    def backward(self, *, sync: bool) -> Iterator[None]:
+        self._sharded.find_copies()
+        with super().backward(sync=sync):
+            yield
+
     def reshard(self) -> None:
         self._sharded.reshard()
 
