@@ -108,7 +108,8 @@ def test_a_half_finished_chess_run_ends_as_the_releases(
     released_python, tmp_path, name, world_size
 ):
     """In float32, although a new run with the same command trains in int16."""
-    command = [*CHESS[name], "run.checkpoint_every=40"]
+    games = release.ROOT / "src/stoker/nnue/configs/demo.vf"  # each install has a path of its own
+    command = [*CHESS[name], f"data.train={games}", "run.checkpoint_every=40"]
     run = train(released_python, command, world_size, tmp_path)
     expected = results(run)
     leave_half_finished(run)
