@@ -5,6 +5,9 @@ import pytest
 
 from stoker import native
 
+# Several tests run at once, and OpenMP's idle threads would spin on the cores that others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")

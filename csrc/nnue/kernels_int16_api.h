@@ -73,6 +73,8 @@ typedef struct {
     int used_count;
     int32_t *sums; // the gradients of those rows, once merged
     size_t sum_count;
+    int64_t *output_sums; // and those of the output layer, if that is the whole head
+    size_t output_sum_count;
 
     StokerPhase phase;
     int next_thread, next_task;

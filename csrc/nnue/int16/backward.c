@@ -9,7 +9,9 @@
 typedef struct {
     int tile, block, side;
     const float *scales; // from a gradient of a dense input to its accumulator's, in units
+    float input_unit;
     float *first_gradients;
+    int64_t *output_sums;
     IntTile *gradients;
     const int32_t *places;
 } TileTask;
@@ -58,6 +60,14 @@ static void find_units(const Workspace *space, int tile, float *scales, float *u
     }
 }
 
+INLINE void add_to_longs(int64_t *sums, Ints terms) {
+    int32_t lanes[LANES];
+    memcpy(lanes, &terms, sizeof lanes);
+    VECTORISED
+    for (int lane = 0; lane < LANES; lane++)
+        sums[lane] += lanes[lane];
+}
+
 // Find one vector of each strip of a head batch's deltas, and add them to the bias's gradient.
 // A deep network gives the gradients of the dense inputs. For another, they are found here from
 // the outputs', and so are the gradients of the output weights.
@@ -67,7 +77,9 @@ INLINE void find_deltas(const Workspace *space, TileTask task, HeadBatch batch, 
     const float *of_outputs = space->results[task.block].block.output_gradient + batch.first;
     const size_t start = first_layer_start(space, task.tile, task.side, batch.head);
     const int width = input_strips(form) * STRIP_COLUMNS;
-    Floats scales[2][2], of_weights[2][2] = {0};
+    const float term_scale = output_scale(space, batch.head, task.input_unit);
+    Floats scales[2][2];
+    Ints of_weights[2][2] = {0};
     Shorts of_bias[2] = {0};
     UNROLLED for (int part = 0; part < 4; part++) {
         const int column = column_of(v, part / 2, part % 2) % width;
@@ -90,8 +102,8 @@ INLINE void find_deltas(const Workspace *space, TileTask task, HeadBatch batch, 
                     slope *= activate(clamped.of[!strip][half], form.squared);
                 halves[half] = rounded(unscaled_delta(slope, own, form) * scales[strip][half]);
                 if (!of_inputs && strip < input_strips(form))
-                    of_weights[strip][half] = multiply_add(form.squared ? slope * own : slope, own,
-                                                           of_weights[strip][half]);
+                    of_weights[strip][half] +=
+                        rounded((form.squared ? slope * own : slope) * own * term_scale);
             }
             const Shorts delta = join_halves(halves[0], halves[1]);
             deltas[strip][batch.first + i][v] = delta;
@@ -105,8 +117,8 @@ INLINE void find_deltas(const Workspace *space, TileTask task, HeadBatch batch, 
     if (of_inputs)
         return;
     UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) {
-        float *gradient = task.first_gradients + start + column_of(v, part / 2, part % 2);
-        store(gradient, load(gradient) + of_weights[part / 2][part % 2]);
+        add_to_longs(task.output_sums + start + column_of(v, part / 2, part % 2),
+                     of_weights[part / 2][part % 2]);
     }
 }
 
@@ -229,11 +241,25 @@ static void backward_span(const Workspace *space, TileTask task, int span) {
 
 static void backward_segment(const Workspace *space, TileTask task, int segment) {
     const size_t start = first_layer_start(space, task.tile, 0, 0);
-    task.first_gradients = space->first_gradients + segment * first_layer_floats(space);
-    memset(task.first_gradients + start, 0, first_layer_start(space, 1, 0, 0) * sizeof(float));
+    if (is_deep(&space->step)) {
+        task.first_gradients = space->first_gradients + segment * first_layer_floats(space);
+        memset(task.first_gradients + start, 0, first_layer_start(space, 1, 0, 0) * sizeof(float));
+    }
     const int end = start_of_share(space->spans, segment + 1, space->segments);
     for (int span = start_of_share(space->spans, segment, space->segments); span < end; span++)
         backward_span(space, task, span);
+}
+
+static void sum_output_bias(const Workspace *space, int64_t *sums) {
+    memset(sums, 0, space->step.heads * sizeof *sums);
+    for (const BlockResult *result = space->results; result < space->results + space->blocks;
+         result++)
+        for (int each = 0; each < result->batch_count; each++) {
+            const HeadBatch batch = result->batches[each];
+            const float scale = output_scale(space, batch.head, 1);
+            for (int i = batch.first; i < batch.first + batch.size; i++)
+                sums[batch.head] += lrintf(result->block.output_gradient[i] * scale);
+        }
 }
 
 void backward_int16_tile(const Workspace *space, int tile, int copy) {
@@ -241,9 +267,19 @@ void backward_int16_tile(const Workspace *space, int tile, int copy) {
     find_units(space, tile, scales, units);
     if (copy == 0)
         memcpy(space->units + tile * TILE_COLUMNS, units, sizeof units);
-    const TileTask task = {tile, .scales = scales, .gradients = gradient_tile(space, copy, tile),
-                           .places = space->places};
+    const TileTask task = {tile,
+                           .scales = scales,
+                           .gradients = gradient_tile(space, copy, tile),
+                           .places = space->places,
+                           .input_unit = activation_unit(space->kernel),
+                           .output_sums = space->output_sums + copy * output_sum_count(space)};
     memset(task.gradients, 0, space->kernel->used_count * sizeof(IntTile));
+    if (!is_deep(&space->step)) {
+        memset(task.output_sums + first_layer_start(space, tile, 0, 0), 0,
+               first_layer_start(space, 1, 0, 0) * sizeof(int64_t));
+        if (tile == 0 && copy == 0)
+            sum_output_bias(space, task.output_sums + first_layer_floats(space));
+    }
     const int segments = space->segments / space->copies;
     for (int segment = copy * segments; segment < (copy + 1) * segments; segment++)
         backward_segment(space, task, segment);
@@ -259,4 +295,10 @@ void merge_copies(const Workspace *space, int tile, int share) {
         for (int j = 0; j < count; j++)
             sums[j] += terms[j];
     }
+    if (share > 0 || is_deep(&space->step))
+        return;
+    for (int copy = 1; copy < space->copies; copy++)
+        for (size_t j = first_layer_start(space, tile, 0, 0);
+             j < first_layer_start(space, tile + 1, 0, 0); j++)
+            space->output_sums[j] += space->output_sums[copy * output_sum_count(space) + j];
 }

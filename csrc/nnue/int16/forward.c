@@ -232,14 +232,12 @@ static void note_norm(BlockResult *result, int head, const float *deltas, int co
 static void finish_one_layer(const Workspace *space, int number) {
     BlockResult *result = &space->results[number];
     Block *block = &result->block;
-    memset(result->output_bias_gradient, 0, sizeof result->output_bias_gradient);
     for (int i = 0; i < block->size; i++) {
         const int head = block->head[i];
         const float output = sum_of_lanes(load(first_sums_of(space, number) + i * LANES)) +
                              space->kernel->biases[0].weight[head];
         const float gradient = add_loss(&space->step, block->position[i], output, &block->loss_sum);
         block->output_gradient[i] = gradient;
-        result->output_bias_gradient[head] += gradient;
         if (fabsf(gradient) > result->largest_norm[head])
             result->largest_norm[head] = fabsf(gradient);
     }

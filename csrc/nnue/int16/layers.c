@@ -67,10 +67,31 @@ static void unpack_first_head(const Workspace *space, int tile, int side, int he
         }
 }
 
+// The mean over all processes' positions, from a sum in fixed point.
+static float output_gradient(const Workspace *space, size_t index, int head, float input_unit) {
+    const double scale = output_scale(space, head, input_unit);
+    return scale ? (float)((double)space->output_sums[index] * input_unit / scale /
+                           (double)space->kernel->summary.positions)
+                 : 0;
+}
+
+static void unpack_output_head(const Workspace *space, int tile, int side, int head) {
+    const float unit = activation_unit(space->kernel);
+    for (int strip = 0; strip < space->tile_inputs / STRIP_COLUMNS; strip++) {
+        const Columns columns = columns_of(&space->step, tile, strip);
+        const size_t from = first_layer_start(space, tile, side, head) + strip * STRIP_COLUMNS;
+        float *to =
+            space->kernel->weights[0].gradient + strip_start(&space->step, head, 0, side, columns);
+        for (int j = 0; j < columns.count; j++)
+            to[j] = output_gradient(space, from + j, head, unit);
+    }
+}
+
 void unpack_first_layer(const Workspace *space, int tile) {
     for (int side = 0; side < 2; side++)
         for (int head = 0; head < space->step.heads; head++)
-            unpack_first_head(space, tile, side, head);
+            (is_deep(&space->step) ? unpack_first_head : unpack_output_head)(space, tile, side,
+                                                                             head);
 }
 
 // A layer's bias, and the weights of any but the first.
@@ -95,9 +116,9 @@ void pack_dense(const Workspace *space, int depth) {
 }
 
 static void unpack_output_bias(const Workspace *space) {
-    float *gradient = space->kernel->biases[0].gradient;
-    mean_of_copies(space, gradient, space->results->output_bias_gradient, space->step.heads,
-                   space->blocks, sizeof(BlockResult) / sizeof(float));
+    for (int head = 0; head < space->step.heads; head++)
+        space->kernel->biases[0].gradient[head] =
+            output_gradient(space, first_layer_floats(space) + head, head, 1);
 }
 
 void unpack_dense(const Workspace *space, int depth) {

@@ -94,6 +94,8 @@ void stoker_int16_place_rows(StokerInt16Step *kernel) {
         count += is_used[row];
     }
     kernel->used_count = count;
+    kernel->output_sums = space.output_sums;
+    kernel->output_sum_count = output_sum_count(&space);
     kernel->sums = (int32_t *)space.gradients;
     kernel->sum_count = (size_t)space.tiles * count * TILE_COLUMNS;
 }

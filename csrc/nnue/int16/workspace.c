@@ -82,7 +82,9 @@ static void take_shared(uintptr_t *next, Workspace *space) {
         space->set_lists = take(next, spans * entries * sizeof(uint16_t));
     }
     space->units = take_floats(next, tiles * TILE_COLUMNS);
-    space->first_gradients = take_floats(next, space->segments * first_layer_floats(space));
+    if (is_deep(&space->step))
+        space->first_gradients = take_floats(next, space->segments * first_layer_floats(space));
+    space->output_sums = take(next, space->copies * output_sum_count(space) * sizeof(int64_t));
 }
 
 static void take_own(uintptr_t *next, Workspace *space) {

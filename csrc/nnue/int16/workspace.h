@@ -47,7 +47,6 @@ typedef struct {
     int invalid;                   // a position whose features are not valid, or -1
     int most_terms;                // that the block adds to a row's gradient
     float largest_norm[MAX_HEADS]; // of a position's deltas of the first dense layer's sums
-    float output_bias_gradient[MAX_HEADS];
     int batch_count;
     HeadBatch batches[BLOCK / HEAD_BATCH + SLOTS + 1];
     double sum_of_inputs;              // of the first dense layer
@@ -75,7 +74,8 @@ typedef struct {
     float *units;         // [tile][TILE_COLUMNS]: the gradient that a delta of 1 stands for
     float *first_weights; // [tile][side][head][outputs][tile_inputs]
     float *first_transposed, *first_gradients; // the latter for each segment
-    StokerStep step;                           // whose `dense` points into the workspace
+    int64_t *output_sums; // [copy]: in their place if there is no StokerDense, and then the biases'
+    StokerStep step;      // whose `dense` points into the workspace
 
     // One thread's own.
     DenseSpace dense;
@@ -157,6 +157,17 @@ INLINE IntTile *gradient_tile(const Workspace *space, int copy, int tile) {
 
 INLINE size_t first_layer_floats(const Workspace *space) {
     return (size_t)space->tiles * 2 * space->step.heads * space->outputs * space->tile_inputs;
+}
+
+INLINE size_t output_sum_count(const Workspace *space) {
+    return is_deep(&space->step) ? 0 : first_layer_floats(space) + space->step.heads;
+}
+
+// An only layer's gradients are summed in fixed point, so that no division of the batch among
+// processes changes them. This scale fits HEAD_BATCH terms of a head in 32 bits.
+INLINE float output_scale(const Workspace *space, int head, float input_unit) {
+    const float norm = space->kernel->summary.largest_norm[head];
+    return norm > 0x1p-90f ? 0x1p30f / HEAD_BATCH * input_unit / norm : 0;
 }
 
 // Where a head's weights for one perspective's tile start, in each of the first layer's arrays.

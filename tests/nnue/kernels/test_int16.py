@@ -107,6 +107,16 @@ def test_weights_are_rounded_as_an_export_rounds_them(isa):
         assert_close(network(batch).double(), reference.outputs(network, batch), rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["plain", "crelu", "merged"])
+def test_an_only_layers_fixed_point_gradients_are_those_of_float64(isa, name):
+    network, batch = random_network(**ONE_LAYER[name]), random_batch(1100)
+    expected = gradients_of(copy.deepcopy(network).double(), batch)
+    network.int16_factor = 2048  # at which these weights are whole
+    found = gradients_of(network, batch)
+    for part in "layers.0.weight", "layers.0.bias":
+        assert (found[part] - expected[part]).norm() < 1e-5 * expected[part].norm()
+
+
 @pytest.mark.parametrize("factor", [128, 1024])
 @pytest.mark.parametrize("name", DEEP)
 def test_heads_have_the_gradients_of_float64_with_the_rounded_weights(isa, name, factor):

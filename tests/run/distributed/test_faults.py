@@ -75,7 +75,7 @@ def test_nnue_recipe_on_one_then_three_then_two_processes_trains_as_on_one(tmp_p
         arguments = [*settings, f"run.dir={resized}", f"train.steps={steps}"]
         stoker_train(*arguments, world_size=world_size).check()
 
-    assert_close(toy.weights(resized), toy.weights(whole), rtol=0, atol=1e-4)
+    assert_close(toy.weights(resized), toy.weights(whole), rtol=0, atol=0)
     for key in ("samples", "loss"):
         values, expected = ([row[key] for row in toy.rows(run)] for run in (resized, whole))
         assert values == pytest.approx(expected, rel=1e-5)

@@ -143,10 +143,10 @@ class Int16Step:
         if kernel.step.threads > 1:
             self._run(c.PHASE_MERGE)
         if across_ranks:
-            sums = self.library.ffi.buffer(kernel.sums, 4 * kernel.sum_count)
-            dist.all_reduce(torch.frombuffer(sums, dtype=torch.int32))
+            self._add_over_ranks(kernel.sums, kernel.sum_count, torch.int32)
+            self._add_over_ranks(kernel.output_sums, kernel.output_sum_count, torch.int64)
         self._run(c.PHASE_UNPACK_LAYERS)
-        if across_ranks:  # the bias comes first, and is among the integers
+        if across_ranks and kernel.step.depth:  # the bias comes first, and is among the integers
             dist.all_reduce(self._of_others[self.architecture.hidden :])
 
     def gradients(self) -> dict[str, Tensor]:
@@ -220,6 +220,11 @@ class Int16Step:
         joined, is_used[:] = np.split(message, [by_rank.nbytes])
         for field, join in ("positions", np.sum), ("most_terms", np.sum), ("largest_norm", np.max):
             own[field] = join(joined.view(own.dtype)[field], axis=0)
+
+    def _add_over_ranks(self, pointer: Any, count: int, dtype: torch.dtype) -> None:
+        if count:
+            memory = self.library.ffi.buffer(pointer, count * dtype.itemsize)
+            dist.all_reduce(torch.frombuffer(memory, dtype=dtype))
 
     def _make_room(self) -> None:
         step = self._kernel.step
