@@ -105,7 +105,8 @@ def _settings(saved: ParamGroup, ours: ParamGroup) -> ParamGroup:
             f"The optimizer state has format version {version!r}, but this stoker reads only "
             f"versions {FORMAT_VERSION} and {ROWS_VERSION}. Upgrade stoker."
         )
-    settings = ours | _without(saved, _IGNORED_OPTIONS) | {"state_version": FORMAT_VERSION}
+    settings: dict[str, Any] = ours | _without(saved, _IGNORED_OPTIONS)
+    settings["state_version"] = FORMAT_VERSION
     try:
         check_options(settings)
     except ConfigError as error:

@@ -113,9 +113,10 @@ class GpuStep:
 
     def _plan_backward(self, size: int) -> list[Callable[[], object]]:
         from stoker.nnue.kernels import triton_step as kernels
+        from stoker.nnue.kernels.triton_kernels import COLUMNS, ROWS
 
-        values, rows = self._values | {"size": size}, kernels.ROWS.value
-        buckets, tiles = values["BUCKETS"], math.ceil(values["HIDDEN"] / kernels.COLUMNS.value)
+        values, rows = self._values | {"size": size}, ROWS.value
+        buckets, tiles = values["BUCKETS"], math.ceil(values["HIDDEN"] / COLUMNS.value)
         groups, blocks = math.ceil(size / rows), math.ceil(2 * size / kernels.BLOCK.value)
         squares = 64 * (2 * size // kernels.CHUNK.value + buckets)
         of_gradients = values["TABLE_ROWS"] // rows + values["DENSE_ROWS"]

@@ -29,7 +29,7 @@ def last_step_after_kill(files: Sequence[Path]) -> int | None:
 
 
 def _records(path: Path) -> Iterator[Any]:
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined, unused-ignore]
 
     with path.open("rb") as file:
         record, start = b"", _FILE_HEADER_BYTES
