@@ -38,6 +38,9 @@ def test_the_page_gives_each_limit_as_the_code_has_it():
 IN_LIMITS = {
     "Bytes in a line": "LINE_BYTES",
     "`--nproc`": "PROCESSES",
+    "Bytes in an opening book": "BOOK_BYTES",
+    "Lines in an opening book": "BOOK_LINES",
+    "Lines in an engine's answer": "ENGINE_ANSWER_LINES",
     "Bytes in a config": "CONFIG_BYTES",
     "Keys and values": "CONFIG_NODES",
     "Levels of nesting": "CONFIG_DEPTH",

@@ -83,7 +83,6 @@ def test_the_optimizers_own_rate_means_nothing_under_one_cycle(tmp_path):
     assert train(tmp_path, make, 5e-3, 6, is_late=True) == from_the_start(make, 5e-3, 6)[6:]
 
 
-@pytest.mark.filterwarnings("ignore:.*where its tracked scheduler gives")
 def test_a_rate_that_the_script_halved_stays_halved_with_a_warning(tmp_path):
     def make(optimizer, steps):
         return schedulers.ExponentialLR(optimizer, 1 - 1 / steps)
@@ -91,7 +90,8 @@ def test_a_rate_that_the_script_halved_stays_halved_with_a_warning(tmp_path):
     def halve(optimizer, number):
         optimizer.param_groups[0]["lr"] /= 1 + (number == 2)
 
-    train(tmp_path, make, 0.1, 4, after=halve)
+    with pytest.warns(StokerWarning, match="where its tracked scheduler gives"):
+        train(tmp_path, make, 0.1, 4, after=halve)
     with pytest.warns(StokerWarning, match="doesn't give the saved learning rate"):
         found = train(tmp_path, make, 0.1, 8)
     assert found[0] == pytest.approx(0.1 * (7 / 8) ** 4 / 2)
