@@ -40,6 +40,7 @@ def installer(broken, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_fix_with_real_pip_then_repeat_then_undo(broken, tmp_path):
     if not find_spec("pip"):
         pytest.skip("needs pip, which this environment lacks")

@@ -207,6 +207,7 @@ def test_a_kill_while_writing_spares_the_old_output_and_leaves_no_partial_file(
 
 
 @needs_fork
+@pytest.mark.slow
 def test_nproc_passes_every_option_on(tiny, fasta, tmp_path):
     command = [
         "esm",

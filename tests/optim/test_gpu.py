@@ -126,6 +126,7 @@ def test_the_kernels_offsets_are_those_of_the_header():
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_kernel_compiles(tmp_path):
     variants = [
         {"records": "*i64", "count": "i32", "WEIGHT_TYPE": dtype, "GRADIENT_TYPE": dtype}

@@ -150,6 +150,7 @@ def test_launches_have_the_same_arguments_at_every_step(monkeypatch):
         for is_quick in [(target, name) == ("sm_90", "all")]
     ],
 )
+@pytest.mark.slow
 def test_kernels_compile_with_wide_loads_and_no_atomics(tmp_path, target, settings, loss):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.nnue.kernels.compile_step"]

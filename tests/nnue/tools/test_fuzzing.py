@@ -28,6 +28,7 @@ def fuzzer(tmp_path_factory):
 @pytest.mark.parametrize(
     "limit", ["-runs=3000", pytest.param("-max_total_time=600", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_fuzzing_finds_nothing(fuzzer, tmp_path, limit):
     games = [game[-8:] for game in random_games(1, 8, chess960=True)]
     texts = [

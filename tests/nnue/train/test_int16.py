@@ -62,6 +62,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(train):
     assert "Warning" not in resumed.result.stderr
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_though_the_last_batch_leaves_one_empty(train, games, tmp_path):
     with BatchLoader(games, 1 << 16) as loader:
         positions = sum(map(len, loader))

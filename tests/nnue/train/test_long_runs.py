@@ -106,6 +106,7 @@ def test_a_killed_run_of_stages_ends_with_the_same_net(games, other, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+@pytest.mark.slow
 def test_two_ranks_go_through_stages_and_kills_to_the_net_of_one(games, other, tmp_path):
     stages = [{"steps": 3}, {"steps": 7, "data": str(other), "wdl": 1.0}]
     command = ["nnue-demo", f"train.stages={json.dumps(stages)}", f"data.train={games}"]

@@ -76,6 +76,7 @@ def in_a_run(script, folder, *args):
         script(run, *args)
 
 
+@pytest.mark.slow
 def test_a_zero_redundancy_optimizer_resumes_on_any_world_size(tmp_path):
     output = run_ranks(resume_in_each_rank, with_zero, tmp_path, world_size=2).check().outputs[0]
     assert "StokerWarning" not in output

@@ -29,6 +29,7 @@ def assert_same_run(folder, whole):
     assert toy.rows(folder) == toy.rows(whole)
 
 
+@pytest.mark.slow
 def test_two_agents_train_one_run_and_survive_a_killed_worker(tmp_path, whole):
     agent = [
         *("-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"),
@@ -68,6 +69,7 @@ def test_nproc_starts_where_torch_has_no_libuv(tmp_path, whole):
     assert_same_run(tmp_path / "run", whole)
 
 
+@pytest.mark.slow
 def test_nproc_outlives_a_killed_rank_without_restarting_again(tmp_path, whole):
     options = ["--nproc=2", "--max-restarts=1", "--restart"]
     command = ["-m", "stoker", "train", toy.write_config(tmp_path), *options]
