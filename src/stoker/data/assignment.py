@@ -43,8 +43,7 @@ class AssignedBatch(NamedTuple):
     resume_info: Any
 
 
-@dataclass(frozen=True)
-class StepSplit:
+class StepSplit(NamedTuple):
     """How each step's batches are split among the ranks, and which rank this is."""
 
     rank: int

@@ -68,7 +68,7 @@ class Cell:
         """Like `read`, but in constant time."""
         obj = self.obj
         if self.array is not None:
-            return [self.array.flat[:: self.array.size // _SAMPLE + 1].tobytes()]
+            return self.array.flat[:: self.array.size // _SAMPLE + 1].tobytes()
         if self.is_object:
             return fields(obj)
         if type(obj) is list:
@@ -161,14 +161,16 @@ class Watch:
 
     def __init__(self, graph: ObjectGraph) -> None:
         shared = (cell for cell in graph.cells.values() if cell.is_shared)
-        self._cells = list(islice(shared, _MAX_WATCHED))
-        self._samples = [cell.sample() for cell in self._cells]
+        self._samples = {cell: cell.sample() for cell in islice(shared, _MAX_WATCHED)}
 
     def changes(self) -> list[tuple[Cell, str]]:
         """Each cell and attribute that has changed since the last call."""
-        before, self._samples = self._samples, [cell.sample() for cell in self._cells]
-        pairs = zip(self._cells, before, self._samples, strict=True)
-        return [(cell, name) for cell, old, new in pairs for name in _differences(old, new)]
+        found = []
+        for cell, old in self._samples.items():
+            self._samples[cell] = new = cell.sample()
+            for name in _differences(old, new):
+                found.append((cell, name))
+        return found
 
     def mark_touched(self) -> None:
         for cell, attribute in self.changes():
@@ -248,6 +250,8 @@ def _differences(old: Any, new: Any) -> list[str]:
         if len(old) == len(new) and all(map(operator.is_, old.values(), new.values())):
             return []
         return [n for n in old | new if not _is_same(old.get(n, MISSING), new.get(n, MISSING))]
+    if type(old) is bytes:
+        return [] if old == new else [""]
     if type(old) is np.ndarray:
         return [] if old.tobytes() == new.tobytes() else [""]
     is_equal = len(old) == len(new) and (

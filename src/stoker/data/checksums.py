@@ -9,6 +9,7 @@ import zlib
 from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -29,6 +30,9 @@ _VALUES = (PurePath, date, time, timedelta, Decimal, Fraction, UUID, Enum, torch
 
 def checksum(obj: object, start: int = 0) -> int:
     """A CRC of indices or of one batch, continued from `start`."""
+    if type(obj) is list and set(map(type, obj)) == {int}:  # the same, without the generators
+        with suppress(OverflowError):
+            return zlib.crc32(b"[%d" % len(obj) + array("q", obj).tobytes(), start)
     return _Encoder(256, 1 << 22, attributes).crc(obj, start)
 
 

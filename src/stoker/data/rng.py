@@ -165,13 +165,15 @@ class RngSet:
                 f"{type(owners[0]).__name__} uses a SystemRandom, which can't be seeded, so "
                 "its draws won't repeat after a resume. Use random.Random."
             )
-        self._names = self._labels.label(self._owned)
+        self._labelled = list(
+            zip(self._labels.label(self._owned), self._owned.values(), strict=True)
+        )
 
     def __len__(self) -> int:
         return len(self._owned)
 
     def seed(self, seed: int) -> None:
-        for name, rng in zip(self._names, self._owned.values(), strict=True):
+        for name, rng in self._labelled:
             _seed(rng, derive_seed(seed, name))
         seed_random(self._labels.global_seed(seed))
 

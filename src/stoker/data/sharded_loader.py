@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -130,10 +130,17 @@ class ShardedLoader(Generic[T]):
 
         It is JSON data, apart from the state of a dataset that has a `state_dict` of its own.
         """
-        state = {"seed": self.seed, "epoch": self.epoch, "cursor": self.cursor}
-        details = {"mark": self._resume_info, "carried": self._reader.carryover, "data": self._data}
-        details |= {"seeding": vars(self._seeding), "override": self._override.name}
-        return {"version": STATE_VERSION, **state, **_copied(details)}
+        return {
+            "version": STATE_VERSION,
+            "seed": self.seed,
+            "epoch": self.epoch,
+            "cursor": self.cursor,
+            "mark": _copied(self._resume_info),
+            "carried": _copied(self._reader.carryover),
+            "data": self._data.copy(),
+            "seeding": vars(self._seeding) | {"borrowed": _copied(self._seeding.borrowed)},
+            "override": self._override.name,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state, whose seed replaces this loader's.
@@ -197,6 +204,10 @@ class ShardedLoader(Generic[T]):
         warnings.warn(message, StokerWarning, stacklevel=3)
 
 
+class _Loader(Protocol):
+    is_filler: bool
+
+
 class LoaderStack:
     """The loaders that are in mid-epoch, with the one that gave the latest batch on top.
 
@@ -205,7 +216,7 @@ class LoaderStack:
     """
 
     def __init__(self) -> None:
-        self._loaders: WeakKeyDictionary[ShardedLoader[Any], None] = WeakKeyDictionary()
+        self._loaders: WeakKeyDictionary[_Loader, None] = WeakKeyDictionary()
         self.seeding = RunSeeding()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -214,11 +225,11 @@ class LoaderStack:
     def include(self, loader: ShardedLoader[Any]) -> None:
         loader._stack = self
 
-    def push(self, loader: ShardedLoader[Any]) -> None:
+    def push(self, loader: _Loader) -> None:
         self.remove(loader)
         self._loaders[loader] = None
 
-    def remove(self, loader: ShardedLoader[Any]) -> None:
+    def remove(self, loader: _Loader) -> None:
         self._loaders.pop(loader, None)
 
     def top_is_filler(self) -> bool:

@@ -1,7 +1,7 @@
 """`BatchSource`: a loader as the training loop sees it, with its batches grouped into steps."""
 
 from collections.abc import Iterator, Mapping, Sized
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import suppress
 from itertools import count
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
@@ -59,9 +59,10 @@ class BatchSource(Generic[T]):
         for batch in self.loader:
             yield iter([Microbatch(batch, getattr(self.loader, "is_filler", False), is_last=True)])
 
-    def mark_current(self, microbatch: Microbatch[T]) -> AbstractContextManager[None]:
-        """The context in which the user works on `microbatch`."""
-        return nullcontext()
+    def begin_batch(self, microbatch: Microbatch[T]) -> None:
+        """The user works on `microbatch` from now until `end_batch`."""
+
+    def end_batch(self) -> None: ...
 
 
 class _ShardedSource(BatchSource[T]):
@@ -88,13 +89,11 @@ class _ShardedSource(BatchSource[T]):
         for first in batches:
             yield self._step(self._microbatch(first), batches)
 
-    @contextmanager
-    def mark_current(self, microbatch: Microbatch[T]) -> Iterator[None]:
+    def begin_batch(self, microbatch: Microbatch[T]) -> None:
         self.loader.is_filler = microbatch.is_filler  # for the user, and for `Run.gather`
-        try:
-            yield
-        finally:
-            self.loader.is_filler = False
+
+    def end_batch(self) -> None:
+        self.loader.is_filler = False
 
     def _step(self, microbatch: Microbatch[T], batches: Iterator[T]) -> Iterator[Microbatch[T]]:
         yield microbatch
@@ -164,15 +163,12 @@ class NumberSource(BatchSource[int]):
         is_last = start + self._world_size >= self._batches_per_step
         return Microbatch(first + start + (0 if is_filler else self._rank), is_filler, is_last)
 
-    @contextmanager
-    def mark_current(self, microbatch: Microbatch[int]) -> Iterator[None]:
+    def begin_batch(self, microbatch: Microbatch[int]) -> None:
         self.loader.is_filler = microbatch.is_filler
-        as_loader: Any = self.loader  # `Run.gather` reads only its `is_filler`
-        self._loaders.push(as_loader)
-        try:
-            yield
-        finally:
-            self._loaders.remove(as_loader)
+        self._loaders.push(self.loader)
+
+    def end_batch(self) -> None:
+        self._loaders.remove(self.loader)
 
 
 def batch_source(

@@ -8,6 +8,7 @@ differs from those too, but it assigns them every time, and goes on after a resu
 
 import copy
 import math
+import operator
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from stoker.run.logs import TextLog
 
 # The part of a loop that ends when the rates are read.
 Phase = Literal["before the update", "after the update", "between loops"]
+_Epochs = dict[LRScheduler, int]  # how often each of an optimizer's schedulers has stepped
 
 # Each computes a rate from the one before, and so carries on whatever else has done to it.
 _RECURSIVE = (
@@ -58,8 +60,7 @@ class LearningRateCheck:
                     self._histories[optimizer] = earlier[optimizer]
                     self._compare(optimizer, "between loops", "between two loops")
                 else:
-                    schedulers = self._schedulers(optimizer)
-                    self._histories[optimizer] = _History(name, optimizer, schedulers)
+                    self._histories[optimizer] = _History(name, optimizer, self._epochs(optimizer))
 
     def after_update(self, optimizer: Optimizer) -> None:
         if history := self._histories.get(optimizer):
@@ -80,7 +81,7 @@ class LearningRateCheck:
         if history.name in self._reported:
             return
         was_set = history.was_set.get(phase, True)
-        old, stepped = history.advance(phase, self._schedulers(optimizer))
+        old, stepped = history.advance(phase, self._epochs(optimizer))
         if not stepped and old == history.rates:
             return
         expected = _expected_rates(old, stepped, optimizer)
@@ -121,50 +122,54 @@ class LearningRateCheck:
                 tell = self._log.warn if is_warning else self._log.say
                 tell(f"The learning rate of {name} {change}. {_ADVICE}")
 
-    def _schedulers(self, optimizer: Optimizer) -> list[LRScheduler]:
-        objects = (each.obj for each in self._tracked.values())
-        schedulers = (each for each in objects if isinstance(each, LRScheduler))
-        return [each for each in schedulers if getattr(each, "optimizer", None) is optimizer]
+    def _epochs(self, optimizer: Optimizer) -> _Epochs:
+        return {
+            obj: _epoch(obj)
+            for each in self._tracked.values()
+            if isinstance(obj := each.obj, LRScheduler)
+            and getattr(obj, "optimizer", None) is optimizer
+        }
 
 
 class _History:
     """One optimizer's rates, when they were last read."""
 
-    def __init__(self, name: str, optimizer: Optimizer, schedulers: list[LRScheduler]) -> None:
-        self.name, self._optimizer = name, optimizer
+    def __init__(self, name: str, optimizer: Optimizer, epochs: _Epochs) -> None:
+        self.name, self._optimizer, self._epochs = name, optimizer, epochs
         self.was_set: dict[Phase, bool] = {}  # whether anything assigned them, the last time
         self.first_rates: list[list[float]] = []  # after this process's first two steps
         self.has_updated = False  # in this step
         self.is_unexplained = False  # whether they have ever changed, other than by a scheduler
-        self._read(schedulers)
+        self._read()
 
-    def advance(
-        self, phase: Phase, schedulers: list[LRScheduler]
-    ) -> tuple[list[float], dict[LRScheduler, int]]:
+    def advance(self, phase: Phase, epochs: _Epochs) -> tuple[list[float], _Epochs]:
         """Read again. Returns the rates before, and how often each scheduler has stepped since."""
-        groups = zip(self._optimizer.param_groups, self._objects, strict=False)
-        is_assigned = any(group.get("lr") is not own for group, own in groups)
-        rates, epochs = self.rates, self._epochs
-        self._read(schedulers)
-        self.was_set[phase] = is_assigned or rates != self.rates
-        if epochs.keys() != self._epochs.keys():  # a new scheduler's constructor sets the rates
+        rates, objects, before, self._epochs = self.rates, self._objects, self._epochs, epochs
+        found = self._read()
+        self.was_set[phase] = any(map(operator.is_not, found, objects)) or rates != self.rates
+        if epochs == before:
+            return rates, {}
+        if epochs.keys() != before.keys():  # a new scheduler's constructor sets the rates
             return self.rates, {}
-        counts = {each: now - epochs[each] for each, now in self._epochs.items()}
-        return rates, {each: count for each, count in counts.items() if count}
+        return rates, {
+            each: now - before[each] for each, now in epochs.items() if now != before[each]
+        }
 
-    def _read(self, schedulers: list[LRScheduler]) -> None:
-        groups = self._optimizer.param_groups
-        for group in groups:
-            if type(group.get("lr")) is float:
-                group["lr"] *= 1.0  # a new object, by which even an equal assignment shows
-        self._objects = [group.get("lr") for group in groups]
-        self.rates = list(map(_number, self._objects))
-        self._epochs = {each: _epoch(each) for each in schedulers}
+    def _read(self) -> list[object]:
+        """Returns the objects that the groups had for their rates."""
+        found: list[object] = []
+        self._objects: list[object] = []
+        self.rates: list[float] = []
+        for group in self._optimizer.param_groups:
+            found.append(rate := group.get("lr"))
+            if type(rate) is float:
+                group["lr"] = rate = rate * 1.0  # a new object: even an equal assignment shows
+            self._objects.append(rate)
+            self.rates.append(_number(rate))
+        return found
 
 
-def _expected_rates(
-    old: list[float], stepped: dict[LRScheduler, int], optimizer: Optimizer
-) -> list[float]:
+def _expected_rates(old: list[float], stepped: _Epochs, optimizer: Optimizer) -> list[float]:
     """What the schedulers that have stepped give by themselves. Empty if that is not known."""
     if not stepped:
         return old
@@ -186,6 +191,8 @@ def _epoch(scheduler: LRScheduler) -> Any:
 
 def _number(rate: object) -> float:
     """0 for what isn't read: no rate, or one on a GPU, for which the host would have to wait."""
-    if isinstance(rate, torch.Tensor):
-        return rate.item() if rate.is_cpu and rate.numel() == 1 else 0.0
-    return float(rate) if isinstance(rate, int | float) else 0.0
+    if isinstance(rate, (float, int)):
+        return float(rate)
+    if isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1:
+        return rate.item()
+    return 0.0

@@ -203,15 +203,16 @@ class TrainingLoop:
                 self._reseed(step.number, step.passes, global_index)
             self.observer.batch(global_index, microbatch)
             with (
-                loop.source.mark_current(microbatch),
                 self.strategy.accumulate(sync=microbatch.is_last),
                 torch.autocast(self.device.type, torch.bfloat16) if bf16 else nullcontext(),
             ):
+                loop.source.begin_batch(microbatch)
                 step.is_in_batch = True
                 try:
                     yield microbatch.batch
                 finally:
                     step.is_in_batch = False
+                    loop.source.end_batch()
             if microbatch.is_last:
                 break
         gradient.finish()
@@ -355,6 +356,8 @@ class TrainingLoop:
 
     def _vote(self, point: SyncPoint, wants_save: bool) -> tuple[bool, int | None]:
         """Whether any rank wants to save, and any rank's stop signal. Their clocks differ."""
+        if self.group.world_size == 1:
+            return wants_save, self._stop.signal
         own = [self._stop.signal == number for number in STOP_SIGNALS]
         saves, *signals = self.group.all_reduce_sum(point, wants_save, *own)
         return saves > 0, next(compress(STOP_SIGNALS, signals), None)

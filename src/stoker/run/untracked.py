@@ -28,7 +28,7 @@ class UntrackedCheck:
 
     def __init__(self, tracked: TrackedObjects, log: TextLog) -> None:
         self._tracked, self._log = tracked, log
-        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        self._optimizers: WeakSet[Optimizer] = WeakSet()  # that have stepped while untracked
         self._in_graph: dict[torch.Tensor, None] = {}
         self._checked: list[int] = []  # how many parameters each optimizer was training
         self._has_warned = False
@@ -46,7 +46,8 @@ class UntrackedCheck:
 
     def _on_step(self, optimizer: Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():
-            self._optimizers.add(optimizer)
+            if optimizer not in self._tracked.optimizers:
+                self._optimizers.add(optimizer)
             self._rates.after_update(optimizer)
 
     def add_parameters_of(
@@ -62,7 +63,8 @@ class UntrackedCheck:
                     self._in_graph[stored(leaf)] = None
 
     def after_step(self, step: int, *, is_first: bool) -> None:
-        self._check_buffers(is_first)
+        if is_first or self._buffers:
+            self._check_buffers(is_first)
         self._check_training(is_first)
         self._rates.after_step(step)
 
@@ -77,8 +79,6 @@ class UntrackedCheck:
 
     def _check_buffers(self, is_first: bool) -> None:
         """A cache is made in the first step or changes its shape. A running total does neither."""
-        if not (is_first or self._buffers):
-            return
         before, now = self._buffers, _unsaved_buffers(self._tracked)
         self._buffers = {name: each.clone() for name, each in now.items()} if is_first else {}
         for name in () if is_first else sorted(before.keys() & now.keys()):
@@ -94,8 +94,10 @@ class UntrackedCheck:
         in_graph, self._in_graph = self._in_graph, {}
         if self._has_warned:
             return
-        optimizers = list(dict.fromkeys([*self._tracked.optimizers, *self._optimizers]))
-        trained = [[p for p in parameters_of(each) if p.requires_grad] for each in optimizers]
+        optimizers = self._tracked.optimizers
+        if self._optimizers:
+            optimizers = list(dict.fromkeys([*optimizers, *self._optimizers]))
+        trained = list(map(_trained_by, optimizers))
         if (counts := sorted(map(len, trained))) == self._checked and not is_first:
             return
         self._checked = counts
@@ -111,6 +113,10 @@ class UntrackedCheck:
                 f"run.track was not given {' or '.join(missing)}. What it isn't given is in no "
                 "checkpoint, and starts anew when the run resumes."
             )
+
+
+def _trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
 def _unsaved_buffers(tracked: TrackedObjects) -> dict[str, torch.Tensor]:
