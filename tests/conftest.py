@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,11 @@ from stoker import native
 
 # Several tests run at once, and OpenMP's idle threads would spin on the cores that others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# No test cuts the power, and resuming tests would wait for the disk for longer than they compute.
+# Like fsync, this fails on a closed file. Tests that start a new Python use the real one.
+os.fsync = os.fstat
+# The default of 700 has the collector go through all of torch's objects again and again.
+gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):

@@ -25,11 +25,14 @@ from stoker.run.loop import Step
 ROOT = Path(__file__).parents[2]
 # A process has one fork server, so whichever test starts it must load these.
 PRELOADED = [
-    "pytest",
+    "tests.conftest",  # for its settings of the process
     "torch._dynamo",
     "torch.distributed.fsdp",
     "stoker.run.recipe_folder",
     "stoker.nnue.train.recipe",
+    "stoker.esm.train.recipe",
+    "stoker.run.verify.recorder",
+    "tests.run.processes",
 ]
 _ONE_CPU_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 

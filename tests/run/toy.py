@@ -82,6 +82,12 @@ def train(run, config):
         save_file(network.state_dict(), run.dir / "model.safetensors")
 
 
+def train_nothing(run, config):
+    """For a new Python, which would spend seconds on the imports of an optimizer and of DDP."""
+    for step in run.steps(steps=config.train.steps):
+        _have_accident(run, step.number)
+
+
 def _have_accident(run, number):
     """TOY_ACCIDENT is "RANK STEP WHAT". It happens once.
 

@@ -81,13 +81,16 @@ def test_nproc_outlives_a_killed_rank_without_restarting_again(tmp_path, whole):
     assert_same_run(tmp_path / "run", whole)
 
 
-def launched_until_step_5(folder):
-    command = ["-m", "stoker", "train", toy.write_config(folder), "--nproc=2"]
+NO_MODEL = "recipe=tests.run.toy:train_nothing"
+
+
+def launched_until_step_5(folder, *arguments):
+    command = ["-m", "stoker", "train", toy.write_config(folder), *arguments]
     return started(*command, env={"TOY_ACCIDENT": "0 5 wait"})
 
 
 def test_ctrl_c_reaches_the_ranks_which_save_and_stop(tmp_path):
-    with launched_until_step_5(tmp_path) as launcher:
+    with launched_until_step_5(tmp_path, NO_MODEL, "--nproc=2") as launcher:
         assert "waiting\n" in launcher.stdout
         os.killpg(launcher.pid, signal.SIGINT)
         output = launcher.stdout.read()
@@ -104,7 +107,7 @@ def test_ctrl_c_reaches_the_ranks_which_save_and_stop(tmp_path):
 def test_a_hangup_saves_unless_nohup_ignores_it(tmp_path, hangup, stopped_by):
     inherited = signal.signal(signal.SIGHUP, hangup)
     try:
-        with launched_until_step_5(tmp_path) as launcher:
+        with launched_until_step_5(tmp_path, NO_MODEL, "--max-restarts=1") as launcher:
             assert "waiting\n" in launcher.stdout
             launcher.send_signal(signal.SIGHUP)
             if hangup == signal.SIG_IGN:
@@ -118,7 +121,7 @@ def test_a_hangup_saves_unless_nohup_ignores_it(tmp_path, hangup, stopped_by):
 
 
 def test_ranks_end_with_a_killed_launcher(tmp_path, whole):
-    with launched_until_step_5(tmp_path) as launcher:
+    with launched_until_step_5(tmp_path, "--nproc=2") as launcher:
         assert "waiting\n" in launcher.stdout
         launcher.kill()
         launcher.stdout.read()  # which ends when no rank holds the pipe
