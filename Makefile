@@ -4,7 +4,10 @@ TORCH ?= torch==2.13.0
 WERROR ?= OFF
 
 bin := .venv/bin
-install := $(bin)/pip install --quiet --config-settings=cmake.define.STOKER_WERROR=$(WERROR) --editable
+# Python compiles and keeps only the modules that are imported, a fraction of those installed.
+unexport PYTHONDONTWRITEBYTECODE
+pip_install := $(bin)/pip install --quiet --no-compile
+install := $(pip_install) --config-settings=cmake.define.STOKER_WERROR=$(WERROR) --editable
 built_from := pyproject.toml CMakeLists.txt $(shell find csrc -name '*.[ch]')
 
 .PHONY: demo test lint format
@@ -28,7 +31,7 @@ format: .venv/installed-dev
 
 .venv/has-torch:
 	$(PYTHON) -m venv .venv
-	$(bin)/pip install --quiet '$(TORCH)'
+	$(pip_install) '$(TORCH)'
 	@touch $@
 
 .venv/installed: .venv/has-torch $(built_from)
