@@ -41,6 +41,11 @@ void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsor
         order[starts[unsorted[i].key]++] = unsorted[i];
 }
 
+void list_positions(const StokerStep *step, int first, int end, SortEntry *entries) {
+    for (int position = first; position < end; position++)
+        *entries++ = (SortEntry){position, .active = count_active(indices_of(step, 0, position))};
+}
+
 void sort_by_active(const SortEntry *entries, int size, SortEntry *order) {
     int starts[SLOTS + 2] = {0};
     for (int i = 0; i < size; i++)
@@ -59,7 +64,7 @@ INLINE uint16_t check_indices(const int16_t *stm, const int16_t *nstm, uint16_t 
     VECTORISED for (uint16_t slot = 0; slot < SLOTS; slot++) {
         const uint16_t ours = (uint16_t)stm[slot], theirs = (uint16_t)nstm[slot];
         const uint16_t as_feature =
-            ((ours >= BATCH_FEATURES) | (theirs >= BATCH_FEATURES) ? INVALID : 0) |
+            (((ours >= BATCH_FEATURES) | (theirs >= BATCH_FEATURES)) ? INVALID : 0) |
             (theirs != opposite(ours) ? NOT_SYMMETRIC : 0);
         const uint16_t as_padding = (ours & theirs) != UINT16_MAX ? INVALID : 0;
         found |= slot < active ? as_feature : as_padding;
@@ -133,6 +138,7 @@ static void lay_out_lists(PerspectiveRows *perspective, int used, uint32_t *curs
             cursors[rows[member]] = start + member;
         start += lists->length[group] * ROW_GROUP;
     }
+    lists->entries = (int)start;
     for (uint32_t i = 0; i < start; i++)
         lists->offsets[i] = NO_POSITION;
 }

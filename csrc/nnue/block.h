@@ -26,7 +26,7 @@ enum {
 // The positions that use each row. Lists come longest first, so those of a group are about
 // equally long, and the processor can predict where each loop ends.
 typedef struct {
-    int groups;
+    int groups, entries;                        // of `length` and of `offsets`
     uint16_t length[BLOCK * SLOTS / ROW_GROUP]; // of each group's longest list
     // Each group's lists, interleaved and padded.
     uint16_t offsets[BLOCK * (SLOTS + ROW_GROUP * SLOTS)];
@@ -89,6 +89,9 @@ typedef struct {
 // neighbours use the same rows and have lists of one length. `unsorted` is scratch space.
 void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsorted,
                     SortEntry *order);
+
+// The entries of those positions in the batch's own order, without keys or kings.
+void list_positions(const StokerStep *step, int first, int end, SortEntry *entries);
 
 // Order a block's entries by active features alone, so that those with one head are neighbours.
 void sort_by_active(const SortEntry *entries, int size, SortEntry *order);

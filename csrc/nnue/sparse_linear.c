@@ -82,7 +82,7 @@ static void find_deltas(float *restrict deltas, const StokerLayer *layer, const 
             deltas[i] = gradient[i] * (output[i] < ceiling ? 2 * sqrtf(output[i]) : 0);
     else
         for (int i = 0; i < count; i++)
-            deltas[i] = gradient[i] * ((output[i] > 0) & (output[i] < ceiling) ? 1.0f : 0.0f);
+            deltas[i] = gradient[i] * (((output[i] > 0) & (output[i] < ceiling)) ? 1.0f : 0.0f);
 }
 
 // The samples of a chunk, grouped by the features that they hold.

@@ -1,8 +1,45 @@
 // A tile's backward pass: the deltas of its accumulators, summed by row in 32 bits.
 #include "nnue/int16/deltas.h"
 
+// An array that is about to be read in order, and is fetched a little at a time until then.
+typedef struct {
+    const char *next, *end;
+} Stream;
+
+// What a perspective reads of the forward phase's results, which have left the caches since.
+typedef struct {
+    Stream clamped, offsets, of_sums;
+} Inputs;
+
+INLINE Stream stream_of(const void *start, size_t bytes) {
+    return (Stream){start, (const char *)start + bytes};
+}
+
+INLINE void prefetch_lines(Stream *stream, int lines) {
+    for (; lines > 0 && stream->next < stream->end; lines--, stream->next += CACHE_LINE)
+        prefetch_to_l2(stream->next);
+}
+
+static Inputs inputs_after(const Workspace *space, TileTask task) {
+    const int number = task.block + task.side, side = !task.side;
+    if (number == space->blocks)
+        return (Inputs){0};
+    const Block *block = &space->results[number].block;
+    const RowLists *lists = block->perspectives[side].lists;
+    const size_t kept = block->size * kept_strips(space->kernel) * sizeof(ShortStrip);
+    const size_t sums = side ? 0 : block_sum_floats(space) * sizeof(float); // both sides share them
+    return (Inputs){stream_of(clamped_of(space, task.tile, number, side), kept),
+                    stream_of(lists->offsets, lists->entries * sizeof *lists->offsets),
+                    is_deep(&space->step)
+                        ? stream_of(first_sums_of(space, number), sums)
+                        : stream_of(block->output_gradient, BLOCK * sizeof(float))};
+}
+
 // With 32 registers, one offset serves both strips.
 enum { STRIPS_AT_ONCE = LANES == 16 ? 2 : 1, VECTORS_AT_ONCE = STRIPS_AT_ONCE * STRIP_VECTORS };
+
+// A position of 16 pieces adds this many lines of deltas, and needs one line of each Stream.
+enum { LINES_FOR_A_PREFETCH = 32 };
 
 // Add up to MAX_TERMS deltas to each row of a group.
 INLINE void add_terms(TileTask task, const uint16_t *rows, Deltas deltas, int strip,
@@ -24,20 +61,32 @@ INLINE void add_terms(TileTask task, const uint16_t *rows, Deltas deltas, int st
     }
 }
 
-static void add_deltas_by_row(const PerspectiveRows *perspective, Deltas deltas, TileTask task,
-                              int strip) {
-    const uint16_t *offsets = perspective->lists->offsets;
-    for (int group = 0, groups = perspective->lists->groups; group < groups; group++) {
-        const uint16_t *rows = &perspective->used_rows[group * ROW_GROUP];
-        const uint16_t *next_rows = group + 1 < groups ? rows + ROW_GROUP : rows;
-        UNROLLED for (int member = 0; member < ROW_GROUP; member++)
-            UNROLLED for (int line = 0; line < 2 * STRIPS_AT_ONCE; line++)
-                prefetch_to_l2((const char *)task.gradients[task.places[next_rows[member]]][strip] +
-                               line * CACHE_LINE);
-        for (int left = perspective->lists->length[group]; left > 0; left -= MAX_TERMS) {
-            const int terms = left < MAX_TERMS ? left : MAX_TERMS;
-            add_terms(task, rows, deltas, strip, offsets, terms);
-            offsets += terms * ROW_GROUP;
+INLINE void prefetch_gradients(TileTask task, const uint16_t *rows, int strip) {
+    UNROLLED for (int member = 0; member < ROW_GROUP; member++) {
+        const char *gradient = (const char *)task.gradients[task.places[rows[member]]][strip];
+        UNROLLED for (int line = 0; line < 2 * STRIPS_AT_ONCE; line++)
+            prefetch_to_l2(gradient + line * CACHE_LINE);
+    }
+}
+
+static void add_deltas_by_row(const Workspace *space, TileTask task, Deltas deltas) {
+    const PerspectiveRows *perspective = &space->results[task.block].block.perspectives[task.side];
+    const int groups = perspective->lists->groups;
+    Inputs next = inputs_after(space, task);
+    for (int strip = 0; strip < 2; strip += STRIPS_AT_ONCE) {
+        const uint16_t *offsets = perspective->lists->offsets, *rows = perspective->used_rows;
+        for (int group = 0; group < groups; group++, rows += ROW_GROUP) {
+            if (!has_few_rows(space) && group + 1 < groups)
+                prefetch_gradients(task, rows + ROW_GROUP, strip);
+            for (int left = perspective->lists->length[group]; left > 0; left -= MAX_TERMS) {
+                const int terms = at_most(left, MAX_TERMS);
+                const int lines = terms * ROW_GROUP * STRIPS_AT_ONCE / LINES_FOR_A_PREFETCH;
+                prefetch_lines(&next.clamped, lines);
+                prefetch_lines(&next.offsets, lines);
+                prefetch_lines(&next.of_sums, lines);
+                add_terms(task, rows, deltas, strip, offsets, terms);
+                offsets += terms * ROW_GROUP;
+            }
         }
     }
 }
@@ -48,10 +97,8 @@ static void backward_span(const Workspace *space, TileTask task, int span) {
     Deltas *deltas = space->deltas;
     for (task.block = first; task.block < end; task.block++)
         for (task.side = 0; task.side < 2; task.side++) {
-            const Block *block = &space->results[task.block].block;
             find_block_deltas(space, task, *deltas);
-            for (int strip = 0; strip < 2; strip += STRIPS_AT_ONCE)
-                add_deltas_by_row(&block->perspectives[task.side], *deltas, task, strip);
+            add_deltas_by_row(space, task, *deltas);
             deltas += space->set_capacity > 0; // the feature sets need the whole span's
         }
     if (space->set_capacity)

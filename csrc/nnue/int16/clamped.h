@@ -4,7 +4,7 @@
 #include "nnue/activation.h"
 #include "nnue/int16/workspace.h"
 
-enum { KEPT_AHEAD = 2 * HEAD_BATCH }; // positions whose accumulators are prefetched
+enum { KEPT_AHEAD = 2 * HEAD_BATCH }; // positions whose memory is prefetched
 
 // One vector of each strip of a tile, as floats: [strip][low or high half].
 typedef struct {

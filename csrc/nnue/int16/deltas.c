@@ -76,8 +76,6 @@ INLINE void find_deltas(const Workspace *space, TileTask task, HeadBatch batch, 
     }
     for (int i = 0; i < batch.size; i++) {
         const Quad clamped = kept_quad(kept, strips, batch.first + i, v);
-        UNROLLED for (int strip = 0; strip < strips; strip++)
-            prefetch_to_l2(kept[(batch.first + i + KEPT_AHEAD) * strips + strip]);
         UNROLLED for (int strip = 0; strip < 2; strip++) {
             Ints halves[2];
             UNROLLED for (int half = 0; half < 2; half++) {
@@ -136,7 +134,7 @@ INLINE void backward_first_layer(const Workspace *space, TileTask task, HeadBatc
 }
 
 INLINE void find_batches_deltas(const Workspace *space, TileTask task, Deltas deltas, int strips,
- ActivationForm form) {
+                                ActivationForm form) {
     const float *of_sums = first_sums_of(space, task.block);
     _Alignas(CACHE_LINE) float inputs[HEAD_BATCH * TILE_COLUMNS];
     const BlockResult *result = &space->results[task.block];

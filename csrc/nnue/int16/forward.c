@@ -1,4 +1,5 @@
 // A block's forward pass: its accumulators in 16 bits, tile by tile, and the head in float32.
+#include "nnue/features_768.h"
 #include "nnue/int16/clamped.h"
 #include "nnue/loss.h"
 #include "nnue/matrix.h"
@@ -117,21 +118,24 @@ INLINE void add_outputs(Floats *restrict outputs, const ShortTile *clamped, int 
     }
 }
 
-// Store a position's inputs of the first dense layer, and return their sum in each lane.
-INLINE Floats store_inputs(float *inputs, const ShortTile *clamped, ActivationForm form) {
-    Floats total = {0};
+// Store a position's inputs of the first dense layer.
+INLINE void store_inputs(float *inputs, const ShortTile *clamped, ActivationForm form) {
     UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) {
         const Quad quad = quad_of((*clamped)[0][v], (*clamped)[1][v]);
-        UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) {
-            const Floats input = input_of(quad, part / 2, part % 2, form);
-            store(inputs + column_of(v, part / 2, part % 2), input);
-            total += input;
-        }
+        UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) store(
+            inputs + column_of(v, part / 2, part % 2), input_of(quad, part / 2, part % 2, form));
     }
-    return total;
 }
 
-// Add a tile's terms to the first dense layer's sums. Returns the sum of its inputs.
+static float sum_of(const float *inputs, size_t count) {
+    Floats total = {0};
+    for (size_t j = 0; j < count; j += LANES)
+        total += load(inputs + j);
+    return sum_of_lanes(total);
+}
+
+// Add a tile's terms to the first dense layer's sums. Returns the sum of its inputs, if the
+// loss has a penalty for them.
 INLINE float forward_tile(const Workspace *space, int number, const TileRows *rows, int tile,
                           int side, ActivationForm form) {
     const BlockResult *result = &space->results[number];
@@ -141,7 +145,7 @@ INLINE float forward_tile(const Workspace *space, int number, const TileRows *ro
     float *sums = first_sums_of(space, number);
     ShortTile chunk[HEAD_BATCH + 2 * POSITION_GROUP];
     _Alignas(CACHE_LINE) float inputs[HEAD_BATCH * TILE_COLUMNS];
-    Floats total = {0};
+    float total = 0;
 
     for (int each = 0; each < result->batch_count; each++) {
         const HeadBatch batch = result->batches[each];
@@ -158,7 +162,9 @@ INLINE float forward_tile(const Workspace *space, int number, const TileRows *ro
             continue;
         }
         for (int i = 0; i < batch.size; i++)
-            total += store_inputs(inputs + i * width, &clamped[i], form);
+            store_inputs(inputs + i * width, &clamped[i], form);
+        if (space->step.l1)
+            total += sum_of(inputs, batch.size * width);
         memset(inputs + batch.size * width, 0,
                (rows_of_sums(batch) - batch.size) * width * sizeof(float));
         multiply((Product){batch.size, (int)width, space->step.dense[0].outputs,
@@ -166,7 +172,7 @@ INLINE float forward_tile(const Workspace *space, int number, const TileRows *ro
                            .right = {weights, outputs, 1}, .sum = sums, .sum_step = outputs});
         sums += rows_of_sums(batch) * outputs;
     }
-    return sum_of_lanes(total);
+    return total;
 }
 
 static void mark_used(const Workspace *space, uint32_t row) {
@@ -288,8 +294,10 @@ static bool list_block(const Workspace *space, int number, TileRows sides[2]) {
     const StokerStep *step = &space->step;
     BlockResult *result = &space->results[number];
     const int size = at_most(step->size - number * BLOCK, BLOCK);
-    SortEntry order[BLOCK];
-    sort_by_active(space->order + number * BLOCK, size, order);
+    SortEntry *entries = space->order + number * BLOCK, order[BLOCK];
+    if (!uses_kings(step))
+        list_positions(step, number * BLOCK, number * BLOCK + size, entries);
+    sort_by_active(entries, size, order);
     result->invalid = fill_block(&result->block, step, order, size);
     if (result->invalid >= 0)
         return false;

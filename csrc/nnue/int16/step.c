@@ -1,4 +1,5 @@
 // The phases of a step, as numbered tasks that threads take in turn.
+#include "nnue/features_768.h"
 #include "nnue/int16/adamw.h"
 
 static int take_number(int *next) { return __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); }
@@ -30,7 +31,8 @@ static int task_count(const Workspace *space) {
 
 static void prepare(StokerInt16Step *kernel, const Workspace *space, int task) {
     if (task == 0) {
-        sort_positions(&space->step, 0, space->step.size, space->unsorted, space->order);
+        if (uses_kings(&space->step)) // else all blocks use the same rows, in any order
+            sort_positions(&space->step, 0, space->step.size, space->unsorted, space->order);
         memset(kernel->is_used, 0, space->rows);
         kernel->is_used[zero_row(&space->step)] = kernel->is_used[bias_row(&space->step)] = true;
         pack_bias(kernel, space);

@@ -38,7 +38,8 @@ static Workspace sizes_of(const StokerInt16Step *kernel) {
     space.spans = groups_of(space.span_blocks, space.blocks);
     space.copies = count_copies(&space);
     const int tasks = step->threads > 1 ? TASKS_FOR_A_THREAD * step->threads : 1;
-    space.task_blocks = space.blocks > tasks ? at_most(space.blocks / tasks, MAX_SPAN) : 1;
+    space.task_blocks =
+        has_few_rows(&space) ? 1 : at_least(at_most(space.blocks / tasks, MAX_SPAN), 1);
     return space;
 }
 

@@ -118,6 +118,9 @@ INLINE int at_most(int value, int limit) { return value < limit ? value : limit;
 INLINE int at_least(int value, int limit) { return value > limit ? value : limit; }
 INLINE int groups_of(int size, int total) { return (int)(((int64_t)total + size - 1) / size); }
 
+// Whether a tile of the tables is small enough to stay in L2 while the blocks pass through it.
+INLINE bool has_few_rows(const Workspace *space) { return space->rows <= 2 * BLOCK; }
+
 // A network with one hidden layer has no StokerDense, but it has an output layer.
 INLINE int dense_count(const StokerStep *step) { return is_deep(step) ? step->depth : 1; }
 
