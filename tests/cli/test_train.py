@@ -10,7 +10,7 @@ import stoker
 from stoker.cli import main
 from tests.run import toy
 
-NNUE = ["nnue-demo", "data.batch_size=256", "model.hidden=32", "train.steps=2", "run.device=cpu"]
+NNUE = ["nnue-demo", "data.batch_size=4096", "model.hidden=32", "train.steps=2", "run.device=cpu"]
 
 
 @pytest.fixture(autouse=True)

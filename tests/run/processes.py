@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from multiprocessing import forkserver
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,6 +55,8 @@ def run_ranks(target, *args, world_size=1, env=None, fault=None):
     """Call `target(*args)` in `world_size` processes that are set up as torchrun would do it."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
+    with chdir(ROOT):  # the server looks for `tests` in its working folder
+        forkserver.ensure_running()
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())

@@ -78,7 +78,7 @@ def test_flash_attention_is_given_each_sequence_rotated(monkeypatch):
         mixed = map(torch.nn.functional.scaled_dot_product_attention, *parts)
         return torch.cat(list(mixed), 1).transpose(0, 1)
 
-    monkeypatch.setattr("stoker.esm.model.attention.varlen_attn", as_documented)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", as_documented)
     arguments = inputs([5, 9, 2], 8)
     torch.testing.assert_close(attend_varlen(*arguments), attend_reference(*arguments))
 

@@ -13,7 +13,6 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from stoker import native
@@ -111,6 +110,8 @@ def attend_reference(
 
 
 def attend_varlen(query: Tensor, key: Tensor, value: Tensor, positions: RotaryPositions) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn  # it imports torch._dynamo, for seconds
+
     query, key = (_rotate(heads, *positions.by_token) for heads in (query, key))
     starts, longest = positions.starts, len(positions.cos)
     return cast(Tensor, varlen_attn(query, key, value, starts, starts, longest, longest))
