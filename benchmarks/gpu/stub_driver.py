@@ -1,7 +1,7 @@
 """A Triton driver for a card that isn't there.
 
 A kernel takes Triton's whole path, from specialising its arguments to a binary for the target.
-Only the last call, which would hand it to the card, is missing.
+Only its launcher is missing, which would read the arguments' addresses and call the card's driver.
 """
 
 from collections.abc import Callable
@@ -25,9 +25,14 @@ class StubDriver:
     def __init__(self, target: str) -> None:
         self.utils, self._target = self, target
         self.launches: list[str] = []  # the kernels' names
-        self.assembly: dict[str, str] = {}  # of each kernel that was compiled
-        triton.knobs.runtime.kernel_load_end_hook.add(self._keep_assembly)
+        self.files: list[tuple[str, dict[str, str]]] = []  # a name and its paths, for each binary
+        triton.knobs.runtime.kernel_load_end_hook.add(self._keep_files)
         triton.runtime.driver.set_active(self)
+
+    def assembly(self, name: str) -> str:
+        """Of the first binary of that name."""
+        files = next(files for each, files in self.files if each == name)
+        return Path(files.get(f"{name}.ptx") or files[f"{name}.amdgcn"]).read_text("utf-8")
 
     def get_current_device(self) -> int:
         return 0
@@ -51,8 +56,7 @@ class StubDriver:
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         return lambda *_: self.launches.append(metadata.name)
 
-    def _keep_assembly(
+    def _keep_files(
         self, module: object, function: object, name: str, files: dict[str, str], key: str
     ) -> None:
-        path = files.get(f"{name}.ptx") or files[f"{name}.amdgcn"]
-        self.assembly[name] = Path(path).read_text("utf-8")
+        self.files.append((name, files))

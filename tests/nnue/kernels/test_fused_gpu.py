@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from stoker.nnue.data.batch import PackedBatch
+from stoker.nnue.data.batch import PackedBatch, SparseBatch
 from stoker.nnue.kernels.fused_cpu import LossSettings
 from stoker.nnue.kernels.fused_gpu import GpuStep
 from tests.native.kernels import TARGETS, never_waiting, spoil
@@ -22,6 +22,8 @@ slow = pytest.mark.slow
 
 TWO_BUCKETS = {"mirror": True, "king_buckets": (0, 1) * 16}
 EVERYTHING = TWO_BUCKETS | {"output_buckets": 3, "pairwise": True, "merged_kings": True}
+STOCKFISH = EVERYTHING | {"layers": (3, 4), "skip": "neuron", "psqt": True}
+STOCKFISH |= {"activation": "crelu", "layer_activations": ("csrelu+crelu", "crelu")}
 PLAIN_LOSS, OTHER_LOSS = LossSettings(), LossSettings(2.6, 0.01, (0.7, 0.85))
 
 
@@ -40,6 +42,12 @@ def packed(batch):
 def step_for(network, device, loss=PLAIN_LOSS, capacity=8):
     parameters = dict(network.to(device).named_parameters())
     return GpuStep(network.architecture, loss, parameters, capacity)
+
+
+def shrink(monkeypatch, chunk=8):
+    """So that a few positions fill several chunks and blocks."""
+    spoil(monkeypatch, "stoker.nnue.kernels.triton_layers", BLOCK=8)
+    spoil(monkeypatch, "stoker.nnue.kernels.triton_step", CHUNK=chunk, BLOCK=8)
 
 
 def assert_matches_float64(step, network, batch, loss):
@@ -73,23 +81,77 @@ def assert_matches_float64(step, network, batch, loss):
     ],
 )
 def test_gradients_across_chunks_and_blocks(triton_device, monkeypatch, settings, loss):
-    spoil(monkeypatch, "stoker.nnue.kernels.triton_step", CHUNK=8, BLOCK=8)
+    shrink(monkeypatch)
     network = random_network(**{"hidden": 8} | settings)
     step = step_for(network, triton_device, loss)
     assert_matches_float64(step, network, random_batch(7, most=9), loss)
 
 
+@pytest.mark.parametrize(
+    ("settings", "loss"),
+    [
+        (STOCKFISH, OTHER_LOSS),
+        pytest.param({"psqt": True}, PLAIN_LOSS, marks=slow),
+        pytest.param(
+            {"hidden": 136, "layers": (130,), "output_buckets": 2}, PLAIN_LOSS, marks=slow
+        ),
+        pytest.param(
+            {"layers": (6, 5, 3), "layer_activations": ("relu", "sqrelu", "crelu+screlu")}
+            | {"skip": "add", "output_buckets": 32, "activation": "relu"},
+            LossSettings(l1=0.1),
+            marks=slow,
+        ),
+        pytest.param(
+            {"layers": (3, 5), "layer_activations": ("crelu+csrelu", "screlu"), "skip": "concat"},
+            PLAIN_LOSS,
+            marks=slow,
+        ),
+    ],
+)
+def test_gradients_of_further_layers_stay_float32_in_autocast(
+    triton_device, monkeypatch, settings, loss
+):
+    shrink(monkeypatch, chunk=16)
+    network = random_network(**{"hidden": 8} | settings)
+    for layer in network.layers[:-1]:  # whose outputs then lie on all sides of -1, 0 and 1
+        layer.bias.detach().add_(torch.linspace(-1.5, 1.5, len(layer.bias)).flip(0) / 2 + 0.4)
+        layer.weight.detach().mul_(4)
+    step = step_for(network, triton_device, loss)
+    with torch.autocast(triton_device.type, torch.bfloat16):
+        assert_matches_float64(step, network, random_batch(7), loss)
+    assert all(gradient.any() for gradient in step.gradients.values())
+
+
 @slow
-def test_many_blocks_and_then_fewer_positions_and_none(triton_device, monkeypatch):
+def test_a_whole_chunk_with_one_piece_on_a_square(triton_device):
+    """The chunks and blocks have their real sizes, and counts pass 8 bits, as in real games."""
+    network, batch = random_network(hidden=8), random_batch(520, most=3)
+    stm, nstm = (torch.full_like(batch.stm, -1) for _ in range(2))
+    stm[:, :2] = nstm[:, :2] = torch.tensor([320 + 6, 704 + 62])  # both have castled
+    stm[:, 2], nstm[:, 2] = 8 + torch.arange(520) % 3, 384 + 48 + torch.arange(520) % 3
+    step = step_for(network, triton_device, capacity=batch.size)
+    assert_matches_float64(step, network, SparseBatch(stm, nstm, batch.target), PLAIN_LOSS)
+
+
+@slow
+@pytest.mark.parametrize("head", [{}, {"layers": (4,), "psqt": True}])
+def test_many_blocks_and_then_fewer_positions_and_none(triton_device, monkeypatch, head):
     """The first batch also takes several rounds of `fill_chunks`, and has boards of 32 pieces."""
-    spoil(monkeypatch, "stoker.nnue.kernels.triton_step", CHUNK=16, BLOCK=8)
-    network = random_network(hidden=8, **TWO_BUCKETS)
+    shrink(monkeypatch, chunk=16)
+    network = random_network(hidden=8, **TWO_BUCKETS | head)
     step = step_for(network, triton_device, capacity=37)
     for batch in (random_batch(37, fewest=30), random_batch(1, seed=1), random_batch(0)):
         assert_matches_float64(step, network, batch, PLAIN_LOSS)
 
 
-@pytest.mark.parametrize("settings", [{}, TWO_BUCKETS | {"output_buckets": 3}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"layers": (400,)},  # whose weight is larger than the feature transformer's
+        TWO_BUCKETS | {"output_buckets": 3},
+        pytest.param(STOCKFISH, marks=slow),
+    ],
+)
 def test_updates_carry_on_from_those_of_torch(triton_device, settings):
     network = random_network(hidden=8, **settings).to(triton_device)
     reference = copy.deepcopy(network).double()
@@ -144,14 +206,17 @@ def test_launches_have_the_same_arguments_at_every_step(monkeypatch):
 @pytest.mark.parametrize(
     ("target", "settings", "loss"),
     [
-        pytest.param(target, settings, loss, marks=() if is_quick else slow, id=f"{target}-{name}")
-        for name, settings, loss in [("plain", {}, PLAIN_LOSS), ("all", EVERYTHING, OTHER_LOSS)]
+        pytest.param(target, settings, loss, id=f"{target}-{name}")
+        for name, settings, loss in [
+            ("plain", {}, PLAIN_LOSS),
+            ("all", EVERYTHING, OTHER_LOSS),
+            ("layers", STOCKFISH | {"layer_activations": ("csrelu+crelu", "relu")}, OTHER_LOSS),
+        ]
         for target in [*TARGETS, "sm_75"]
-        for is_quick in [(target, name) == ("sm_90", "all")]
     ],
 )
 @pytest.mark.slow
-def test_kernels_compile_with_wide_loads_and_no_atomics(tmp_path, target, settings, loss):
+def test_kernels_compile_with_wide_loads_and_no_atomics_or_spills(tmp_path, target, settings, loss):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.nnue.kernels.compile_step"]
     child = subprocess.run(
@@ -161,11 +226,14 @@ def test_kernels_compile_with_wide_loads_and_no_atomics(tmp_path, target, settin
         text=True,
     )
     assert child.returncode == 0, child.stderr
-    compiled = json.loads(child.stdout)
+    compiled, spilled = json.loads(child.stdout)
     wide_load = "buffer_load_dwordx4" if target == "gfx942" else "ld.global.v4"
-    for name in compiled.keys() - {"expand", "fill_chunks", "list_entries"}:
+    narrow = {"expand", "fill_chunks", "list_entries"}
+    narrow |= {"activate_layer", "find_head_losses", "find_layer_deltas"}
+    for name in compiled.keys() - narrow:
         assert wide_load in compiled[name], name
     assert not any("atom" in assembly for assembly in compiled.values())
+    assert not spilled
 
 
 @pytest.mark.gpu

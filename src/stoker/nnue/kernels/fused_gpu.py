@@ -1,4 +1,4 @@
-"""A one-layer network's training step on a GPU: the buffers and launches of triton_step.py.
+"""A network's training step on a GPU: the buffers and launches of triton_step.py.
 
 The host never waits. For batches of one size, every launch has the same arguments at every step:
 the samples, their targets and AdamW's settings are copied to fixed places on the device. A CUDA
@@ -6,7 +6,7 @@ graph could therefore hold the launches, but none is captured.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stoker.native.gpu import LAUNCH_OPTIONS
 from stoker.nnue.data.batch import PackedBatch
 from stoker.nnue.kernels.fused_cpu import LossSettings
+from stoker.nnue.kernels.launch import Launch, Plan, column_tiles, row_groups, sum_rows
+from stoker.nnue.kernels.layers_gpu import LayeredHead
 from stoker.nnue.model.architecture import Architecture
 
-# Each parameter's name in the kernels, in the order of their gradients and limits there.
+# Parameters' names in triton_step.py, in the order in which `find_gradients` gives their gradients.
 _PARAMETERS = {
     "input.weight": "table",
     "factoriser": "factoriser",
@@ -29,33 +30,11 @@ _PARAMETERS = {
     "layers.0.bias": "output_bias",
 }
 _NO_LIMITS = (-math.inf, math.inf)
+_ADAMW_SETTINGS = 8  # which the two limits of each parameter follow
 
 
 def has_gpu_step(architecture: Architecture) -> bool:
-    return not (architecture.layers or architecture.psqt or architecture.feature_sets)
-
-
-class Launch:
-    """A kernel with fixed arguments, which it takes from `values` by their names.
-
-    After the first call, it skips Triton's search for the binary that suits those arguments.
-    """
-
-    def __init__(
-        self, kernel: Any, values: Mapping[str, Any], programs: int, tiles: int = 1, warps: int = 1
-    ) -> None:
-        self.kernel, self._grid, self._warps = kernel, (programs, tiles, 1), warps
-        self.arguments = [values[name] for name in kernel.arg_names]
-        self._compiled: Callable[..., None] | None = None
-
-    def __call__(self) -> None:
-        if self._compiled:
-            self._compiled(*self.arguments)
-        elif all(self._grid):
-            run = self.kernel[self._grid]
-            compiled = run(*self.arguments, num_warps=self._warps, **LAUNCH_OPTIONS)
-            if compiled is not None:  # the interpreter gives none
-                self._compiled = compiled[self._grid]
+    return not architecture.feature_sets
 
 
 class GpuStep:
@@ -72,15 +51,21 @@ class GpuStep:
         capacity: int,
     ) -> None:
         self._parameters = dict(parameters)
-        weights = {_PARAMETERS[name]: each.detach() for name, each in parameters.items()}
-        constants = _constants(architecture, loss, has_factoriser="factoriser" in weights)
-        buffers = _buffers(architecture, constants, capacity, weights["table"].device)
-        self._values: dict[str, Any] = {"factoriser": None} | weights | constants | buffers
-        self._merged = torch.empty_like(weights["table"]) if "factoriser" in weights else None
-        names = [name for name in _PARAMETERS if name in parameters]
-        ends = list(accumulate(parameters[name].numel() for name in names))
+        weights = {name: each.detach() for name, each in parameters.items()}
+        table, is_layered = weights["input.weight"], bool(architecture.layers or architecture.psqt)
+        names = [name for name in _PARAMETERS if name in weights]
+        names = [name for name in names if not (is_layered and name.startswith("layers."))]
+        ends = list(accumulate(weights[name].numel() for name in names))
+        constants = _constants(architecture, loss, ends[-1], has_factoriser="factoriser" in weights)
+        buffers = _buffers(architecture, constants, capacity, table.device)
+        self._values: dict[str, Any] = {"factoriser": None} | constants | buffers
+        self._values |= {_PARAMETERS[name]: weights[name] for name in names}
+        self._values["settings"] = table.new_zeros(_ADAMW_SETTINGS + 2 * len(weights))
+        self._merged = torch.empty_like(table) if "factoriser" in weights else None
+        self._head = LayeredHead(architecture, weights, self._values) if is_layered else None
         *parts, rest = buffers["gradients"].flatten().tensor_split(ends)
-        self.gradients = {n: p.view_as(parameters[n]) for n, p in zip(names, parts, strict=True)}
+        self.gradients = {n: p.view_as(weights[n]) for n, p in zip(names, parts, strict=True)}
+        self.gradients |= self._head.gradients if self._head else {}
         self.loss = rest[0]
         self._samples, self._backward = buffers["samples"], self._plan_backward(capacity)
         self._update: list[Launch] = []
@@ -103,7 +88,7 @@ class GpuStep:
         self._update = self._update or self._plan_update(optimizer)
         self._steps += 1
         settings = _adamw_settings(optimizer.param_groups[0], self._steps)
-        for name in _PARAMETERS:
+        for name in self._parameters:
             settings += limits.get(name, _NO_LIMITS)
         with torch.cuda.device_of(self.loss):
             on_host = torch.tensor(settings, dtype=torch.float32, pin_memory=self.loss.is_cuda)
@@ -111,72 +96,64 @@ class GpuStep:
             for launch in self._update:
                 launch()
 
-    def _plan_backward(self, size: int) -> list[Callable[[], object]]:
+    def _plan_backward(self, size: int) -> Plan:
         from stoker.nnue.kernels import triton_step as kernels
-        from stoker.nnue.kernels.triton_kernels import COLUMNS, ROWS
 
-        values, rows = self._values | {"size": size}, ROWS.value
-        buckets, tiles = values["BUCKETS"], math.ceil(values["HIDDEN"] / COLUMNS.value)
-        groups, blocks = math.ceil(size / rows), math.ceil(2 * size / kernels.BLOCK.value)
+        values, head = self._values | {"size": size}, self._head
+        groups, buckets = row_groups(size), values["BUCKETS"]
         squares = 64 * (2 * size // kernels.CHUNK.value + buckets)
-        of_gradients = values["TABLE_ROWS"] // rows + values["DENSE_ROWS"]
-        plan: list[Callable[[], object]] = [Launch(kernels.expand, values, groups, warps=4)]
+        plan: Plan = [Launch(kernels.expand, values, groups, warps=8)]
         fill_chunks = Launch(kernels.fill_chunks, values, buckets, warps=8)
         if buckets > 1:
             plan.append(fill_chunks)
         else:  # every perspective's bucket is 0, so its chunk follows from the size
             with torch.cuda.device_of(self.loss):
                 fill_chunks()
-        return [
-            *plan,
-            Launch(kernels.list_entries, values, squares, warps=4),
-            *self._plan_accumulators(math.ceil(2 * size / rows), tiles, size),
-            Launch(kernels.find_losses, values, groups),
-            Launch(kernels.find_deltas, values, blocks, tiles),
-            Launch(kernels.sum_entries, values, squares, tiles),
-            Launch(kernels.find_gradients, values, of_gradients, tiles),
-        ]
+        plan.append(Launch(kernels.list_entries, values, squares, warps=4))
+        plan += self._plan_accumulators(size)
+        if head:
+            plan += head.plan(size)
+        else:
+            grid = math.ceil(2 * size / kernels.BLOCK.value), column_tiles(values["HIDDEN"])
+            plan.append(Launch(kernels.find_losses, values, groups))
+            plan.append(Launch(kernels.find_deltas, values, *grid))
+        of_psqt = [values | head.psqt_values()] if head and "psqt.weight" in self.gradients else []
+        for table in (values, *of_psqt):
+            programs = row_groups(table["TABLE_ROWS"]) + table["DENSE_ROWS"]
+            tiles = column_tiles(table["HIDDEN"])
+            plan.append(Launch(kernels.sum_entries, table, squares, tiles))
+            plan.append(Launch(kernels.find_gradients, table, programs, tiles))
+        return plan
 
-    def _plan_accumulators(self, groups: int, tiles: int, size: int) -> list[Callable[[], object]]:
-        """SparseLinear's kernel with no activation, after any factoriser is added to the table."""
-        from stoker.nnue.kernels.triton_kernels import forward
-
+    def _plan_accumulators(self, size: int) -> Plan:
+        """Any factoriser is added to the table first."""
         values, merged = self._values, self._merged
-        table, factoriser = values["table"], values["factoriser"]
-        arguments = {
-            "indices": values["rows"],
-            "weight": table if merged is None else merged,
-            "bias": values["bias"],
-            "output": values["accumulators"],
-            "size": 2 * size,
-            "slots": values["rows"].shape[1],
-            "features": len(table),
-            "width": values["HIDDEN"],
-            "floor": -math.inf,
-            "ceiling": math.inf,
-            "squared": 0,
-        }
-        launch = Launch(forward, arguments, groups, tiles)
+        rows, table, factoriser = values["rows"][: 2 * size], values["table"], values["factoriser"]
         if merged is None:
-            return [launch]
+            return [sum_rows(rows, table, values["bias"], values["accumulators"])]
         by_bucket, sums = (each.view(-1, *factoriser.shape) for each in (table, merged))
-        return [partial(torch.add, by_bucket, factoriser, out=sums), launch]
+        merge = partial(torch.add, by_bucket, factoriser, out=sums)
+        return [merge, sum_rows(rows, merged, values["bias"], values["accumulators"])]
 
     def _plan_update(self, optimizer: Optimizer) -> list[Launch]:
         """The state stays in the optimizer, as torch's fused AdamW would make it."""
         from stoker.nnue.kernels import triton_step as kernels
 
-        values = dict(self._values)
-        for name, parameter in self._parameters.items():
-            state, weight = optimizer.state[parameter], values[_PARAMETERS[name]]
+        limits, arguments = self._values["settings"][_ADAMW_SETTINGS:].view(-1, 2), {}
+        for (name, parameter), own_limits in zip(self._parameters.items(), limits, strict=True):
+            state, weight = optimizer.state[parameter], parameter.detach()
             self._steps = int(state.get("step", 0))
             state["step"] = weight.new_full((), self._steps)
             for moment in ("exp_avg", "exp_avg_sq"):
                 stored = state[moment] if moment in state else torch.zeros_like(weight)
                 state[moment] = stored.contiguous()
             tensors = self.gradients[name], state["exp_avg"], state["exp_avg_sq"], state["step"]
-            values[f"of_{_PARAMETERS[name]}"] = weight, *tensors
-        sizes = {kernels.update_factoriser: values["SHARED"], kernels.update: values["TABLE"]}
+            arguments[name] = weight, *tensors, own_limits, weight.numel()
+        of_factoriser, of_table = arguments.pop("factoriser", None), arguments.pop("input.weight")
+        values = self._values | {"of_factoriser": of_factoriser, "of_table": of_table}
+        values |= {"of_others": tuple(arguments.values()), "OTHERS": len(arguments)}
+        largest = max(parameter.numel() for parameter in self._parameters.values())
+        sizes = {kernels.update_factoriser: values["SHARED"], kernels.update: largest}
         return [
             Launch(kernel, values, math.ceil(size / kernels.ELEMENTS.value), warps=4)
             for kernel, size in sizes.items()
@@ -185,20 +162,21 @@ class GpuStep:
 
 
 def _constants(
-    architecture: Architecture, loss: LossSettings, *, has_factoriser: bool
+    architecture: Architecture, loss: LossSettings, gradients: int, *, has_factoriser: bool
 ) -> dict[str, Any]:
+    """`find_gradients` gives this many `gradients`, and then the loss, in rows of HIDDEN."""
     hidden, inputs, heads = architecture.hidden, architecture.widths[0], architecture.output_buckets
     features, buckets = architecture.features.num_features, architecture.input_buckets
+    table_rows = (buckets + has_factoriser) * features
     return {
         "HIDDEN": hidden,
         "INPUTS": inputs,
         "HEADS": heads,
         "FEATURES": features,
         "BUCKETS": buckets,
-        "TABLE": buckets * features * hidden,
         "SHARED": has_factoriser * features * hidden,
-        "TABLE_ROWS": (buckets + has_factoriser) * features,
-        "DENSE_ROWS": math.ceil((hidden + heads * inputs + heads + 1) / hidden),
+        "TABLE_ROWS": table_rows,
+        "DENSE_ROWS": math.ceil((gradients + 1) / hidden) - table_rows,
         "CLIPPED": architecture.form.clipped,
         "SQUARED": architecture.form.squared,
         "L1": float(loss.l1),
@@ -238,7 +216,6 @@ def _buffers(
         "block_sums": floats(blocks, dense_rows, hidden),
         "chunk_sums": floats(chunks, constants["FEATURES"], hidden),
         "gradients": floats(constants["TABLE_ROWS"] + dense_rows, hidden),
-        "settings": floats(kernels.LIMITS.value + 2 * len(_PARAMETERS)),
     }
 
 

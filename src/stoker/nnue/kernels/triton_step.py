@@ -1,4 +1,6 @@
-"""A training step of a one-layer network as Triton kernels, in the order of their launch.
+"""A network's training step as Triton kernels, in the order of their launch.
+
+`find_losses` and `find_deltas` are for a head of one layer. triton_layers.py has those of others.
 
 This imports Triton, so it is imported only on first use. Tiles and loops are as in
 triton_kernels.py, whose `forward` gives the accumulators. Position `p` has the perspectives `2*p`,
@@ -25,7 +27,6 @@ from stoker.nnue.kernels.triton_kernels import (
 CHUNK = tl.constexpr(1024)  # perspectives
 BLOCK = tl.constexpr(128)  # perspectives whose gradients of the dense tensors one program adds
 ELEMENTS = tl.constexpr(1024)  # that one program of AdamW updates
-LIMITS = tl.constexpr(8)  # where the clip's limits begin in AdamW's settings
 
 SLOTS = tl.constexpr(32)
 PIECES = tl.constexpr(12)
@@ -125,26 +126,16 @@ def find_losses(
         mask = exists & (columns < INPUTS // 2)
         for side in tl.static_range(2):
             at = accumulators + (2 * positions + side) * HIDDEN + columns
-            values = _activate(tl.load(at, mask, 0.0), CLIPPED, SQUARED)
-            if INPUTS == HIDDEN:  # pairwise
-                values *= _activate(tl.load(at + HIDDEN // 2, mask, 0.0), CLIPPED, SQUARED)
+            values = load_inputs(at, mask, HIDDEN, INPUTS, CLIPPED, SQUARED)
             weights = output_weight + head * INPUTS + side * (INPUTS // 2) + columns
             products += values * tl.load(weights, mask, 0.0)
             sums += values
         first += COLUMNS
     output = tl.sum(products, axis=1, keep_dims=True) + tl.load(output_bias + head)
-    win, loss = tl.sigmoid((output - OFFSET) / SCALING), tl.sigmoid((-output - OFFSET) / SCALING)
-    target = tl.load(samples + positions * WORDS + TARGET, exists, 0).to(tl.float32, bitcast=True)
-    error = (1 + win - loss) / 2 - target
-    if POWER == 2:
-        lowered = error  # to one power less, with its sign
-    else:
-        lowered = tl.exp2((POWER - 1) * tl.log2(tl.abs(error)))
-        lowered = tl.where(error == 0, 0.0, tl.where(error < 0, -lowered, lowered))
+    loss, slope = loss_and_slope(output, samples, positions, exists, POWER, OFFSET, SCALING)
     penalty = tl.sum(sums, axis=1, keep_dims=True) * (L1 / INPUTS)
-    tl.store(losses + positions, lowered * error + penalty, exists)
-    slope = (win * (1 - win) + loss * (1 - loss)) * (POWER / (2 * SCALING))
-    tl.store(slopes + positions, lowered * slope, exists)
+    tl.store(losses + positions, loss + penalty, exists)
+    tl.store(slopes + positions, slope, exists)
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -162,11 +153,10 @@ def find_deltas(
     sums, lanes = block_sums + block * DENSE_ROWS * HIDDEN, tl.arange(0, ROWS)[:, None]
     of_head_biases, sides = sums + HIDDEN + HEADS * INPUTS, lanes % 2
     is_first_tile, is_input = tl.program_id(1) == 0, columns < INPUTS // 2
-    inputs, partners = columns % (INPUTS // 2), (columns + HIDDEN // 2) % HIDDEN  # if pairwise
     of_bias, total_loss = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     head = size * 0
     while head < HEADS:
-        at = output_weight + head * INPUTS + sides * (INPUTS // 2) + inputs
+        at = output_weight + head * INPUTS + sides * (INPUTS // 2) + columns % (INPUTS // 2)
         weights = tl.load(at, columns < HIDDEN, 0.0)
         of_weight, of_output = tl.zeros_like(of_bias), tl.zeros_like(total_loss)
         first = block * BLOCK
@@ -175,18 +165,10 @@ def find_deltas(
             positions = perspectives // 2
             is_own = tl.load(heads + positions, positions < size, -1) == head
             slope = tl.load(slopes + positions, is_own, 0.0)
-            found = load_rows(accumulators, perspectives, is_own, HIDDEN)
-            values, delta = _activate(found, CLIPPED, SQUARED), slope * weights + L1 / INPUTS
-            if INPUTS == HIDDEN:
-                at_partners = accumulators + perspectives * HIDDEN + partners
-                partner = tl.load(at_partners, is_own & (columns < HIDDEN), 0.0)
-                partner = _activate(partner, CLIPPED, SQUARED)
-                values, delta = values * partner, delta * partner
-            if SQUARED:
-                delta *= 2 * found
-            delta = tl.where(found <= 0, 0.0, delta)  # and so for the other buckets' perspectives
-            if CLIPPED:
-                delta = tl.where(found >= 1, 0.0, delta)
+            of_inputs = slope * weights + L1 / INPUTS
+            values, delta = inputs_and_deltas(
+                accumulators, perspectives, is_own, of_inputs, HIDDEN, INPUTS, CLIPPED, SQUARED
+            )
             store_rows(deltas, perspectives, is_own, HIDDEN, delta)
             of_bias += delta
             of_weight += slope * values
@@ -251,37 +233,30 @@ def find_gradients(
 
 
 @triton.jit
-def update_factoriser(settings, of_factoriser, SHARED: tl.constexpr):
+def update_factoriser(settings, of_factoriser):
     """This comes first, since the limits of the buckets' weights depend on its result."""
-    _adamw(settings, 1, of_factoriser, SHARED, None, 0)
+    _adamw(settings, of_factoriser, None, 0)
 
 
 @triton.jit
-def update(
-    settings, of_table, of_bias, of_output_weight, of_output_bias, factoriser,
-    TABLE: tl.constexpr, SHARED: tl.constexpr, HIDDEN: tl.constexpr, INPUTS: tl.constexpr,
-    HEADS: tl.constexpr,
-):  # fmt: skip
-    """A program for each ELEMENTS of the table, which is the largest tensor."""
-    _adamw(settings, 0, of_table, TABLE, factoriser, SHARED)
-    _adamw(settings, 2, of_bias, HIDDEN, None, 0)
-    _adamw(settings, 3, of_output_weight, HEADS * INPUTS, None, 0)
-    _adamw(settings, 4, of_output_bias, HEADS, None, 0)
+def update(settings, of_table, of_others, factoriser, SHARED: tl.constexpr, OTHERS: tl.constexpr):
+    """A program for each ELEMENTS of the largest tensor."""
+    _adamw(settings, of_table, factoriser, SHARED)
+    for number in tl.static_range(OTHERS):
+        _adamw(settings, of_others[number], None, 0)
 
 
 @triton.jit
-def _adamw(
-    settings, NUMBER: tl.constexpr, tensors, SIZE: tl.constexpr, shared, SHARED: tl.constexpr
-):
+def _adamw(settings, parameter, shared, SHARED: tl.constexpr):
     """AdamW and the clip, which is of the weight plus `shared` if that has elements.
 
-    `settings` are those of `_adamw_settings` in fused_gpu.py, and then two limits for each NUMBER.
+    `settings` are those of `_adamw_settings` in fused_gpu.py.
     """
-    weights, gradients, means, squares, steps = tensors
+    weights, gradients, means, squares, steps, limits, size = parameter
     first = tl.program_id(0).to(tl.int64) * ELEMENTS
-    if first < SIZE:
+    if first < size:
         at = first + tl.arange(0, ELEMENTS)
-        mask = at < SIZE
+        mask = at < size
         gradient, mean = tl.load(gradients + at, mask, 0.0), tl.load(means + at, mask, 0.0)
         mean += tl.load(settings + 1) * (gradient - mean)
         square = tl.load(settings + 2) * tl.load(squares + at, mask, 0.0)
@@ -289,17 +264,66 @@ def _adamw(
         spread = tl.sqrt_rn(square) * tl.load(settings + 4) + tl.load(settings + 5)
         weight = tl.load(weights + at, mask, 0.0)
         weight -= tl.load(settings + 6) * weight + tl.load(settings + 7) * mean / spread
-        limits = settings + LIMITS + 2 * NUMBER
         low, high = tl.load(limits), tl.load(limits + 1)
         if SHARED:
             added = tl.load(shared + at % SHARED, mask, 0.0)
-            weight = _clamp(weight, low - added, high - added)
+            weight = clamp(weight, low - added, high - added)
         else:
-            weight = _clamp(weight, low, high)
+            weight = clamp(weight, low, high)
         tl.store(weights + at, weight, mask)
         tl.store(means + at, mean, mask)
         tl.store(squares + at, square, mask)
         tl.store(steps, tl.load(settings), first == 0)
+
+
+@triton.jit
+def load_inputs(
+    at, mask,
+    HIDDEN: tl.constexpr, INPUTS: tl.constexpr, CLIPPED: tl.constexpr, SQUARED: tl.constexpr,
+):  # fmt: skip
+    """Inputs of the head, from the accumulators `at`."""
+    values = _activate(tl.load(at, mask, 0.0), CLIPPED, SQUARED)
+    if INPUTS == HIDDEN:  # pairwise
+        values *= _activate(tl.load(at + HIDDEN // 2, mask, 0.0), CLIPPED, SQUARED)
+    return values
+
+
+@triton.jit
+def inputs_and_deltas(
+    accumulators, perspectives, mask, of_inputs,
+    HIDDEN: tl.constexpr, INPUTS: tl.constexpr, CLIPPED: tl.constexpr, SQUARED: tl.constexpr,
+):  # fmt: skip
+    """The head's input that each accumulator feeds, and the accumulator's gradient. 0 if masked."""
+    columns, found = own_columns(), load_rows(accumulators, perspectives, mask, HIDDEN)
+    values, delta = _activate(found, CLIPPED, SQUARED), of_inputs
+    if INPUTS == HIDDEN:  # pairwise
+        at = accumulators + perspectives * HIDDEN + (columns + HIDDEN // 2) % HIDDEN
+        partner = _activate(tl.load(at, mask & (columns < HIDDEN), 0.0), CLIPPED, SQUARED)
+        values, delta = values * partner, delta * partner
+    if SQUARED:
+        delta *= 2 * found
+    delta = tl.where(found <= 0, 0.0, delta)
+    if CLIPPED:
+        delta = tl.where(found >= 1, 0.0, delta)
+    return values, delta
+
+
+@triton.jit
+def loss_and_slope(
+    output, samples, positions, exists,
+    POWER: tl.constexpr, OFFSET: tl.constexpr, SCALING: tl.constexpr,
+):  # fmt: skip
+    """The loss without its L1 penalty, and its derivative by the output."""
+    win, loss = tl.sigmoid((output - OFFSET) / SCALING), tl.sigmoid((-output - OFFSET) / SCALING)
+    target = tl.load(samples + positions * WORDS + TARGET, exists, 0).to(tl.float32, bitcast=True)
+    error = (1 + win - loss) / 2 - target
+    if POWER == 2:
+        lowered = error  # to one power less, with its sign
+    else:
+        lowered = tl.exp2((POWER - 1) * tl.log2(tl.abs(error)))
+        lowered = tl.where(error == 0, 0.0, tl.where(error < 0, -lowered, lowered))
+    slope = (win * (1 - win) + loss * (1 - loss)) * (POWER / (2 * SCALING))
+    return lowered * error, lowered * slope
 
 
 @triton.jit
@@ -313,6 +337,6 @@ def _activate(values, CLIPPED: tl.constexpr, SQUARED: tl.constexpr):
 
 
 @triton.jit
-def _clamp(values, low, high):
+def clamp(values, low, high):
     """Unlike `tl.clamp` by default, it keeps a NaN."""
     return tl.where(values < low, low, tl.where(values > high, high, values))

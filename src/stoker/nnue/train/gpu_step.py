@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import ExitStack
 from functools import cached_property, partial
 
 import numpy as np
@@ -21,6 +22,7 @@ from stoker.weights import VarBuilder
 
 _MAX_CHECKED_POSITIONS = 16384
 _TOLERANCE = 1e-4  # of a tensor's largest value
+_CORNER_MARGIN = 1e-5  # well above the rounding error of a dense layer's output
 
 
 def takes_gpu_step(config: NnueConfig, device: torch.device) -> bool:
@@ -81,7 +83,10 @@ def _self_check(config: NnueConfig, device: torch.device) -> None:
     size = min(config.data.batch_size, _MAX_CHECKED_POSITIONS)
     reference = _random_network(config, random)
     kernel = _kernel_for(network := copy.deepcopy(reference).to(device), loss, size)
-    repeated, other, short = (_random_batch(count, random) for count in (size, size, size // 3 + 1))
+    repeated, other, short = (
+        _off_corners(_random_batch(count, random), reference)
+        for count in (size, size, size // 3 + 1)
+    )
     kernel.backward(repeated)
     first = {name: gradient.clone() for name, gradient in kernel.gradients.items()}
     _check_gradients(kernel, reference, other, loss)
@@ -135,17 +140,42 @@ def _compare(what: str, found: Tensor, expected: Tensor) -> None:
 
 
 def _random_network(config: NnueConfig, random: np.random.Generator) -> Network:
-    """Its accumulators are exact in any order of addition, and off the activation's corners."""
-    model = config.model
+    """Its accumulators are exact in any order of addition, and off the activation's corners.
+
+    In each layer but the last, outputs fall below 0, between 0 and 1, and above 1.
+    """
+    model, last = config.model, f"layers.{len(config.model.layers)}."
     network = Network(**model.shape(), factoriser=model.factoriser, weights=VarBuilder.zeros())
     for name, parameter in network.named_parameters():
         values = torch.from_numpy(random.integers(-128, 129, parameter.shape, np.int16)) / 1024
-        if name == "input.bias":
+        if name.endswith("bias") and not name.startswith(last):
             values = 4 * values + 0.5 + 1 / 2048
-        elif name == "layers.0.weight":
-            values *= 4 / math.sqrt(parameter.shape[1])
+        elif name.startswith("layers.") and name.endswith("weight"):
+            values *= (4 if name.startswith(last) else 8) / math.sqrt(parameter.shape[1])
         parameter.data = values
     return network
+
+
+@torch.no_grad()
+def _off_corners(batch: PackedBatch, network: Network) -> PackedBatch:
+    """Repeats other positions in place of those where a further layer gives almost -1, 0 or 1.
+
+    An activation's derivative jumps there, so a rounding error would change whole gradients.
+    """
+    architecture, expanded = network.architecture, batch.expanded()
+    own = torch.arange(batch.size), architecture.heads(expanded.stm).long()
+    is_clear = torch.ones(batch.size, dtype=torch.bool)
+
+    def note(layer: nn.Module, inputs: object, outputs: Tensor) -> None:
+        found = outputs.view(batch.size, architecture.output_buckets, -1)[own]
+        distances = (found - found.round().clamp(-1, 1)).abs()
+        is_clear.logical_and_(distances.amin(dim=1) > _CORNER_MARGIN)
+
+    with ExitStack() as hooks:
+        for layer in list(network.layers)[:-1]:
+            hooks.enter_context(layer.register_forward_hook(note))
+        network(expanded)
+    return PackedBatch(batch.samples[np.resize(is_clear.nonzero().numpy(), batch.size)])
 
 
 def _random_batch(size: int, random: np.random.Generator) -> PackedBatch:
