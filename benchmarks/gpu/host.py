@@ -3,9 +3,13 @@
     python -m benchmarks.gpu.host
 
 Triton compiles for an H100 and launches nothing. Launches are counted on the meta device: each
-Triton kernel, each copy, and each torch operation that writes memory. A real sort is several. Time
-is the training thread's CPU time. It is taken with tensors on the CPU, as the meta device works in
-Python, so it includes copying the samples, and leaves out the driver's part of every launch.
+Triton kernel, each copy, and each torch operation that writes memory. A real sort is several, and a
+matrix product may be two.
+
+Times are taken with tensors on the CPU, as the meta device works in Python. So they include copying
+the samples, and leave out Triton's launcher, the driver and pinned memory. A step takes longer than
+the training thread's CPU time if it waits for the loader. Nets with further layers are not timed,
+since the CPU would compute their matrix products.
 """
 
 import argparse
@@ -25,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.stub_driver import StubDriver
+from benchmarks.nnue.command import MODERN
 from stoker.cli import main as stoker
 from stoker.nnue.train.stages import Schedule
 from stoker.terminal import format_table
@@ -39,6 +44,7 @@ NETS = {
         "model.output_buckets=8",
     ],
 }
+UNTIMED_NETS = {"and pairwise, with layers of 16 and 32": list(MODERN)}
 _WARM_UP = 4  # steps, in which kernels compile and the run makes its checks
 _ROUNDS, _ROUND = 9, 100  # steps, all before the first checkpoint
 _ALLOCATIONS = ("empty", "new_empty", "_unsafe_view")
@@ -109,36 +115,39 @@ def launches_of_a_step(driver: StubDriver, settings: list[str], *, fused: bool) 
     return launches[first:last]
 
 
-def milliseconds_of_a_step(settings: list[str]) -> tuple[float, float]:
-    """Of the training thread and of the others: each the median of the rounds' means."""
+def milliseconds_of_a_step(settings: list[str]) -> list[float]:
+    """The training thread's CPU time, the other threads', and the time that has passed.
 
-    def read_clocks() -> tuple[float, float]:
-        return time.thread_time(), time.process_time() - time.thread_time()
+    Each is the median of the rounds' means.
+    """
+
+    def read_clocks() -> tuple[float, float, float]:
+        return time.thread_time(), time.process_time() - time.thread_time(), time.perf_counter()
 
     # The loader takes a thread of its own, as for a GPU, while torch's copies stay on this one.
     with _without_a_card("cpu", fused=True), patch("torch.get_num_threads", lambda: 2):
         clocks = _at_each_step([*settings, "run.threads=1"], _ROUNDS * _ROUND, read_clocks)
-    own, others = (
+    return [
         statistics.median(end - start for start, end in pairwise(clock[::_ROUND])) * 1e3 / _ROUND
         for clock in zip(*clocks, strict=True)
-    )
-    return own, others
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.host", description=__doc__)
     parser.add_argument("--list", action="store_true", help="name the fused step's launches")
     options = parser.parse_args()
-    table = [["", "launches", "unfused", "ms, training thread", "ms, loader"]]
+    table = [["", "launches", "unfused", "ms, training thread", "ms, loader", "ms, elapsed"]]
     (plain, *_), is_met, driver = NETS, True, StubDriver("sm_90")
-    for name, settings in NETS.items():
+    for name, settings in (NETS | UNTIMED_NETS).items():
         fused, unfused = (launches_of_a_step(driver, settings, fused=f) for f in (True, False))
-        own, others = milliseconds_of_a_step(settings)
-        table.append([name, str(len(fused)), str(len(unfused)), f"{own:.2f}", f"{others:.2f}"])
-        is_met &= name != plain or (len(fused) <= MAX_LAUNCHES and own <= MAX_MILLISECONDS)
+        times = milliseconds_of_a_step(settings) if name in NETS else []
+        shown = [f"{each:.2f}" for each in times] or [""] * 3
+        table.append([name, str(len(fused)), str(len(unfused)), *shown])
+        is_met &= name != plain or (len(fused) <= MAX_LAUNCHES and times[0] <= MAX_MILLISECONDS)
         if options.list:
             print(f"{name}: {', '.join(fused)}", flush=True)
-    table.append(["goal for the first", str(MAX_LAUNCHES), "", f"{MAX_MILLISECONDS:.2f}", ""])
+    table.append(["goal for the first", str(MAX_LAUNCHES), "", f"{MAX_MILLISECONDS:.2f}", "", ""])
     print(format_table(table))
     sys.exit(0 if is_met else 1)
 

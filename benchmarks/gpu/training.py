@@ -26,6 +26,7 @@ Row = tuple[str, str, str]  # what was measured, the figure, and its goal
 
 GAMES = files("stoker.nnue") / "configs" / "demo.vf"
 COPIES = 16  # of the games, to fill several shuffle buffers
+LAYERS = ["model.layers=[16, 32]", "model.output_buckets=8", "model.pairwise=true"]
 EAGER, COMPILED = "eager embedding_bag", "compiled embedding_bag"
 
 
@@ -73,6 +74,12 @@ def training(device: torch.device) -> Iterator[Row]:
             peers = _time_peers(games, Network(hidden).to(device), size, steps // 40)
             for peer, goal in ((EAGER, "at least 5x"), (COMPILED, "")):
                 yield f"  against {peer}", f"{ours / peers[peer]:.2f}x as fast", goal
+        (ours, _), (unfused, _) = (
+            _time_command(games, [*LAYERS, *settings, f"run.device={device}"], fused=fused)
+            for fused in (True, False)
+        )
+        yield "  with output buckets and further layers", f"{format_count(ours)} positions/s", ""
+        yield "    against its separate layers", f"{ours / unfused:.2f}x as fast", "at least 1x"
     seconds = _time_layer(SparseLinear(45_056, hidden, activation="screlu").to(device), 2 * size)
     yield f"SparseLinear(45056, {hidden})", f"{1e3 * seconds['stoker']:.3g} ms, both passes", ""
     yield f"  against {EAGER}", f"{seconds[EAGER] / seconds['stoker']:.2f}x as fast", ""
