@@ -87,14 +87,18 @@ class SampleStream:
         return samples[self._options.slice_of(len(samples))]
 
     def _next_samples(self, batch_number: int) -> Records:
-        """The whole batch, in memory that the next call reuses. An error leaves the state as is."""
+        """The batch, with at least this rank's slice filled, in memory that the next call reuses.
+
+        An error leaves the state as is.
+        """
         states, finished = list(self._states), list(self._finished)
         wanted, size = self._quotas(batch_number), 0
+        needed = self._options.slice_of(self._batch_size) if len(states) == 1 else slice(0, None)
 
         def draw(number: int, state: ShuffleState) -> None:
             nonlocal size
             room = self._drawn[size : size + wanted[number]]
-            states[number], count = self._sources[number].draw(state, room)
+            states[number], count = self._sources[number].draw(state, room, needed)
             finished[number] |= self._sources[number].is_end_of_pass(states[number])
             wanted[number] -= count
             size += count

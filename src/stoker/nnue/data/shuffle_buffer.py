@@ -195,17 +195,24 @@ class ShuffledFiles:
     def is_end_of_pass(self, state: ShuffleState) -> bool:
         return state.buffer == self.plan.buffers
 
-    def draw(self, state: ShuffleState, samples: Records) -> tuple[ShuffleState, int]:
-        """Fill `samples`, stopping at the end of the pass. Returns the new state and the count."""
+    def draw(
+        self, state: ShuffleState, samples: Records, needed: slice = slice(0, None)
+    ) -> tuple[ShuffleState, int]:
+        """Fill `samples`, stopping at the end of the pass. Returns the new state and the count.
+
+        If that count is `len(samples)`, only `samples[needed]` is sure to be filled.
+        """
         count, starts_pass = 0, state.buffer == state.offset == 0
         while not self.is_end_of_pass(state):
             buffer = self._buffer_at(state)
             drawn = samples[count:][: max(buffer.size - state.offset, 0)]
+            part = needed if len(drawn) == len(samples) else slice(0, None)
+            first, filled = state.offset + part.start, drawn[part]
             if self.plan.shuffle:
                 seed = order_seed(self._seed, "window", state.pass_number, state.buffer)
-                draw_samples(buffer.samples, seed, state.offset, drawn)
+                draw_samples(buffer.samples, seed, first, filled)
             else:
-                copy_samples(buffer.samples[state.offset :][: len(drawn)], drawn)
+                copy_samples(buffer.samples[first:][: len(filled)], filled)
             count += len(drawn)
             if state.offset + len(drawn) < buffer.size:
                 return state._replace(offset=state.offset + len(drawn)), count
