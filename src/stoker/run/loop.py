@@ -251,15 +251,17 @@ class TrainingLoop:
         if step.samples:
             self._checks.after_whole_gradient()
 
-    def count_loss(self, loss: torch.Tensor, *, count: float) -> None:
-        """In place of `backward`, for one batch on one rank, whose kernel keeps the gradients."""
-        if (step := self._step) is None or step.samples or self.group.world_size > 1:
-            raise StokerError("count_loss is for a step of one batch, on one process.")
+    def count_loss(self, loss: torch.Tensor, samples: float, on_all_ranks: float) -> None:
+        """In place of `backward`, for a step's only batch, where a kernel keeps the gradients."""
+        if (step := self._step) is None or step.samples:
+            raise StokerError("count_loss is for a step of one batch on each rank.")
         self._read_learning_rate()
-        step.samples = float(count)
+        step.samples = float(on_all_ranks)
         self.counters.samples += step.samples
-        self._add_loss(loss, step.samples)
-        self.observer.loss(loss, step.samples)
+        if samples:
+            self._add_loss(loss, samples)
+            self.observer.loss(loss, float(samples))
+        self._checks.after_whole_gradient()
 
     def _read_learning_rate(self) -> None:
         if self.tracked.optimizers:

@@ -289,7 +289,8 @@ def test_the_joined_pass_is_torchs_adamw_and_then_the_clip(isa, settings):
         theirs.clip_weights(limits)
 
         loss = objective(batch)
-        loss.backward()
+        if not objective.keeps_gradients:
+            loss.backward()
         ours.clip_weights(objective.step(optimizer, limits))
         assert loss == expected_loss  # so the last step left the tables packed
         assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-7)

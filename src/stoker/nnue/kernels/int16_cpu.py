@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker import native
+from stoker.collectives import RankSums, from_each_rank
 from stoker.errors import ConfigError, WeightsError
 from stoker.nnue.data.batch import SparseBatch
 from stoker.nnue.data.decode import c_enum
@@ -69,10 +69,16 @@ class Int16Step:
             self.library.pointer("uint8_t", each.ctypes.data) for each in flags
         )
         self._packed, self._scratch = Scratch(), Scratch()
+        self._rank_sums = RankSums()
         self._weights: dict[str, Tensor] = {}
         self._borrowed: dict[str, Sequence[object]] = {}  # what else C has pointers into
         self._of_others = self.of_outputs = torch.empty(0)
         self.other_gradients: dict[str, Tensor] = {}  # which `backward` overwrites
+
+    @property
+    def positions(self) -> int:
+        """Of the last batch: after `backward` across ranks, those of all ranks."""
+        return int(self._kernel.summary.positions)
 
     def workspace_bytes(self, size: int) -> int:
         """To train on a batch of `size` positions."""
@@ -143,11 +149,14 @@ class Int16Step:
         if kernel.step.threads > 1:
             self._run(c.PHASE_MERGE)
         if across_ranks:
-            self._add_over_ranks(kernel.sums, kernel.sum_count, torch.int32)
-            self._add_over_ranks(kernel.output_sums, kernel.output_sum_count, torch.int64)
+            buffer = self.library.ffi.buffer
+            self._rank_sums.add(
+                np.frombuffer(buffer(kernel.sums, 4 * kernel.sum_count), np.int32),
+                np.frombuffer(buffer(kernel.output_sums, 8 * kernel.output_sum_count), np.int64),
+            )
         self._run(c.PHASE_UNPACK_LAYERS)
         if across_ranks and kernel.step.depth:  # the bias comes first, and is among the integers
-            dist.all_reduce(self._of_others[self.architecture.hidden :])
+            self._rank_sums.add(self._of_others.numpy()[self.architecture.hidden :])
 
     def gradients(self) -> dict[str, Tensor]:
         """New tensors, for all parameters."""
@@ -209,22 +218,15 @@ class Int16Step:
             step.added_outputs, step.output_gradients = self._pointers(added, self.of_outputs)
 
     def _join_summaries(self) -> None:
-        """One message: the maximum of flags is their union, and of zeros and a summary that one."""
-        library, is_used = self.library, self._is_used
+        library = self.library
         memory = library.ffi.buffer(library.ffi.addressof(self._kernel.summary))
         own = np.frombuffer(memory, library.dtype("StokerSummary"))
-        by_rank = np.zeros(dist.get_world_size(), own.dtype)
-        by_rank[dist.get_rank()] = own[0]
-        message = np.concatenate([by_rank.view(np.uint8), is_used])
-        dist.all_reduce(torch.from_numpy(message), dist.ReduceOp.MAX)
-        joined, is_used[:] = np.split(message, [by_rank.nbytes])
-        for field, join in ("positions", np.sum), ("most_terms", np.sum), ("largest_norm", np.max):
-            own[field] = join(joined.view(own.dtype)[field], axis=0)
-
-    def _add_over_ranks(self, pointer: Any, count: int, dtype: torch.dtype) -> None:
-        if count:
-            memory = self.library.ffi.buffer(pointer, count * dtype.itemsize)
-            dist.all_reduce(torch.frombuffer(memory, dtype=dtype))
+        messages = from_each_rank(np.concatenate([own.view(np.uint8), self._is_used]))
+        summaries = messages[:, : own.nbytes].copy().view(own.dtype)
+        messages[:, own.nbytes :].max(axis=0, out=self._is_used)
+        own["positions"] = summaries["positions"].sum()
+        own["most_terms"] = summaries["most_terms"].sum()
+        own["largest_norm"] = summaries["largest_norm"].max(axis=0)
 
     def _make_room(self) -> None:
         step = self._kernel.step

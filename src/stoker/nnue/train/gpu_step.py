@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from stoker.native.gpu import Kernel, has_triton_backend
@@ -17,7 +17,7 @@ from stoker.nnue.kernels.fused_cpu import LossSettings, with_gradients
 from stoker.nnue.kernels.fused_gpu import GpuStep, has_gpu_step
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig, NnueLoss
-from stoker.nnue.train.int16 import Limits
+from stoker.nnue.train.objective import Limits, Objective
 from stoker.weights import VarBuilder
 
 _MAX_CHECKED_POSITIONS = 16384
@@ -34,17 +34,16 @@ def takes_gpu_step(config: NnueConfig, device: torch.device) -> bool:
     return has_triton_backend(device) and kernel.runs_on(device)
 
 
-class GpuObjective(nn.Module):
-    """The loss of a packed batch, for `run.wrap`.
+class GpuObjective(Objective):
+    """For packed batches. With AdamW on one process, the kernels also take the optimizer's step.
 
-    With `updates`, the gradients stay in the kernel's buffer, and `step` takes the place of the
-    backward pass, AdamW and the clip. Otherwise autograd gives them to the parameters and to DDP.
+    Otherwise autograd gives their gradients to the parameters and to DDP.
     """
 
     def __init__(self, network: Network, config: NnueConfig, world_size: int) -> None:
         super().__init__()
         self.network, self._loss = network, _loss_settings(config.loss)
-        self.updates = world_size == 1 and config.optim.name == "adamw"
+        self.keeps_gradients = world_size == 1 and config.optim.name == "adamw"
         self._capacity = math.ceil(config.data.batch_size / world_size)
 
     @cached_property
@@ -55,14 +54,15 @@ class GpuObjective(nn.Module):
     def forward(self, batch: PackedBatch) -> Tensor:
         kernel = self._kernel
         kernel.backward(batch)
-        if self.updates:
+        if self.keeps_gradients:
             return kernel.loss
         parameters: dict[str, Tensor] = dict(self.network.named_parameters())
         gradients = [kernel.gradients[name] for name in parameters]
         return with_gradients(kernel.loss, list(parameters.values()), gradients)
 
     def step(self, optimizer: Optimizer, limits: Limits) -> Limits:
-        """Returns the limits that are still to be applied, of which there are none."""
+        if not self.keeps_gradients:
+            return super().step(optimizer, limits)
         self._kernel.update(optimizer, limits)
         return {}
 

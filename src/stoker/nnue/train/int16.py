@@ -5,7 +5,7 @@ from math import inf
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from stoker.errors import ConfigError
@@ -16,12 +16,11 @@ from stoker.nnue.kernels.int16_cpu import Int16Step, why_not_int16
 from stoker.nnue.kernels.sparse_cpu import contiguous
 from stoker.nnue.model.network import Network
 from stoker.nnue.train.config import NnueConfig, NnueLoss
+from stoker.nnue.train.objective import Limits, Objective
 from stoker.terminal import format_bytes
 
 MAX_WORKSPACE_BYTES = 4 << 30  # under `auto`
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-
-Limits = dict[str, tuple[float, float]]
 
 
 def int16_factor(config: NnueConfig, device: torch.device, *, was_float: bool) -> int | None:
@@ -62,8 +61,8 @@ def _factors(config: NnueConfig) -> set[float]:
     }
 
 
-class Int16Objective(nn.Module):
-    """The loss, for `run.wrap`. The gradients stay in the kernel until `step` applies them.
+class Int16Objective(Objective):
+    """The gradients stay in the kernel until `step` applies them.
 
     The ranks add them up there too: of the tables, only the integers of the rows that were used.
     Just the PSQT, this module's only parameter, is left to autograd and DDP.
@@ -72,6 +71,7 @@ class Int16Objective(nn.Module):
     def __init__(self, network: Network, loss: NnueLoss, *, across_ranks: bool) -> None:
         super().__init__()
         self.psqt = network.psqt if network.architecture.psqt else None
+        self.keeps_gradients = self.psqt is None
         self._weights_of, self._inputs_of = network._int16_weights, network._int16_inputs
         self._settings = LossSettings(loss.power, loss.l1, loss.win_rate)
         self._kernel = Int16Step(network.architecture, network.int16_factor or 0)
@@ -87,17 +87,19 @@ class Int16Objective(nn.Module):
             kernel.pack()
         _, value = kernel.forward(batch, inputs, self._settings, training=True)
         kernel.backward(across_ranks=self._across_ranks)
-        loss = torch.tensor(value, dtype=torch.float32, requires_grad=self.psqt is None)
+        loss = torch.tensor(value, dtype=torch.float32)
         if inputs.added_outputs is None:
             return loss
         return with_gradients(
             loss, [inputs.added_outputs], [kernel.of_outputs / max(batch.size, 1)]
         )
 
-    def step(self, optimizer: Optimizer, limits: Limits) -> Limits:
-        """In place of `optimizer.step` and `zero_grad`. Returns the limits still to be applied.
+    def positions_on_all_ranks(self, own: int) -> int:
+        return self._kernel.positions
 
-        AdamW and the clip take one pass over the tables, which also rounds them for the next step.
+    def step(self, optimizer: Optimizer, limits: Limits) -> Limits:
+        """AdamW and the clip take one pass over the tables, and round them for the next step.
+
         So nothing else may change them. Any other optimizer is given the gradients.
         """
         if type(optimizer) is torch.optim.AdamW:
@@ -106,10 +108,8 @@ class Int16Objective(nn.Module):
         else:
             for name, gradient in self._kernel.gradients().items():
                 self._weights[name].grad = gradient
-        if self.psqt is not None or not self._kernel_updates:
-            optimizer.step()
-            optimizer.zero_grad()
-        return limits
+        is_done = self.keeps_gradients and self._kernel_updates
+        return limits if is_done else super().step(optimizer, limits)
 
     def _bind(self, batch: SparseBatch) -> None:
         if (weights := self._weights_of(batch)) is None:

@@ -1,11 +1,9 @@
 """`recipe: nnue`: train a chess network, summarise it, and export it for an engine."""
 
 import copy
-from collections.abc import Callable
 from contextlib import closing, suppress
 
 import torch
-from torch import Tensor, nn
 
 from stoker.errors import ConfigError, DataError, WeightsError
 from stoker.messages import warn
@@ -17,8 +15,9 @@ from stoker.nnue.model.network import Network
 from stoker.nnue.train.clipping import find_clipped_weights, find_unsafe_clip, weight_limits
 from stoker.nnue.train.config import NnueConfig, NnueLoss
 from stoker.nnue.train.gpu_step import GpuObjective, takes_gpu_step
-from stoker.nnue.train.int16 import Int16Objective, Limits, int16_factor
+from stoker.nnue.train.int16 import Int16Objective, int16_factor
 from stoker.nnue.train.load import load_network, make_network, save_network
+from stoker.nnue.train.objective import FloatObjective, Objective
 from stoker.nnue.train.run_data import make_catalog
 from stoker.nnue.train.shadow_weights import AveragedBuffers, ShadowWeights, look_ahead
 from stoker.nnue.train.stages import Schedule, StagedLoader, refuse_changes_to_past_steps
@@ -76,18 +75,6 @@ def train(run: Run, config: NnueConfig) -> None:
         _summarise_and_export(run, config, network.cpu(), losses)
 
 
-class _Objective(nn.Module):
-    """DistributedDataParallel follows only `forward`, and the fused path is `loss`."""
-
-    def __init__(self, network: Network, loss: NnueLoss) -> None:
-        super().__init__()
-        self.network, self.settings = network, loss
-
-    def forward(self, batch: SparseBatch) -> Tensor:
-        loss = self.settings
-        return self.network.loss(batch, loss.power, l1=loss.l1, win_rate=loss.win_rate)
-
-
 def _training_loop(
     run: Run,
     config: NnueConfig,
@@ -96,15 +83,8 @@ def _training_loop(
     validation: SparseBatch | None,
 ) -> None:
     _choose_arithmetic(run, config, network)
-    integer = None
-    if network.int16_factor:
-        integer = Int16Objective(network, config.loss, across_ranks=run.world_size > 1)
-    fused = GpuObjective(network, config, run.world_size) if schedule.is_packed else None
-    objective = run.wrap(fused or integer or _Objective(network, config.loss))
-    backward: Callable[..., None] = run.backward
-    update = integer.step if integer else _step
-    if fused and fused.updates:
-        backward, update = run._loop.count_loss, fused.step
+    objective = _make_objective(run, config, network, packed=schedule.is_packed)
+    wrapped = run.wrap(objective)
     optimizer = _make_optimizer(network, config)
     slow = ShadowWeights(network) if config.optim.name == "ranger" else None
     average = ShadowWeights(network) if (average_from := config.train.average_from or 0) else None
@@ -119,8 +99,12 @@ def _training_loop(
     for step in run.steps(schedule.loader, steps=total_steps, unit="positions"):
         optimizer.param_groups[0]["lr"] = schedule.learning_rate(run.step)
         for batch in step:
-            backward(objective(batch), count=batch.size)
-        unclipped = update(optimizer, limits)
+            loss, count = wrapped(batch), batch.size
+            if objective.keeps_gradients:
+                run._loop.count_loss(loss, count, objective.positions_on_all_ranks(count))
+            else:
+                run.backward(loss, count=count)
+        unclipped = objective.step(optimizer, limits)
         if slow:
             look_ahead(slow, step.number)
         if step.number > unrounded_steps:
@@ -143,11 +127,12 @@ def _training_loop(
         buffers.copy_to_network()
 
 
-def _step(optimizer: torch.optim.Optimizer, limits: Limits) -> Limits:
-    """Returns the limits that are still to be applied: here, all."""
-    optimizer.step()
-    optimizer.zero_grad()
-    return limits
+def _make_objective(run: Run, config: NnueConfig, network: Network, *, packed: bool) -> Objective:
+    if packed:
+        return GpuObjective(network, config, run.world_size)
+    if network.int16_factor:
+        return Int16Objective(network, config.loss, across_ranks=run.world_size > 1)
+    return FloatObjective(network, config.loss)
 
 
 def _choose_arithmetic(run: Run, config: NnueConfig, network: Network) -> None:

@@ -14,10 +14,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from stoker.collectives import from_each_rank
 from stoker.errors import SetupError, StokerError
 from stoker.run.distributed.launch import PeerError, RankInfo, use_loopback
 from stoker.run.distributed.pickling import ForOtherRanks
@@ -147,9 +149,8 @@ class Group:
             return list(values)
         padding = [0.0] * (_MAX_VALUES - len(values))
         one_hot = [each is point for each in SyncPoint]
-        message = torch.tensor([*values, *padding, *one_hot], dtype=torch.float64, device="cpu")
-        dist.all_reduce(message, group=self._gloo)
-        sums: list[float] = message.tolist()
+        message = np.array([*values, *padding, *one_hot], np.float64)
+        sums: list[float] = from_each_rank(message, self._gloo).sum(axis=0).tolist()
         places = [
             f"{n:g} {at.value}" for at, n in zip(SyncPoint, sums[_MAX_VALUES:], strict=True) if n
         ]
