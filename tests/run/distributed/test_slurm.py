@@ -129,13 +129,40 @@ def test_a_sweep_goes_on_when_tasks_come_late_or_never(
         assert (run.rank, run.world_size) == (0, 1)
 
 
+def sweep_in_other_parents(folder):
+    slurm._SECONDS_FOR_SECOND_TASK = 10**6  # so that only a sign of the other task ends the wait
+    os.environ["SLURM_SUBMIT_DIR"] = str(folder)
+    with stoker.Run(folder / os.environ["SLURM_PROCID"] / "run", timeout=10**6) as run:
+        assert run.world_size == 1
+
+
+@needs_fork
+def test_tasks_whose_folders_lie_apart_find_that_out_where_the_job_was_submitted(tmp_path):
+    srun(sweep_in_other_parents, tmp_path).check()
+
+
+def one_folder(folder):
+    os.environ["SLURM_SUBMIT_DIR"] = str(folder)
+    name = "link" if os.environ["SLURM_PROCID"] == "1" else "runs"
+    with stoker.Run(folder / name / "run") as run:
+        assert run.world_size == 2
+
+
+@needs_fork
+def test_tasks_that_reach_one_folder_by_two_paths_are_one_run(tmp_path):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "link").symlink_to("runs")
+    srun(one_folder, tmp_path).check()
+    assert not list(tmp_path.rglob(".srun*"))
+
+
 def test_a_port_in_use_is_named(tmp_path, environment, new_process):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         environment(TASK | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": port})
         other = SlurmTask.from_environment()._replace(rank=1)
         with slurm.FolderMarker(other, tmp_path / "run") as marker:
-            marker._path.touch()
+            marker._paths[0].touch()
             with pytest.raises(SetupError, match=f"port {port}: .*in use.*MASTER_PORT"):
                 stoker.Run(tmp_path / "run", device="cpu")
 

@@ -54,42 +54,57 @@ class SlurmTask(NamedTuple):
 
 
 class FolderMarker:
-    """An empty file beside a run's folder, whose name tells the other tasks which folder it is.
+    """An empty file whose name tells the other tasks which folder this one has opened.
 
     The tasks of a sweep may open their folders much later or never, so they can't meet to compare.
+    One file lies beside the folder. Another, where the job was submitted, reaches the tasks whose
+    folders are elsewhere. That one shows only a difference: equal paths may be on two nodes' disks.
     """
 
     def __init__(self, task: SlurmTask, folder: Path) -> None:
         self._prefix = f".srun-{task.step}.{_restart_count()}-"
-        self._folder_key = hashlib.sha256(os.fsencode(folder.name)).hexdigest()[:16]
-        self._path = folder.parent / f"{self._prefix}{task.rank}-{self._folder_key}"
+        self._folder_key = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+        self._name = f"{self._prefix}{task.rank}-{self._folder_key}"
+        places = [folder.parent, Path(os.environ.get("SLURM_SUBMIT_DIR") or folder.parent)]
+        self._paths = [place / self._name for place in places]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _remove(self._path)
+        for path in self._paths:
+            _remove(path)
 
     def is_shared(self, timeout: float) -> bool:
         """Wait for a second task. Stay in the `with` block until that one has seen this too."""
+        beside, common = self._paths
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch()
+            beside.parent.mkdir(parents=True, exist_ok=True)
+            beside.touch()
         except OSError:
             return True  # as far as is known: the tasks compare folders when they meet
-        deadline = time.monotonic() + min(timeout, _SECONDS_FOR_SECOND_TASK)
-        while not (keys := self._keys_of_others()) and time.monotonic() < deadline:
+        with suppress(OSError):
+            common.touch()
+        own, deadline = (
+            {self._folder_key},
+            time.monotonic() + min(timeout, _SECONDS_FOR_SECOND_TASK),
+        )
+        while not (keys := self._keys_near(beside) | (self._keys_near(common) - own)):
+            if time.monotonic() >= deadline:
+                break
             time.sleep(_POLL_SECONDS)
-        if keys == {self._folder_key}:
+        if keys == own:
             return True
-        with suppress(OSError):  # so that a task that comes later doesn't wait
-            alone = self._path.rename(self._path.with_name(f"{self._path.name}-alone"))
-            atexit.register(_remove, alone)
+        for path in self._paths:
+            with suppress(OSError):  # so that a task that comes later doesn't wait
+                atexit.register(_remove, path.rename(path.with_name(f"{self._name}-alone")))
         return False
 
-    def _keys_of_others(self) -> set[str]:
-        paths = self._path.parent.glob(f"{self._prefix}*")
-        return {path.name.rpartition("-")[2] for path in paths if path != self._path}
+    def _keys_near(self, own: Path) -> set[str]:
+        with suppress(OSError):
+            paths = own.parent.glob(f"{self._prefix}*")
+            return {path.name.rpartition("-")[2] for path in paths if path != own}
+        return set()
 
 
 def _remove(path: Path) -> None:
