@@ -61,6 +61,19 @@ def local_region(tensor: torch.Tensor) -> Region | None:
     return tuple(slice(each.start, each.stop) for each in ranges)
 
 
+def mesh_problem(tensor: torch.Tensor) -> str | None:
+    """torch cuts shards by their place in the mesh, but gathers them in the order of the ranks."""
+    if is_dtensor(tensor):
+        ranks = tensor.device_mesh.mesh
+        for dim, placement in enumerate(tensor.placements):
+            if placement.is_shard() and (ranks.diff(dim=dim) < 0).any():
+                return (
+                    "sharded over a mesh whose ranks are not in rising order, so torch would "
+                    "gather its parts in the wrong order. Make the mesh with init_device_mesh."
+                )
+    return None
+
+
 def distributed_like(
     shard: torch.Tensor, like: torch.Tensor, shape: tuple[int, ...] | None = None
 ) -> torch.Tensor:

@@ -100,8 +100,39 @@ def saves_the_same_bytes(folder):
         save_weights(model, folder / "late")
 
 
+def saves_types_that_gloo_lacks(folder):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    mesh, values = init_device_mesh("cpu", (3,)), torch.arange(-9, 3).view(4, 3)
+    kinds = torch.int16, torch.uint16, torch.float8_e4m3fn, torch.complex64, torch.bool
+    expected = {str(kind): values.to(kind) for kind in kinds}
+    start = 2 * dist.get_rank()  # the last rank has no row
+    tensors = {
+        name: DTensor.from_local(
+            each[start : start + 2], mesh, [Shard(0)], shape=each.shape, stride=each.stride()
+        )
+        for name, each in expected.items()
+    }
+    found = save_weights(tensors, folder / "types").read_bytes()
+    assert found == save_weights(expected, folder / f"types-{start}").read_bytes()
+
+
+def refuses_what_it_would_get_wrong(folder):
+    from torch.distributed.tensor import DeviceMesh
+
+    with pytest.raises(WeightsError, match=r"is a DTensor.*load_state_dict"):
+        load_weights(empty(), shard(made()).state_dict())
+    backwards = DeviceMesh("cpu", [2, 1, 0])
+    with pytest.raises(WeightsError, match="not in rising order"):
+        load_weights(empty(mesh=backwards), folder / "plain")
+    with pytest.raises(WeightsError, match="not in rising order"):
+        save_weights(shard(made(), mesh=backwards), folder / "backwards")
+
+
 def all_cases(folder):
     dist.init_process_group("gloo")
+    saves_types_that_gloo_lacks(folder)
+    refuses_what_it_would_get_wrong(folder)
     loads_from_each_format(folder)
     reads_only_its_shard(folder)
     initialises_and_dequantises(folder)

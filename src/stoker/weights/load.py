@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import nn
 
-from stoker.dtensors import distributed_like, is_dtensor, local_region
+from stoker.dtensors import distributed_like, is_dtensor, local_region, mesh_problem
 from stoker.errors import WeightsError
 from stoker.messages import warn
 from stoker.terminal import printable
@@ -449,7 +449,7 @@ def _shard_problem(tensor: torch.Tensor, request: Request) -> str | None:
             f"sharded as {tensor.dtype} on {tensor.device}, which can't change now. Leave out "
             "dtype and device, or build the model under empty_weights()."
         )
-    return None
+    return mesh_problem(tensor)
 
 
 def _read_shard(

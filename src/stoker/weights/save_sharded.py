@@ -9,12 +9,22 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save
 
-from stoker.dtensors import gathered, is_dtensor
+from stoker.dtensors import (
+    distributed_like,
+    gathered,
+    is_dtensor,
+    local,
+    local_region,
+    mesh_problem,
+)
 from stoker.errors import WeightsError
 from stoker.weights.files.header import LENGTH_BYTES, METADATA
 from stoker.weights.module_state import separate
 
 Tensors = Mapping[str, torch.Tensor]
+
+# gloo and NCCL lack types such as int16 and float8, so the bits go as a type that both have.
+_SENT_AS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 
 
 def save_together(tensors: Tensors, target: Path, work: Callable[[], Path]) -> Path:
@@ -30,6 +40,8 @@ def save_together(tensors: Tensors, target: Path, work: Callable[[], Path]) -> P
                 f"Could not save {target}: {name!r} is spread over {ranks} of "
                 f"{dist.get_world_size()} ranks. Pass its full_tensor() instead."
             )
+        if problem := mesh_problem(tensor):
+            raise WeightsError(f"Could not save {target}: {name!r} is {problem}")
     if dist.get_rank() == 0:
         outcome: Path | WeightsError = WeightsError(f"Rank 0 could not save {target}.")
         try:
@@ -41,7 +53,7 @@ def save_together(tensors: Tensors, target: Path, work: Callable[[], Path]) -> P
         finally:
             _from_rank_zero(outcome)
     while isinstance(message := _from_rank_zero(None), str):
-        gathered(tensors[message])
+        _whole(tensors[message])
     if isinstance(message, WeightsError):
         raise message
     return Path(message)
@@ -69,7 +81,14 @@ def write_gathered(tensors: Tensors, path: Path, metadata: dict[str, str]) -> No
         for name in names:
             if is_dtensor(tensors[name]):
                 _from_rank_zero(name)
-            file.write(_bytes_of(gathered(tensors[name])))
+            file.write(_bytes_of(_whole(tensors[name])))
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_dtensor(tensor) or local_region(tensor) is None:  # a Partial one is added up
+        return gathered(tensor)
+    bits = local(tensor).resolve_conj().resolve_neg().contiguous().view(_SENT_AS[tensor.itemsize])
+    return gathered(distributed_like(bits, tensor)).view(tensor.dtype)
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

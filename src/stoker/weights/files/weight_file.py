@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from stoker.dtensors import is_dtensor
 from stoker.errors import WeightsError
 from stoker.weights.files.header import TensorInfo, read_errors
 from stoker.weights.files.scale_names import WIDE_DTYPES, ScaleNames
@@ -136,6 +137,11 @@ class BackendFile(WeightFile):
             raise WeightsError(f"{self.label}: {name} is a {type(value).__name__}, not a tensor.")
         if value.is_meta:
             raise WeightsError(f"{self.label}: {name} is on the meta device, without values.")
+        if is_dtensor(value):
+            raise WeightsError(
+                f"{self.label}: {name} is a DTensor, of which this rank has only a part. Pass its "
+                "full_tensor(), or give the dictionary to a sharded model's load_state_dict."
+            )
         return value.dequantize() if value.is_quantized else value.to_dense()
 
 
