@@ -160,3 +160,14 @@ def test_every_pipeline_stage_has_one_base_class_and_a_group_size():
 
     assert issubclass(stage.PipelineStage, stage._PipelineStageBase)
     assert "self.group_size" in inspect.getsource(stage._PipelineStageBase.__init__)
+
+
+def test_fsdp_keeps_each_gathered_copy_and_its_methods_show_who_made_them():
+    from torch.distributed import fsdp
+    from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
+
+    assert "_get_fsdp_state()" in (reshard := inspect.getsource(fsdp.FSDPModule.reshard))
+    assert "._fsdp_param_groups" in reshard
+    assert "self.fsdp_params =" in inspect.getsource(_fsdp_param_group.FSDPParamGroup)
+    assert {"_unsharded_param", "sharded_param"} <= _fsdp_param.FSDPParam.__annotations__.keys()
+    assert "wrapped_method.__get__" in inspect.getsource(fsdp.register_fsdp_forward_method)

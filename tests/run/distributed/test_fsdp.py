@@ -106,17 +106,25 @@ def with_a_replicated_head(folder):
         assert_close(whole(plain.state_dict()), expected.state_dict(), rtol=0, atol=1e-12)
 
 
-def through_another_method(folder):
-    """No hook of the outermost module runs, and its parameters must still count as tracked."""
+def with_another_method(module):
     from torch.distributed.fsdp import register_fsdp_forward_method
 
+    module.forward_pass = module.forward
+    register_fsdp_forward_method(module, "forward_pass")
+    return module.forward_pass
+
+
+def through_another_method(folder):
+    """No module's hooks run, and each has let go of its gathered copies by the backward pass."""
     with opened(folder) as run:
-        model = run.wrap(shard(copy.deepcopy(expected := Transformer().double())))
-        model.forward_pass = model.forward
-        register_fsdp_forward_method(model, "forward_pass")
-        run.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters(), 0.1)))
-        train(run, model.forward_pass, optimizer, 2, clip=None)
-        train_plainly(expected, torch.optim.SGD(expected.parameters(), 0.1), 2, clip=None)
+        model = copy.deepcopy(expected := Experts().double())
+        run.wrap(shard(model, reshard_after_forward=True))
+        first, second = map(with_another_method, model.blocks)
+        model.blocks.forward = lambda x: second(first(x))
+        optimizer = torch.optim.AdamW(model.parameters())
+        run.track(model=model, optimizer=optimizer)
+        train(run, with_another_method(model), optimizer, 3, clip=None)
+        train_plainly(expected, torch.optim.AdamW(expected.parameters()), 3, clip=None)
         assert_close(whole(model.state_dict()), expected.state_dict(), rtol=0, atol=1e-12)
 
 
@@ -191,15 +199,18 @@ def still_empty(run):
     run.wrap(shard(model))
 
 
-def other_layers(run, first_step=1):
+def other_layers(run, first_step=1, by_method=False):
     """The blocks have one size, so FSDP would gather half of each, and raise nothing."""
 
     class Dropping(Transformer):
         def forward(self, tokens):
             block = self.blocks[run.rank * (run.step + 1 >= first_step)]
-            return self.head(block(self.embedding(tokens))).clone()
+            call = block.forward_pass if by_method else block
+            return self.head(call(self.embedding(tokens))).clone()
 
     model = run.wrap(shard(Dropping()))
+    for block in model.blocks:
+        with_another_method(block)
     run.track(model=model)
     train(run, model, torch.optim.SGD(model.parameters()), 2)
 
@@ -210,6 +221,12 @@ def evaluating_alone(run):
     train(run, model, optimizer, 1, after=lambda _: run.rank or evaluate(model))
 
 
+def backwards(run):
+    from torch.distributed.device_mesh import DeviceMesh
+
+    run.wrap(shard(Transformer(), mesh=DeviceMesh("cpu", [1, 0])))
+
+
 def mistakes(folder):
     cases = [
         (lambda run: run.wrap(tensor_parallel(mesh_of(tensor=2))), "wrong for tensor"),
@@ -218,10 +235,12 @@ def mistakes(folder):
         (lambda run: take_steps(run, tensor_parallel(mesh_of(tensor=2))), "wrong for tensor"),
         (lambda run: run.wrap(shard(Transformer(), mesh=mesh_of(a=2, b=1)["b"])), "1 of 2 ranks"),
         (sharded_after_wrapping, "Apply fully_shard first"),
+        (backwards, "not in rising order"),
         (still_empty, "still on the meta device"),
         (lambda run: run.wrap(shard(Transformer()), static_graph=True), "static_graph is for"),
         (other_layers, "ran different parts"),
         (lambda run: other_layers(run, first_step=2), "ran different parts"),
+        (lambda run: other_layers(run, by_method=True), "ran different parts"),
         (evaluating_alone, "1 running a sharded model"),
         (pipeline, "holds a pipeline stage"),
     ]

@@ -8,18 +8,20 @@ different modules would mix different layers' weights, or wait for ever.
 import gc
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from stoker.dtensors import fsdp_modules, is_dtensor, local
+from stoker.dtensors import fsdp_modules, is_dtensor, local, mesh_problem
 from stoker.errors import ConfigError, SetupError, StokerError
 from stoker.run.distributed.group import Group, SyncPoint
+from stoker.run.distributed.heap import HeapTrimmer
 
 _Slot = tuple[nn.Module, str]  # a layer, and the name of one of its parameters
 
@@ -40,8 +42,10 @@ class ShardedModels:
         self._group = group
         self._shards: dict[_Slot, Tensor] = {}
         self._shard_of: dict[Tensor, Tensor] = {}  # by gathered copy
+        self._hooks: dict[Any, Callable[..., None]] = {}  # what precedes each call of a module
         self._calls = 0  # a checksum of the modules that have run, in order
         self._is_in_backward = False
+        self._heap = HeapTrimmer()
 
     def add(self, root: nn.Module) -> None:
         """`root` is an outermost FSDP module."""
@@ -57,10 +61,10 @@ class ShardedModels:
         for module in new:
             before = partial(self._before_forward, len(self.modules), module is root)
             self.modules[module] = list(_own_slots(module))
-            # One hook on each side of FSDP's own, which gathers the parameters.
-            module.register_forward_pre_hook(torch.compiler.disable(before), prepend=True)
-            module.register_forward_pre_hook(torch.compiler.disable(self._after_gathering))
+            self._hooks[module] = hook = torch.compiler.disable(before)
+            module.register_forward_pre_hook(hook, prepend=True)  # before FSDP's, which gathers
         self.find_shards()
+        self._heap.allow_for(sum(local(each).nbytes for each in self.parameters() if each.is_cpu))
         for parameter in root.parameters():
             _copy_first_replica(parameter)
 
@@ -77,6 +81,8 @@ class ShardedModels:
         """For each step again, as loading weights may have replaced them."""
         self.reshard()
         self._shards = {slot: getattr(*slot) for slots in self.modules.values() for slot in slots}
+        for module, hook in self._hooks.items():
+            _hook_other_methods(module, hook)
 
     def parameters(self) -> list[Tensor]:
         return list(dict.fromkeys(self._shards.values()))
@@ -86,9 +92,12 @@ class ShardedModels:
         return self._shard_of.get(parameter, parameter)
 
     def find_copies(self) -> None:
-        """Before a backward pass: a module may have run through another method than `forward`."""
+        """Before a backward pass. FSDP is asked, as a module holds them only while it runs."""
         for module in self.modules:
-            self._note_gathered(module)
+            for group in module._get_fsdp_state()._fsdp_param_groups:
+                for each in group.fsdp_params:
+                    if (copy := getattr(each, "_unsharded_param", None)) is not None:
+                        self._shard_of[copy] = each.sharded_param
 
     @contextmanager
     def backward(self, *, has_samples: bool) -> Iterator[None]:
@@ -102,6 +111,7 @@ class ShardedModels:
         used: set[Tensor] = set()
 
         def receive(shard: Tensor, gradient: Tensor | None) -> Tensor | None:
+            self._heap.trim_if_grown()
             if not has_samples:
                 return zeros_or_none(gradient)
             if gradient is not None:
@@ -130,21 +140,14 @@ class ShardedModels:
                     shard.grad = None
 
     def _before_forward(self, index: int, is_outermost: bool, *_: object) -> None:
+        # The gradient of a cast from an earlier call would arrive after FSDP has reduced the rest.
+        torch.clear_autocast_cache()
+        self._heap.trim_if_grown()
         if self._is_in_backward:  # gradient checkpointing runs a module again
             return
         self._calls = zlib.crc32(index.to_bytes(4), self._calls)
         if is_outermost or self.checks_every_call:
             self.require_same_calls(SyncPoint.FORWARD, int(torch.is_grad_enabled()))
-
-    def _after_gathering(self, module: nn.Module, _: object) -> None:
-        # The gradient of a cast from an earlier call would arrive after FSDP has reduced the rest.
-        torch.clear_autocast_cache()
-        self._note_gathered(module)
-
-    def _note_gathered(self, module: nn.Module) -> None:
-        for slot in self.modules[module]:
-            if not is_dtensor(copy := getattr(*slot)):
-                self._shard_of[copy] = self._shards[slot]
 
     def require_same_calls(self, point: SyncPoint, detail: int) -> None:
         """Compare the ranks' calls so far, and a number that must be equal too."""
@@ -164,6 +167,23 @@ def zeros_or_none(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else torch.zeros_like(gradient)
 
 
+def _hook_other_methods(module: nn.Module, hook: Callable[[], None]) -> None:
+    """A method from `register_fsdp_forward_method` gathers too, but runs none of torch's hooks."""
+    for name, method in vars(module).items():
+        code = getattr(method, "__code__", None) if type(method) is MethodType else None
+        if code and code.co_qualname.startswith("register_fsdp_forward_method."):
+            setattr(module, name, _preceded(method, hook))
+
+
+def _preceded(method: Callable[..., object], hook: Callable[[], None]) -> Callable[..., object]:
+    @wraps(method)
+    def call(*arguments: object, **options: object) -> object:
+        hook()
+        return method(*arguments, **options)
+
+    return call
+
+
 def _require_data_parallel(name: str, parameter: Tensor, world_size: int) -> None:
     """Each rank gets batches of its own, which is right only if no layer is split among ranks."""
     if is_dtensor(parameter):
@@ -174,6 +194,8 @@ def _require_data_parallel(name: str, parameter: Tensor, world_size: int) -> Non
                 f"{world_size} ranks. stoker gives each rank its own batches, which is wrong for "
                 "tensor, expert and pipeline parallelism. Use fully_shard alone, over all ranks."
             )
+        if problem := mesh_problem(parameter):
+            raise ConfigError(f"{name} is {problem}")
 
 
 def require_no_pipeline() -> None:
