@@ -34,7 +34,8 @@ def atomic_path(target: Path) -> Iterator[Path]:
         destination.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         for made in [*partial.rglob("*"), partial]:
-            _sync(made)
+            if not made.is_symlink():  # which may lead nowhere, or to another's file
+                _sync(made)
         partial.replace(destination)
         _sync(destination.parent)
     except OSError as error:

@@ -137,6 +137,7 @@ class TrainingLoop:
                         step.wants_save = self.observer.begin_step(self, loop)
                         try:
                             yield Step(step.number, loop.epochs, partial(self._batches, loop, step))
+                            self.checkpointer.end_body()
                             self._finish_reading(step)
                         finally:
                             self._count_step(loop, step)
@@ -330,9 +331,9 @@ class TrainingLoop:
         step, checkpointer = self._step, self.checkpointer
         if step is not None or not checkpointer.replay_save(name):
             checkpointer.names.update([name] if name else [])
-            if step is not None and step.microbatches:
-                step.wants_save = True  # the rest of the step may change the state again
-                if not step.is_consumed:
+            if step is not None:
+                step.wants_save = True  # only the state between two steps resumes exactly
+                if step.microbatches and not step.is_consumed:
                     return None
             self._save(wait=wait, with_current_step=bool(step and step.microbatches))
         newest = checkpointer.newest if wait else None
@@ -345,7 +346,7 @@ class TrainingLoop:
         self.strategy.reshard()
         self._reduce_loss(SyncPoint.SAVE)
         state = self._state(with_current_step)
-        self.checkpointer.save(*state, background=not wait, within_step=with_current_step)
+        self.checkpointer.save(*state, background=not wait, within_step=self.is_in_step)
 
     def _state(self, with_current_step: bool = False) -> tuple[State, list[State], object]:
         """The counters, the state of each loop, and the current loader."""

@@ -34,6 +34,10 @@ class Stopped(SystemExit):
     """All ranks have saved, and leave together."""
 
 
+class Terminated(SystemExit):
+    """A second SIGTERM has ended the process wherever it was."""
+
+
 class StopRequest:
     """A context that records the first stop signal. A second interrupt ends the process."""
 
@@ -68,4 +72,4 @@ class StopRequest:
         if self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
         elif time.monotonic() - self._interrupted_at >= _DUPLICATE_SECONDS * under_torchrun():
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+            raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)

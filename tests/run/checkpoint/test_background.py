@@ -15,7 +15,7 @@ from stoker.run.checkpoint import staging
 from stoker.run.checkpoint.writer import TensorWriter
 from stoker.writing import atomic_path
 from tests.run import toy
-from tests.run.processes import needs_fork, run_ranks
+from tests.run.processes import needs_fork, run_ranks, started
 from tests.run.scripts import opened
 
 SIZE = 20_000
@@ -213,3 +213,32 @@ def test_pruning_leaves_a_file_that_the_script_is_writing_meanwhile(tmp_path, ga
             gate.set()
             run.close()
     assert toy.checkpoints(tmp_path) == ["own.txt", "step-00000000-2"]
+
+
+NEVER_CLOSED = """
+import atexit, os, sys, threading, pytest, torch, stoker
+from tests.run.checkpoint.test_background import SIZE, fail_in_the_background
+
+atexit.register(print, "cleaned up")
+run = stoker.Run(sys.argv[1], device="cpu")
+run.track(weights=torch.zeros(SIZE))
+fail_in_the_background(pytest.MonkeyPatch())
+returned, sync = threading.Event(), os.fsync
+is_main = lambda: threading.current_thread() is threading.main_thread()
+os.fsync = lambda descriptor: (is_main() or returned.wait()) and sync(descriptor)
+run.save(wait=False)
+returned.set()
+if sys.argv[2] == "handled":
+    pytest.raises(stoker.StokerError, run.save)
+"""
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [("unseen", 120), pytest.param("handled", 0, marks=pytest.mark.slow)]
+)
+def test_a_run_that_is_never_closed_fails_with_its_last_write(tmp_path, error, status):
+    with started("-c", NEVER_CLOSED, tmp_path, error) as process:
+        output, _ = process.communicate()
+    assert process.returncode == status, output
+    assert "No space left" in output
+    assert "cleaned up" in output

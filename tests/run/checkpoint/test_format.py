@@ -87,7 +87,7 @@ def resume(folder):
 def test_it_resumes(tmp_path):
     shutil.copytree(FIXTURE, tmp_path / "checkpoints")
     output = run_ranks(resume, tmp_path, world_size=2).check().outputs[0]
-    assert "named was saved inside step 1" in output
+    assert "step-00000001 was saved inside a step" in output
 
 
 def test_its_weights_open():

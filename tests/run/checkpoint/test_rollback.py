@@ -59,7 +59,7 @@ def test_the_same_command_after_a_crash_carries_on(folder, capsys):
 
     with pytest.raises(Crash), opened(folder, resume_from="early") as run:
         Script(run, lr=0.1).loop(better, steps=8)
-    assert "early was saved inside step 2" in capsys.readouterr().err
+    assert "step-00000002 was saved inside a step" in capsys.readouterr().err
     with opened(folder, resume_from="early") as run:
         assert run.step == 4
     assert "has applied resume_from=early" in capsys.readouterr().err
@@ -147,3 +147,23 @@ def test_a_finished_recipe_goes_back_with_a_new_learning_rate(tmp_path, monkeypa
     assert "lr: 0.01" in Path("run/superseded-1/config.yaml").read_text()
     assert "resume_from" not in Path("run/config.yaml").read_text()
     assert [row["lr"] > 0.1 for row in toy.rows(Path("run")) if "lr" in row] == [False, True, True]
+
+
+def test_what_a_user_has_put_into_later_checkpoints_is_kept(folder):
+    for name in "late", "step-00000008":
+        (own := folder / "checkpoints" / name / "export/tokenizer").mkdir(parents=True)
+        (own / "vocabulary.txt").write_text(name)
+        for link in own / "data", own.parents[1] / "data":
+            link.symlink_to("/not/mounted")
+    before = contents(folder, "checkpoints/**/*")
+    opened(folder, resume_from="early").close()
+    assert contents(folder / "superseded-1", "checkpoints/**/*") == before
+    links = (folder / "superseded-1").rglob("*")
+    assert [path.readlink() for path in links if path.is_symlink()] == [Path("/not/mounted")] * 4
+
+
+def test_a_users_weights_in_a_copied_checkpoint_are_a_file_of_their_own(folder):
+    (own := folder / "checkpoints/early/own.safetensors").write_text("first")
+    opened(folder, resume_from="early").close()
+    own.write_text("second")
+    assert (folder / "superseded-1/checkpoints/early/own.safetensors").read_text() == "first"

@@ -140,3 +140,15 @@ def test_a_damaged_file_is_neither_linked_to_nor_loaded(tmp_path):
         flip_a_bit(next(run.save().glob("unchanged-*")))
     with pytest.raises(CheckpointError, match=r"unchanged-\w+\.safetensors doesn't match"):
         opened(tmp_path)
+
+
+def test_tensors_whose_header_would_pass_the_limit_go_to_several_files(tmp_path, monkeypatch):
+    def many():
+        return tensors() | {f"sample{index}": torch.full([2], index) for index in range(90)}
+
+    monkeypatch.setattr("stoker.limits.HEADER_BYTES", 6000)
+    train(tmp_path, many(), 2)
+    checkpoints = train(tmp_path, held := many(), 3)
+    assert held["trained"][0] == 3
+    assert len(list(checkpoints[0].glob("*.safetensors"))) > 1
+    assert_holds(checkpoints[-1], held)

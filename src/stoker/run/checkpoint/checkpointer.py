@@ -13,10 +13,15 @@ A resume runs the user's script from its first line:
 
 In a script with several loops, the objects are set back at the `run.steps` or the `run.save` that
 took the checkpoint; `replay` finds that call. Nothing here calls the training loop.
+
+A resume can't enter a step's body half way. So a checkpoint from inside one is provisional: the
+step's end saves again, and it counts only if the script itself leaves the step, as by a `break`.
 """
 
+import sys
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -55,10 +60,16 @@ class Checkpointer:
         self.newest = self._resumed.path if self._resumed else None  # that is known to be durable
         self.names: set[str] = set()  # for the next checkpoint
         self._writing: futures.Future[Path] | None = None
+        self._provisional: weakref.finalize[..., Checkpointer] | None = None
         if state.get("seed", seed) != seed:
             raise CheckpointError(
                 f"{self.newest} was trained with seed {state['seed']}, not {seed}. Change it back, "
                 "or use another folder."
+            )
+        if state.get("within_step"):
+            log.say(
+                f"{self.newest} was saved inside a step, and holds the state at that call. Unless "
+                "the call was the last thing in its step, the run may differ from an unbroken one."
             )
         self.resumed_counters: State = state.get("progress", {})
         self.saved_step: int = self.resumed_counters.get("step", 0)
@@ -83,9 +94,27 @@ class Checkpointer:
         snapshot = self._snapshots.take(counters, loops, current_loader)
         if within_step:
             snapshot.state["within_step"] = True
-        self._writing = self._store.save(counters["step"], snapshot, names, background=background)
+        self._writing = self._store.save(
+            counters["step"], snapshot, names, background=background, provisional=within_step
+        )
+        self.end_body()
+        if within_step:  # the finalizer is for a run that is never closed
+            self._provisional = weakref.finalize(self, _unless_failed, self._store.confirm)
         self.saved_step, self.saved_at = counters["step"], time.monotonic()
         self.poll()
+
+    def end_body(self) -> None:
+        """A step's body has run to its end, so a checkpoint from inside it will never count."""
+        if self._provisional:
+            self._provisional.detach()
+            self._provisional = None
+
+    def close(self, *, was_killed: bool) -> None:
+        """`was_killed` is for a run that a signal or the loss of another rank has ended."""
+        if self._provisional and not was_killed:
+            self._store.confirm()
+            self._store.prune()
+        self.end_body()
 
     def poll(self) -> None:
         """Raise the error of a write that has failed in the background."""
@@ -217,3 +246,8 @@ class Checkpointer:
             )
         if new := sorted(self._tracked.keys() - saved.keys()):
             self._log.warn(f"{checkpoint.path} has no state for {', '.join(new)}: starting anew.")
+
+
+def _unless_failed(confirm: Callable[[], None]) -> None:
+    if not hasattr(sys, "last_value"):  # which an uncaught exception sets
+        confirm()

@@ -7,6 +7,7 @@ step-00001000/
   tensors-rank1.safetensors       what another rank wrote: see `sharded`
   unchanged-3fa2c07e.safetensors  a file that other checkpoints link to as well: see `writer`
   tensors.safetensors.index.json  each tensor's file, if there are several files
+  .provisional                    if it doesn't count yet: see `checkpointer`
 
 Format 1 has the first three, with SHA-256 checksums. Format 2 adds the others, XXH128 checksums,
 and keys in the state: see `ranks`, `containers` and `trainable`.
@@ -38,6 +39,7 @@ VERSION = 2
 
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
 INDEX = TENSORS + INDEX_SUFFIX
+PROVISIONAL = ".provisional"
 
 # XXH128 keeps up with a disk. SHA-256 takes five seconds a gigabyte on CPUs that lack it.
 ALGORITHM = "xxh128"
@@ -144,15 +146,35 @@ def write_json_files(
 
 
 def copy_checkpoint(source: Path, target: Path) -> None:
-    """The copy appears whole or not at all, and shares its tensor files where the disk allows."""
-    paths = set(filter(Path.is_file, source.iterdir()))
-    with suppress(CheckpointError):  # NFS may not list yet what another machine has just written
-        paths.update(filter(Path.is_file, map(source.joinpath, read_manifest(source).checksums)))
+    """The copy appears whole or not at all, and shares its tensor files where the disk allows.
+
+    What a user has added is copied too, and never linked, as it may be rewritten in place.
+    """
     with atomic_path(target) as partial:
         partial.mkdir()
-        for path in paths:
+        # By the manifest, as NFS may not list yet what another machine has just written.
+        for path in filter(Path.is_file, _own_files(source)):
             if path.suffix != ".safetensors" or not try_link(path, partial / path.name):
                 shutil.copyfile(path, partial / path.name)
+        for path in added_by_user(source):
+            if path.is_dir() and not path.is_symlink():
+                shutil.copytree(path, partial / path.name, symlinks=True)
+            else:
+                shutil.copyfile(path, partial / path.name, follow_symlinks=False)
+
+
+def added_by_user(checkpoint: Path) -> set[Path]:
+    return set(checkpoint.iterdir()) - _own_files(checkpoint) - {checkpoint / PROVISIONAL}
+
+
+def _own_files(checkpoint: Path) -> set[Path]:
+    with suppress(CheckpointError):
+        return {checkpoint / name for name in (MANIFEST, *read_manifest(checkpoint).checksums)}
+    return set()
+
+
+def is_provisional(checkpoint: Path) -> bool:
+    return (checkpoint / PROVISIONAL).exists()
 
 
 def is_copy(first: Path, second: Path) -> bool:

@@ -15,6 +15,7 @@ from stoker.errors import CheckpointError, SetupError
 from stoker.messages import shorten
 from stoker.run.checkpoint.format import (
     MANIFEST,
+    PROVISIONAL,
     STATE,
     copy_checkpoint,
     is_copy,
@@ -40,6 +41,8 @@ def apply_resume_from(folder: RunFolder, wanted: int | str | None, log: TextLog)
         else:
             finish_names(folder, _newest(folder))
             _make_newest(folder, _find(folder, wanted), log)
+            if newest := _newest(folder):  # it counts, as it was asked for
+                (newest / PROVISIONAL).unlink(missing_ok=True)
             write_atomically(folder.resumed_from, note)
     except OSError as error:
         raise SetupError(f"Could not apply resume_from: {error}.") from error
@@ -65,13 +68,7 @@ def _find(folder: RunFolder, wanted: int | str) -> Path:
 
 def _make_newest(folder: RunFolder, source: Path, log: TextLog) -> None:
     """After a kill at any point, doing this again gives the same folder."""
-    state = read_checkpoint(source).state
-    step = state["progress"]["step"]
-    if state.get("within_step"):
-        log.say(
-            f"{source.name} was saved inside step {step:,}. What the script did later in that "
-            "step is not in it, and is not done again."
-        )
+    step = read_checkpoint(source).state["progress"]["step"]
     if (newest := _newest(folder)) and is_copy(source, newest):
         return
     is_own = source.parent == folder.checkpoints.resolve()
@@ -107,7 +104,7 @@ def _copy_run(folder: RunFolder) -> Path:
         for path in filter(Path.is_file, (*files, *folder.path.glob("*.json"))):
             shutil.copyfile(path, partial / path.name)
         for path in filter(Path.is_dir, (folder.nets, folder.tensorboard)):
-            shutil.copytree(path, partial / path.name)
+            shutil.copytree(path, partial / path.name, symlinks=True)
     return target
 
 

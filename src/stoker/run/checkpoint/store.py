@@ -24,10 +24,14 @@ from typing import Protocol
 import torch
 
 from stoker.errors import CheckpointError, SetupError
+from stoker.run.checkpoint.exit_status import WriteFuture
 from stoker.run.checkpoint.format import (
+    PROVISIONAL,
     Checkpoint,
     Damaged,
     Snapshot,
+    added_by_user,
+    is_provisional,
     open_verified,
     read_manifest,
     write_json_files,
@@ -54,12 +58,24 @@ class CheckpointStore(Protocol):
     """Every rank calls each method, and gets the same result or an error."""
 
     def save(
-        self, step: int, snapshot: Snapshot, names: Collection[str], *, background: bool
+        self,
+        step: int,
+        snapshot: Snapshot,
+        names: Collection[str],
+        *,
+        background: bool,
+        provisional: bool = False,
     ) -> Future[Path]:
         """Store rank 0's state and every rank's tensors, which may change once this returns.
 
-        The future is done when they are durable. No other save begins before that.
+        The future is done when they are durable. No other save begins before that. A
+        `provisional` checkpoint is not resumed from, and replaces no other, until `confirm`.
         """
+
+    def confirm(self) -> None:
+        """Let the newest checkpoint count. Like `prune`, it needs no other rank."""
+
+    def prune(self) -> None: ...
 
     def check(self, snapshot: Snapshot) -> None:
         """Raise if this could not be stored."""
@@ -80,7 +96,13 @@ class FolderStore:
         self._loaded: Path | None = None
 
     def save(
-        self, step: int, snapshot: Snapshot, names: Collection[str], *, background: bool
+        self,
+        step: int,
+        snapshot: Snapshot,
+        names: Collection[str],
+        *,
+        background: bool,
+        provisional: bool = False,
     ) -> Future[Path]:
         group, tensors = self._group, dict(snapshot.tensors)
         self.check(snapshot)
@@ -112,15 +134,20 @@ class FolderStore:
                     with rest:
                         write_json_files(hidden, state, checksums, weight_map)
                         prepare_names(self._folder, hidden, names)
+                        if provisional:
+                            (hidden / PROVISIONAL).touch()
                     self._log.record(f"Saved {' as '.join([path.name, *names])}.")
                     finish_names(self._folder, path)
-                    self._prune()
+                    if provisional:
+                        remove_discarded(self._folder)
+                    else:
+                        self.prune()
 
                 group.on_rank_zero(commit)
             self._newest = path
             return path
 
-        future: Future[Path] = Future()
+        future = WriteFuture()
         if background:
             # Not a daemon, so that a script that ends without closing its run still finishes it.
             Thread(target=self._complete, args=(future, finish), name="stoker-checkpoint").start()
@@ -164,6 +191,27 @@ class FolderStore:
     def release(self) -> None:
         self._loaded = None
 
+    def confirm(self) -> None:
+        if self._group.rank == 0 and self._newest:
+            with suppress(OSError):  # the next start says so if it has to fall back
+                (self._newest / PROVISIONAL).unlink()
+
+    def prune(self) -> None:
+        """Leave the newest checkpoint of each of the last `keep` steps, and one that counts."""
+        if self._group.rank:
+            return
+        paths = self._folder.checkpoint_paths()
+        newest = dict(list({at: path for (at, _), path in paths.items()}.items())[-self._keep :])
+        counting = {at: p for (at, _), p in paths.items() if at in newest and not is_provisional(p)}
+        kept = {*newest.values(), *counting.values(), self._loaded}
+        for (step, _), path in reversed(paths.items()):
+            if path not in kept:
+                with suppress(SetupError, OSError):
+                    if step in newest:
+                        _move_user_files(path, newest[step])
+                    discard(path)
+        remove_discarded(self._folder)
+
     def _begin(self, step: int, unfinished: ExitStack) -> tuple[Path, Path]:
         self._folder.before_checkpoint(step)
         hidden = unfinished.enter_context(
@@ -173,13 +221,15 @@ class FolderStore:
         return path, hidden
 
     def _room_for_copies(self, snapshot: Snapshot, all_bytes: float) -> float:
-        """Half of the spare memory. And a rank stays well below the size of a state it shards."""
+        """Half of the spare memory. And a rank's shards and their copy stay within two thirds of
+        the whole state, which leaves room for its gradients and gathered layers.
+        """
         kept = len(self.staging.block)
         if not snapshot.pieces:
             return (spare_memory() + kept) / 2
         on_host = sum(tensor.nbytes for tensor in snapshot.tensors.values() if tensor.is_cpu)
         share = spare_memory() / self._group.ranks.local_world_size + kept
-        return min(share, all_bytes - on_host) / 2
+        return min(share / 2, all_bytes * 2 / 3 - on_host)
 
     def _finish_files(
         self, group: Group, writer: TensorWriter, path: Path
@@ -218,20 +268,17 @@ class FolderStore:
             self._log.say(f"A checkpoint was not saved: {error}")
             future.set_exception(error)
 
-    def _prune(self) -> None:
-        """Leave the newest checkpoint of each of the last `keep` steps."""
-        paths = self._folder.checkpoint_paths()
-        kept = list({step: path for (step, _), path in paths.items()}.values())[-self._keep :]
-        for path in set(paths.values()).difference(kept, [self._loaded]):
-            with suppress(SetupError):
-                discard(path)
-        remove_discarded(self._folder)
-
     def _list_checkpoints(self) -> list[Path]:
         paths = list(self._folder.checkpoint_paths().values())
         finish_names(self._folder, paths[-1] if paths else None)
         remove_partials(self._folder.checkpoints)
-        return paths
+        while paths and is_provisional(paths[-1]):
+            aside = move_aside(path := paths.pop(), "unfinished").name
+            self._log.say(
+                f"{path.name} was saved inside a step that was cut short, so the run repeats that "
+                f"step. It is now {aside}, which resume_from accepts."
+            )
+        return [path for path in paths if not is_provisional(path)]
 
     def _find_damage(self, path: Path, blind: list[int]) -> str | None:
         """The ranks that see the files share out the work of checking them."""
@@ -281,3 +328,12 @@ class FolderStore:
             by_rank = self._group.all_gather(SyncPoint.SAVE, is_seen)
         self._is_shared = all(by_rank)
         return [rank for rank, sees in enumerate(by_rank) if not sees]
+
+
+def _move_user_files(source: Path, target: Path) -> None:
+    """A script may write to the folder that `Run.save` returns, just before the step's own save."""
+    with suppress(CheckpointError):
+        read_manifest(source)  # without which stoker's files would pass for the user's
+        for path in added_by_user(source):
+            if not os.path.lexists(target / path.name):
+                path.rename(target / path.name)

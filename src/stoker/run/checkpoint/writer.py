@@ -17,6 +17,8 @@ from pathlib import Path
 import torch
 import xxhash
 
+from stoker import limits
+from stoker.errors import CheckpointError
 from stoker.run.checkpoint.format import ALGORITHM, TENSORS, Damaged, read_manifest, try_link
 from stoker.run.checkpoint.tensor_bytes import byte_chunks, digest
 from stoker.weights.files.header import DTYPES, LENGTH_BYTES, METADATA, parse_object
@@ -61,10 +63,13 @@ class TensorWriter:
             if keys or (name == TENSORS and name not in self.checksums):
                 # Wide types come first, so that each tensor is aligned.
                 keys.sort(key=lambda key: (key not in live, -self._tensors[key].itemsize))
-                self.weight_map |= dict.fromkeys(keys, name)
-                self._files.append(file := _OutputFile(self._folder / name, keys))
-                file.append([self._header(keys)])
-                file.write_tensors(self._tensors, sum(key in live for key in keys))
+                for index, (part, header) in enumerate(self._split(keys)):
+                    path = self._folder / name
+                    path = path.with_stem(f"{path.stem}-part{index + 1}") if index else path
+                    self.weight_map |= dict.fromkeys(part, path.name)
+                    self._files.append(file := _OutputFile(path, part))
+                    file.append([header])
+                    file.write_tensors(self._tensors, sum(key in live for key in part))
 
     def finish(self) -> None:
         """Return when all is on the disk."""
@@ -104,6 +109,14 @@ class TensorWriter:
                     self.checksums[link] = manifest.checksums[name]
                     self.weight_map |= dict.fromkeys(same, link)
         return unlinked
+
+    def _split(self, keys: list[str]) -> list[tuple[list[str], bytes]]:
+        """The keys and the header of each file, as no reader takes a header past the limit."""
+        if len(header := self._header(keys)) <= limits.HEADER_BYTES:
+            return [(keys, header)]
+        if len(keys) < 2:
+            raise CheckpointError(f"The name of a tensor is too long to store: {keys!s:.80}")
+        return self._split(keys[: len(keys) // 2]) + self._split(keys[len(keys) // 2 :])
 
     def _header(self, keys: list[str]) -> bytes:
         metadata = {"format": "pt", _DIGESTS: json.dumps({k: self._digests[k] for k in keys})}
