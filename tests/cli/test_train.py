@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 import stoker
 from stoker.cli import main
+from tests.nnue.train.runs import short_summary
 from tests.run import toy
 
-NNUE = ["nnue-demo", "data.batch_size=4096", "model.hidden=32", "train.steps=2", "run.device=cpu"]
+NNUE = ["nnue-demo", "data.batch_size=256", "model.hidden=32", "train.steps=2", "run.device=cpu"]
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,8 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def invoke(*arguments):
-    return CliRunner().invoke(main, ["train", *arguments], catch_exceptions=False)
+    with short_summary():
+        return CliRunner().invoke(main, ["train", *arguments], catch_exceptions=False)
 
 
 def train(*arguments, config="toy.yaml", status=0):

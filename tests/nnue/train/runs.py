@@ -1,9 +1,11 @@
 """Small runs of the recipe, through the command line but in this process."""
 
 import json
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 from click.testing import CliRunner, Result
 from safetensors.torch import load_file
@@ -24,6 +26,16 @@ optim: {lr: 1e-2}
 
 def stoker_command(*arguments, input=None):
     return CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
+
+
+@contextmanager
+def short_summary():
+    """Fewer positions for what is printed at the end, which takes most of a tiny run's time."""
+    with (
+        patch("stoker.nnue.train.recipe._SUMMARY_POSITIONS", 4096),
+        patch("stoker.nnue.export.exporter._POSITIONS_TO_COMPARE", 100),
+    ):
+        yield
 
 
 def split_games(content):
@@ -69,7 +81,9 @@ class Trainer:
     def __call__(self, *overrides, name="run", length="train.steps=10", config=None, fails=False):
         folder = self._folder / name
         start = [config] if config else [self._folder / "small.yaml", f"data.train={self._games}"]
-        result = stoker_command("train", *start, f"run.dir={folder}", *length.split(), *overrides)
+        arguments = [*start, f"run.dir={folder}", *length.split(), *overrides]
+        with nullcontext() if config else short_summary():
+            result = stoker_command("train", *arguments)
         assert result.exit_code == fails, result.output
         return Trained(folder, result)
 
