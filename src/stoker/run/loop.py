@@ -285,7 +285,8 @@ class TrainingLoop:
             loop.count_step()
             self.counters.step += 1
             self.metrics.end_step(step.number, round(self.counters.samples))
-            self.checkpointer.end_resume()
+            if step.number == self.first_step + 1:
+                self.checkpointer.end_resume()
 
     def _log_save_or_stop(
         self, loop: LoopState[Any], step: _StepState[Any], checkpoint_every: int | None
