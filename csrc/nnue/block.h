@@ -52,7 +52,7 @@ typedef struct {
     bool symmetric;      // each of nstm's rows is the opposite of stm's
     int position[BLOCK]; // the index in the batch
     uint8_t active[BLOCK], head[BLOCK];
-    float output[BLOCK], output_gradient[BLOCK];
+    float output[BLOCK], output_gradient[BLOCK + STRIP]; // a vector may start at any position
     double loss_sum;
     PerspectiveRows perspectives[2];
 } Block;

@@ -122,7 +122,7 @@ static void sum_output_bias(const Workspace *space, int64_t *sums) {
          result++)
         for (int each = 0; each < result->batch_count; each++) {
             const HeadBatch batch = result->batches[each];
-            const float scale = output_scale(space, batch.head, 1);
+            const float scale = output_scale(space, batch.head);
             for (int i = batch.first; i < batch.first + batch.size; i++)
                 sums[batch.head] += lrintf(result->block.output_gradient[i] * scale);
         }
@@ -133,11 +133,8 @@ void backward_int16_tile(const Workspace *space, int tile, int copy) {
     find_units(space, tile, scales, units);
     if (copy == 0)
         memcpy(space->units + tile * TILE_COLUMNS, units, sizeof units);
-    const TileTask task = {tile,
-                           .scales = scales,
-                           .gradients = gradient_tile(space, copy, tile),
+    const TileTask task = {tile, .scales = scales, .gradients = gradient_tile(space, copy, tile),
                            .places = space->places,
-                           .input_unit = activation_unit(space->kernel),
                            .output_sums = space->output_sums + copy * output_sum_count(space)};
     memset(task.gradients, 0, space->kernel->used_count * sizeof(IntTile));
     if (!is_deep(&space->step)) {

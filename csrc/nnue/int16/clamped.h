@@ -54,6 +54,13 @@ INLINE Quad kept_quad(const ShortStrip *kept, int strips, int i, int v) {
                    {to_floats((Ints)(bytes >> 8 & 255)), to_floats((Ints)(bytes >> 24))}}};
 }
 
+// Vector `v` of one of its strips, as integers.
+INLINE Shorts kept_shorts(const ShortStrip *kept, int strips, int i, int strip, int v) {
+    if (strips == 2)
+        return kept[2 * i + strip][v];
+    return (Shorts)((UnsignedShorts)kept[i][v] >> 8 * strip) & UINT8_MAX;
+}
+
 // Call a pass that is compiled once for each pair of an ActivationForm's flags, its last argument.
 #define WITH_CONSTANT_FORM(kernel, pass, ...)                                                      \
     do {                                                                                           \

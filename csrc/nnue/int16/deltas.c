@@ -28,23 +28,61 @@ static void bound_gradients(const Workspace *space, int tile, double *bounds) {
     }
 }
 
-// An input is a product of `degree` clamped accumulators, each at most `factor`. So its slope for
-// one of them is at most `factor ** (degree - 1)`, apart from a square's 2, which the unit takes.
 void find_units(const Workspace *space, int tile, float *scales, float *units) {
     const StokerInt16Step *kernel = space->kernel;
-    const double slope = 1 / ((double)activation_unit(kernel) * kernel->factor);
     const int64_t fitting = INT32_MAX / (kernel->summary.most_terms + 1);
     const double limit = fitting < MAX_DELTA ? (double)fitting : MAX_DELTA;
     const double positions = kernel->summary.positions ? (double)kernel->summary.positions : 1;
+    // A slope is a product of all but one of an input's factors, apart from a square's 2.
+    const double slope_unit =
+        (1 + space->step.activation.squared) / fraction_of_one(kernel, degree_of(&space->step) - 1);
     double bounds[TILE_COLUMNS] = {0};
     bound_gradients(space, tile, bounds);
     for (int j = 0; j < TILE_COLUMNS; j++) {
-        const double unit = bounds[j % space->tile_inputs] * slope / limit;
+        const double unit = bounds[j % space->tile_inputs] / limit;
         const bool is_negligible = !(unit > 0x1p-120);
         scales[j] = is_negligible ? 0 : (float)(1 / unit);
-        units[j] =
-            (float)(unit * kernel->factor * (1 + space->step.activation.squared) / positions);
+        units[j] = (float)(unit / activation_unit(kernel) * slope_unit / positions);
     }
+}
+
+// One vector of each strip of a position's tile.
+typedef struct {
+    Shorts clamped[2], fraction[2];
+    Shorts activated[2]; // the fraction, or its square
+} Activations;
+
+INLINE Activations activations_of(const ShortStrip *kept, int strips, int i, int v,
+                                  int16_t to_fraction, ActivationForm form) {
+    Activations found;
+    UNROLLED for (int strip = 0; strip < 2; strip++) {
+        found.clamped[strip] = kept_shorts(kept, strips, i, strip, v);
+        const Shorts fraction = found.fraction[strip] = found.clamped[strip] * to_fraction;
+        found.activated[strip] = form.squared ? multiply_fractions(fraction, fraction) : fraction;
+    }
+    return found;
+}
+
+INLINE Shorts accumulator_delta(Shorts of_input, Activations at, int strip, ActivationForm form) {
+    Shorts delta = of_input, is_sloped = at.clamped[strip] < (int16_t)form.ceiling;
+    if (form.pairwise)
+        delta = multiply_fractions(delta, at.activated[!strip]);
+    if (form.squared)
+        return multiply_fractions(delta, at.fraction[strip]) & is_sloped;
+    return delta & is_sloped & (at.clamped[strip] > 0);
+}
+
+INLINE void add_to_bias(const Workspace *space, TileTask task, int v, const Shorts sums[2]) {
+    IntStrip *gradient = task.gradients[task.places[bias_row(&space->step)]];
+    UNROLLED for (int strip = 0; strip < 2; strip++)
+        add_widened(&gradient[strip][2 * v], sums[strip]);
+}
+
+// Vector `v` of a strip of `values`, times a factor and each column's scale, rounded.
+INLINE Shorts scaled(const float *values, float factor, const float *scales, int v, int strip) {
+    const int low = column_of(v, strip, 0), high = column_of(v, strip, 1);
+    return join_halves(rounded(load(values + low) * factor * load(scales + low)),
+                       rounded(load(values + high) * factor * load(scales + high)));
 }
 
 INLINE void add_to_longs(int64_t *sums, Ints terms) {
@@ -55,56 +93,80 @@ INLINE void add_to_longs(int64_t *sums, Ints terms) {
         sums[lane] += lanes[lane];
 }
 
-// Find one vector of each strip of a head batch's deltas, and add them to the bias's gradient.
-// A deep network gives the gradients of the dense inputs. For another, they are found here from
-// the outputs', and so are the gradients of the output weights.
-INLINE void find_deltas(const Workspace *space, TileTask task, HeadBatch batch, int v,
-                        const float *of_inputs, Deltas deltas, int strips, ActivationForm form) {
+// A network with one hidden layer: vector `v` of each strip of a head batch's deltas, and of the
+// gradients of the output weights. `of_outputs` has each gradient in both halves of a word.
+INLINE void find_shallow_deltas(const Workspace *space, TileTask task, HeadBatch batch, int v,
+                                const int32_t *of_outputs, Deltas deltas, int strips,
+                                ActivationForm form) {
+    _Static_assert(2LL * HEAD_BATCH * MAX_DELTA * INT16_MAX <= INT32_MAX, "of_pairs fits 32 bits");
     const ShortStrip *kept = clamped_of(space, task.tile, task.block, task.side);
-    const float *of_outputs = space->results[task.block].block.output_gradient + batch.first;
     const size_t start = first_layer_start(space, task.tile, task.side, batch.head);
-    const int width = input_strips(form) * STRIP_COLUMNS;
-    const float term_scale = output_scale(space, batch.head, task.input_unit);
-    Floats scales[2][2];
-    Ints of_weights[2][2] = {0};
-    Shorts of_bias[2] = {0};
-    UNROLLED for (int part = 0; part < 4; part++) {
-        const int column = column_of(v, part / 2, part % 2) % width;
-        scales[part / 2][part % 2] = load(task.scales + column);
-        if (!of_inputs)
-            scales[part / 2][part % 2] *= load(space->first_weights + start + column);
-    }
+    const int16_t to_fraction = fraction_factor(space->kernel);
+    const float unit = space->kernel->summary.largest_norm[batch.head] * INT16_MAX / MAX_DELTA;
+    Shorts weights[2], of_bias[2] = {0};
+    Ints of_pairs[2] = {0}, of_high[2] = {0}; // of both weights in a lane, and of the second
+    UNROLLED for (int strip = 0; strip < input_strips(form); strip++) weights[strip] =
+        scaled(space->first_weights + start, unit, task.scales, v, strip);
     for (int i = 0; i < batch.size; i++) {
-        const Quad clamped = kept_quad(kept, strips, batch.first + i, v);
+        const Activations at = activations_of(kept, strips, batch.first + i, v, to_fraction, form);
+        const Shorts of_output = (Shorts)((Ints){0} + of_outputs[i]);
         UNROLLED for (int strip = 0; strip < 2; strip++) {
-            Ints halves[2];
-            UNROLLED for (int half = 0; half < 2; half++) {
-                const Floats own = clamped.of[strip][half];
-                Floats slope = of_inputs
-                                   ? load(of_inputs + i * width + column_of(v, strip, half) % width)
-                                   : broadcast(of_outputs[i]);
-                if (form.pairwise)
-                    slope *= activate(clamped.of[!strip][half], form.squared);
-                halves[half] = rounded(unscaled_delta(slope, own, form) * scales[strip][half]);
-                if (!of_inputs && strip < input_strips(form))
-                    of_weights[strip][half] +=
-                        rounded((form.squared ? slope * own : slope) * own * term_scale);
-            }
-            const Shorts delta = join_halves(halves[0], halves[1]);
-            deltas[strip][batch.first + i][v] = delta;
-            of_bias[strip] += delta;
+            const Shorts of_input =
+                multiply_fractions(of_output, weights[strip % input_strips(form)]);
+            of_bias[strip] += deltas[strip][batch.first + i][v] =
+                accumulator_delta(of_input, at, strip, form);
+        }
+        UNROLLED for (int strip = 0; strip < input_strips(form); strip++) {
+            const Shorts input = form.pairwise
+                                     ? multiply_fractions(at.activated[0], at.activated[1])
+                                     : at.activated[strip];
+            of_pairs[strip] += dot_pairs(input, of_output);
+            of_high[strip] += dot_pairs((Shorts)high_halves(input), of_output);
         }
     }
-    IntStrip *bias_gradient = task.gradients[task.places[bias_row(&space->step)]];
-    UNROLLED for (int strip = 0; strip < 2; strip++) {
-        add_widened(&bias_gradient[strip][2 * v], of_bias[strip]);
+    add_to_bias(space, task, v, of_bias);
+    UNROLLED for (int strip = 0; strip < input_strips(form); strip++) {
+        int64_t *sums = task.output_sums + start;
+        add_to_longs(sums + column_of(v, strip, 0), of_pairs[strip] - of_high[strip]);
+        add_to_longs(sums + column_of(v, strip, 1), of_high[strip]);
     }
-    if (of_inputs)
-        return;
-    UNROLLED for (int part = 0; part < 2 * input_strips(form); part++) {
-        add_to_longs(task.output_sums + start + column_of(v, part / 2, part % 2),
-                     of_weights[part / 2][part % 2]);
+}
+
+INLINE void backward_shallow(const Workspace *space, TileTask task, Deltas deltas, int strips,
+                             ActivationForm form) {
+    const BlockResult *result = &space->results[task.block];
+    for (int each = 0; each < result->batch_count; each++) {
+        const HeadBatch batch = result->batches[each];
+        const float scale = output_scale(space, batch.head);
+        int32_t of_outputs[HEAD_BATCH];
+        for (int i = 0; i < batch.size; i += LANES) {
+            const Ints whole =
+                rounded(load(result->block.output_gradient + batch.first + i) * scale);
+            const Shorts twice = join_halves(whole, whole);
+            memcpy(of_outputs + i, &twice, sizeof twice);
+        }
+        for (int v = 0; v < STRIP_VECTORS; v++)
+            find_shallow_deltas(space, task, batch, v, of_outputs, deltas, strips, form);
     }
+}
+
+// A deep network: the same deltas, from the gradients of the first dense layer's inputs.
+INLINE void find_deep_deltas(const Workspace *space, TileTask task, HeadBatch batch, int v,
+                             const float *of_inputs, Deltas deltas, int strips,
+                             ActivationForm form) {
+    const ShortStrip *kept = clamped_of(space, task.tile, task.block, task.side);
+    const int16_t to_fraction = fraction_factor(space->kernel);
+    Shorts of_bias[2] = {0};
+    for (int i = 0; i < batch.size; i++, of_inputs += input_strips(form) * STRIP_COLUMNS) {
+        const Activations at = activations_of(kept, strips, batch.first + i, v, to_fraction, form);
+        Shorts of_input[2];
+        UNROLLED for (int strip = 0; strip < input_strips(form); strip++) of_input[strip] =
+            scaled(of_inputs, 1, task.scales, v, strip);
+        UNROLLED for (int strip = 0; strip < 2; strip++) of_bias[strip] +=
+            deltas[strip][batch.first + i][v] =
+                accumulator_delta(of_input[strip % input_strips(form)], at, strip, form);
+    }
+    add_to_bias(space, task, v, of_bias);
 }
 
 // From the deltas of the first dense layer's sums to the gradients of its weights and its inputs.
@@ -133,34 +195,36 @@ INLINE void backward_first_layer(const Workspace *space, TileTask task, HeadBatc
         .right = {space->first_weights + start, width, 1}, .sum = inputs, .sum_step = width});
 }
 
-INLINE void find_batches_deltas(const Workspace *space, TileTask task, Deltas deltas, int strips,
-                                ActivationForm form) {
+INLINE void backward_deep(const Workspace *space, TileTask task, Deltas deltas, int strips,
+                          ActivationForm form) {
     const float *of_sums = first_sums_of(space, task.block);
     _Alignas(CACHE_LINE) float inputs[HEAD_BATCH * TILE_COLUMNS];
     const BlockResult *result = &space->results[task.block];
     for (int each = 0; each < result->batch_count; each++) {
         const HeadBatch batch = result->batches[each];
-        if (is_deep(&space->step)) {
-            if (space->outputs == STRIP) // as in most engines; a constant stride is faster
-                backward_first_layer(space, task, batch, of_sums, STRIP, inputs, strips, form);
-            else
-                backward_first_layer(space, task, batch, of_sums, space->outputs, inputs, strips,
-                                     form);
-            of_sums += rows_of_sums(batch) * space->outputs;
-            for (int v = 0; v < STRIP_VECTORS; v++)
-                find_deltas(space, task, batch, v, inputs, deltas, strips, form);
-        } else {
-            for (int v = 0; v < STRIP_VECTORS; v++)
-                find_deltas(space, task, batch, v, NULL, deltas, strips, form);
-        }
+        if (space->outputs == STRIP) // as in most engines; a constant stride is faster
+            backward_first_layer(space, task, batch, of_sums, STRIP, inputs, strips, form);
+        else
+            backward_first_layer(space, task, batch, of_sums, space->outputs, inputs, strips, form);
+        of_sums += rows_of_sums(batch) * space->outputs;
+        for (int v = 0; v < STRIP_VECTORS; v++)
+            find_deep_deltas(space, task, batch, v, inputs, deltas, strips, form);
     }
+}
+
+INLINE void backward_head(const Workspace *space, TileTask task, Deltas deltas, int strips,
+                          ActivationForm form) {
+    if (is_deep(&space->step))
+        backward_deep(space, task, deltas, strips, form);
+    else
+        backward_shallow(space, task, deltas, strips, form);
 }
 
 void find_block_deltas(const Workspace *space, TileTask task, Deltas deltas) {
     for (int strip = 0; strip < 2; strip++)
         memset(deltas[strip][BLOCK], 0, sizeof(ShortStrip));
     if (kept_strips(space->kernel) == 1)
-        WITH_CONSTANT_FORM(space->kernel, find_batches_deltas, space, task, deltas, 1);
+        WITH_CONSTANT_FORM(space->kernel, backward_head, space, task, deltas, 1);
     else
-        WITH_CONSTANT_FORM(space->kernel, find_batches_deltas, space, task, deltas, 2);
+        WITH_CONSTANT_FORM(space->kernel, backward_head, space, task, deltas, 2);
 }

@@ -1,7 +1,8 @@
 // From the gradients of a block's outputs to the deltas of its accumulators, in 16 bits.
 //
-// Each column has a unit, chosen so that no delta of the batch can pass MAX_DELTA units. So a sum
-// of MAX_TERMS deltas fits 16 bits. The unit is larger where a row's sum might not fit 32.
+// A delta is the gradient of a dense input times the activation's slope, which is a fraction. Each
+// column has a scale, by which no such gradient of the batch can pass MAX_DELTA. So a sum of
+// MAX_TERMS deltas fits 16 bits. The scale is smaller where a row's sum might not fit 32.
 #pragma once
 
 #include "nnue/int16/workspace.h"
@@ -9,8 +10,7 @@
 // One perspective of a block, in one tile.
 typedef struct {
     int tile, block, side;
-    const float *scales; // from a gradient of a dense input to its accumulator's, in units
-    float input_unit;
+    const float *scales; // from a gradient of a dense input to an integer of at most MAX_DELTA
     float *first_gradients;
     int64_t *output_sums;
     IntTile *gradients;

@@ -67,16 +67,16 @@ static void unpack_first_head(const Workspace *space, int tile, int side, int he
         }
 }
 
-// The mean over all processes' positions, from a sum in fixed point.
-static float output_gradient(const Workspace *space, size_t index, int head, float input_unit) {
-    const double scale = output_scale(space, head, input_unit);
+// The mean over all processes' positions, from a sum of integer gradients times inputs.
+static float output_gradient(const Workspace *space, size_t index, int head, double input_unit) {
+    const double scale = output_scale(space, head);
     return scale ? (float)((double)space->output_sums[index] * input_unit / scale /
                            (double)space->kernel->summary.positions)
                  : 0;
 }
 
 static void unpack_output_head(const Workspace *space, int tile, int side, int head) {
-    const float unit = activation_unit(space->kernel);
+    const double unit = 0x1p-15 / fraction_of_one(space->kernel, degree_of(&space->step));
     for (int strip = 0; strip < space->tile_inputs / STRIP_COLUMNS; strip++) {
         const Columns columns = columns_of(&space->step, tile, strip);
         const size_t from = first_layer_start(space, tile, side, head) + strip * STRIP_COLUMNS;

@@ -7,6 +7,7 @@
 #include "optim/lanes.h"
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
 INLINE Ints low_halves(Shorts x) { return (Ints)((Bits)x << 16) >> 16; }
 INLINE Ints high_halves(Shorts x) { return (Ints)x >> 16; }
@@ -36,6 +37,28 @@ INLINE Shorts clamp_shorts(Shorts x, int16_t ceiling) {
 #else
     const Shorts is_over = x > ceilings;
     return (x & (x > floors) & ~is_over) | (ceilings & is_over);
+#endif
+}
+
+// The product of two fractions of 2^15, rounded half up. Neither may be INT16_MIN.
+INLINE Shorts multiply_fractions(Shorts a, Shorts b) {
+#if defined(__AVX2__)
+    return (Shorts)X86(mulhrs_epi16)((Register)a, (Register)b);
+#elif defined(__aarch64__)
+    return vqrdmulhq_s16(a, b);
+#else
+    const Ints half = (Ints){0} + (1 << 14);
+    return join_halves((low_halves(a) * low_halves(b) + half) >> 15,
+                       (high_halves(a) * high_halves(b) + half) >> 15);
+#endif
+}
+
+// In each 32-bit lane, the sum of its two products.
+INLINE Ints dot_pairs(Shorts a, Shorts b) {
+#if defined(X86)
+    return (Ints)X86(madd_epi16)((Register)a, (Register)b);
+#else
+    return low_halves(a) * low_halves(b) + high_halves(a) * high_halves(b);
 #endif
 }
 

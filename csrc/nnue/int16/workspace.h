@@ -167,10 +167,10 @@ INLINE size_t output_sum_count(const Workspace *space) {
 }
 
 // An only layer's gradients are summed in fixed point, so that no division of the batch among
-// processes changes them. This scale fits HEAD_BATCH terms of a head in 32 bits.
-INLINE float output_scale(const Workspace *space, int head, float input_unit) {
+// processes changes them. This scale takes the outputs' gradients to at most MAX_DELTA.
+INLINE float output_scale(const Workspace *space, int head) {
     const float norm = space->kernel->summary.largest_norm[head];
-    return norm > 0x1p-90f ? 0x1p30f / HEAD_BATCH * input_unit / norm : 0;
+    return norm > 0x1p-90f ? MAX_DELTA / norm : 0;
 }
 
 // Where a head's weights for one perspective's tile start, in each of the first layer's arrays.
@@ -206,8 +206,23 @@ INLINE ShortStrip *clamped_of(const Workspace *space, int tile, int block, int s
            (((size_t)tile * space->blocks + block) * 2 + side) * BLOCK * kept_strips(space->kernel);
 }
 
-// What a dense input of 1 stands for, since those inputs are products of integers.
+// How many clamped accumulators a dense input is the product of.
+INLINE int degree_of(const StokerStep *step) {
+    return (1 + step->activation.squared) * (1 + step->pairwise);
+}
+
+// What a dense input of 1 stands for in the forward phase, where it is a product of integers.
 INLINE float activation_unit(const StokerInt16Step *kernel) {
-    const int degree = (1 + kernel->step.activation.squared) * (1 + kernel->step.pairwise);
-    return (float)pow(kernel->factor, -degree);
+    return (float)pow(kernel->factor, -degree_of(&kernel->step));
+}
+
+// The backward phase multiplies clamped accumulators by this, and takes them as fractions of 2^15.
+// It is odd, or many products would end in a half, and rounding those up would bias the gradients.
+INLINE int16_t fraction_factor(const StokerInt16Step *kernel) {
+    return (int16_t)((INT16_MAX / kernel->factor - 1) | 1);
+}
+
+// The fraction that stands for a product of `count` activations of 1.
+INLINE double fraction_of_one(const StokerInt16Step *kernel, int count) {
+    return pow(kernel->factor * fraction_factor(kernel) * 0x1p-15, count);
 }

@@ -52,31 +52,59 @@ def outputs(network, batch):
     return torch.tensor((values.reshape(batch.size, -1) * weight[heads]).sum(1) + bias[heads])
 
 
+def times(a, b):
+    """For fractions of 2^15."""
+    return (a * b + (1 << 14)) >> 15
+
+
+def whole(values):
+    return np.rint(values).astype(np.int64)
+
+
 def gradients(network, batch, of_outputs, largest_delta=1023):
-    """The tables' and the bias's, given each loss's float32 gradient for its output."""
+    """Given each loss's float32 gradient for its output."""
     architecture, factor = network.architecture, network.int16_factor
     squared, pairwise = architecture.form.squared, architecture.pairwise
     clamped, heads = clamped_accumulators(network, batch), architecture.heads(batch.stm.numpy())
-    input_unit = f32(float(factor) ** -((1 + squared) * (1 + pairwise)))
+    degree, to_fraction = (1 + squared) * (1 + pairwise), (32767 // factor - 1) | 1
+    input_unit, one = f32(float(factor) ** -degree), factor * to_fraction / 32768
     weights = network.layers[0].weight.detach().numpy().reshape(architecture.output_buckets, 2, -1)
     weights = np.tile(weights * input_unit, 2 if pairwise else 1)
 
-    largest = np.zeros(architecture.output_buckets)
+    largest = np.zeros(architecture.output_buckets, f32)
     np.maximum.at(largest, heads, np.abs(of_outputs))
-    bounds = (largest[:, None, None] * np.abs(weights)).max(axis=(0, 1))
-    units = bounds * (1 / (float(input_unit) * factor)) / largest_delta
+    output_scales = f32(1023) / np.where(largest, largest, np.inf).astype(f32)
+    of_outputs = whole(of_outputs * output_scales[heads])[:, None, None]
+    units = (largest[:, None, None].astype(float) * np.abs(weights)).max(
+        axis=(0, 1)
+    ) / largest_delta
+    weights = whole(weights * (largest * f32(32767) / f32(1023))[:, None, None] * f32(1 / units))
 
-    slopes, own = of_outputs[:, None, None], clamped.astype(f32)
+    fractions = clamped * to_fraction
+    activated = times(fractions, fractions) if squared else fractions
+    deltas = times(of_outputs, weights[heads])
     if pairwise:
-        slopes = slopes * np.roll(own, architecture.hidden // 2, axis=2) ** (1 + squared)
-    slopes = np.where((clamped > 0) & (clamped < factor), slopes * own if squared else slopes, 0)
-    deltas = np.rint(slopes * (f32(1 / units) * weights[heads])).astype(np.int64)
+        deltas = times(deltas, np.roll(activated, architecture.hidden // 2, axis=2))
+    if squared:
+        deltas = times(deltas, fractions)
+    deltas = np.where((clamped > 0) & (clamped < factor), deltas, 0).reshape(2 * batch.size, -1)
     assert np.abs(deltas).max() <= largest_delta
 
-    deltas = deltas.reshape(2 * batch.size, -1)
     sums = {"input.bias": deltas.sum(0)}
     for name, views, rows in counts_of(network, batch):
         sums[name] = np.zeros(architecture.shapes[name], np.int64)
         add_rows(sums[name], rows, deltas[views])
-    scale = f32(units * factor * (1 + squared) / batch.size)
-    return {name: torch.tensor(each.astype(f32) * scale) for name, each in sums.items()}
+    scale = f32(units / input_unit * ((1 + squared) / one ** (degree - 1)) / batch.size)
+    found = {name: each.astype(f32) * scale for name, each in sums.items()}
+
+    inputs = times(*np.split(activated, 2, axis=2)) if pairwise else activated
+    for name, terms, unit in [
+        ("layers.0.weight", (of_outputs * inputs).reshape(batch.size, -1), 2**-15 / one**degree),
+        ("layers.0.bias", of_outputs.reshape(-1, 1), 1),
+    ]:
+        add_rows(
+            by_head := np.zeros((len(largest), terms.shape[1]), np.int64), heads.astype(int), terms
+        )
+        mean = by_head * unit / np.where(largest, output_scales, 1)[:, None] / batch.size
+        found[name] = mean.astype(f32).reshape(architecture.shapes[name])
+    return {name: torch.tensor(each) for name, each in found.items()}

@@ -65,6 +65,13 @@ def gradients_of(network, batch, **settings):
     return {"loss": loss.detach()} | {name: p.grad for name, p in network.named_parameters()}
 
 
+@torch.no_grad()
+def round_transformer(network, factor):
+    for name, table in network.named_parameters():
+        if name.startswith(TRANSFORMER):
+            table.mul_(factor).round_().div_(factor)
+
+
 def output_gradients(network, batch):
     step = Int16Step(network.architecture, network.int16_factor)
     inputs = network._int16_inputs(batch)._replace(added_outputs=torch.zeros(batch.size))
@@ -107,24 +114,35 @@ def test_weights_are_rounded_as_an_export_rounds_them(isa):
         assert_close(network(batch).double(), reference.outputs(network, batch), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["plain", "crelu", "merged"])
-def test_an_only_layers_fixed_point_gradients_are_those_of_float64(isa, name):
+@pytest.mark.parametrize("name", ["plain", "crelu", "pairwise", "merged"])
+def test_a_net_of_one_layer_has_the_gradients_of_float64(isa, name):
     network, batch = random_network(**ONE_LAYER[name]), random_batch(1100)
     expected = gradients_of(copy.deepcopy(network).double(), batch)
     network.int16_factor = 2048  # at which these weights are whole
-    found = gradients_of(network, batch)
-    for part in "layers.0.weight", "layers.0.bias":
-        assert (found[part] - expected[part]).norm() < 1e-5 * expected[part].norm()
+    for part, found in gradients_of(network, batch).items():
+        allowed = 0.01 if part.startswith(TRANSFORMER) else 2e-3
+        assert (found - expected[part]).norm() < allowed * expected[part].norm(), part
+
+
+@pytest.mark.parametrize("settings", [ONE_LAYER["plain"], DEEP["modern"]])
+def test_rounding_pushes_the_gradients_neither_up_nor_down(settings):
+    """Opposite errors give opposite gradients, so their sum shows what rounding has added."""
+    network, batch = random_network(**settings, int16_factor=255), random_batch(4000)
+    with torch.no_grad():
+        predicted = network(batch).sigmoid()
+    errors = 0.2 * torch.rand(batch.size) - 0.1
+    first, second = (
+        gradients_of(network, SparseBatch(batch.stm, batch.nstm, target))["input.bias"]
+        for target in (predicted + errors, predicted - errors)
+    )
+    assert (first + second).norm() < 2e-3 * first.norm()
 
 
 @pytest.mark.parametrize("factor", [128, 1024])
 @pytest.mark.parametrize("name", DEEP)
 def test_heads_have_the_gradients_of_float64_with_the_rounded_weights(isa, name, factor):
     network, batch = random_network(**DEEP[name]), random_batch(700)
-    with torch.no_grad():
-        for name, table in network.named_parameters():
-            if name.startswith(TRANSFORMER):
-                table.mul_(factor).round_().div_(factor)
+    round_transformer(network, factor)
     settings = {"power": 2.5, "l1": 0.003, "win_rate": (0.3, 0.8)}
     expected = gradients_of(copy.deepcopy(network).double(), batch, **settings)
     network.int16_factor = factor
