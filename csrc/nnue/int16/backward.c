@@ -47,8 +47,8 @@ INLINE void add_terms(TileTask task, const uint16_t *rows, Deltas deltas, int st
     Shorts sums[ROW_GROUP][VECTORS_AT_ONCE] = {0};
     for (const uint16_t *end = offsets + terms * ROW_GROUP; offsets < end; offsets += ROW_GROUP)
         UNROLLED for (int member = 0; member < ROW_GROUP; member++) {
-            const Shorts *delta = computed_once((const float *)deltas[strip] +
-                                                (size_t)offsets[member] * OFFSET_FLOATS);
+            const Shorts *delta = (const Shorts *)((const float *)deltas[strip] +
+                                                   offset_of(offsets, member) * OFFSET_FLOATS);
             UNROLLED for (int v = 0; v < VECTORS_AT_ONCE; v++) {
                 const int line = v / STRIP_VECTORS * (BLOCK + 1); // in this strip or the next
                 sums[member][v] += delta[line * STRIP_VECTORS + v % STRIP_VECTORS];

@@ -135,7 +135,7 @@ def test_rounding_pushes_the_gradients_neither_up_nor_down(settings):
         gradients_of(network, SparseBatch(batch.stm, batch.nstm, target))["input.bias"]
         for target in (predicted + errors, predicted - errors)
     )
-    assert (first + second).norm() < 2e-3 * first.norm()
+    assert (first + second).norm() < 5e-4 * first.norm()
 
 
 @pytest.mark.parametrize("factor", [128, 1024])
