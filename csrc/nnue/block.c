@@ -42,8 +42,10 @@ void sort_positions(const StokerStep *step, int first, int end, SortEntry *unsor
 }
 
 void list_positions(const StokerStep *step, int first, int end, SortEntry *entries) {
-    for (int position = first; position < end; position++)
+    for (int position = first; position < end; position++) {
+        prefetch_to_l2(indices_of(step, 1, position)); // for fill_block
         *entries++ = (SortEntry){position, .active = count_active(indices_of(step, 0, position))};
+    }
 }
 
 void sort_by_active(const SortEntry *entries, int size, SortEntry *order) {
