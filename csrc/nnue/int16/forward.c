@@ -4,7 +4,7 @@
 #include "nnue/loss.h"
 #include "nnue/matrix.h"
 
-enum { SET_ROWS_AHEAD = 24 };
+enum { SET_ROWS_AHEAD = 128 }; // enough additions to cover a fetch from memory
 
 // One perspective of a block, in one tile.
 typedef struct {
