@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from stoker.native.gpu import Kernel, has_triton_backend
