@@ -18,7 +18,7 @@ from stoker.terminal import say
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 @click.option("--python", metavar="PATH", help="Examine this Python or venv. It needs no stoker.")
 @click.option("--fix", is_flag=True, help="Repair bitsandbytes, after showing the plan.")
-@click.option("--yes", "-y", is_flag=True, help="Carry out the plan without asking.")
+@click.option("--yes", "-y", is_flag=True, help="With --fix: carry out the plan without asking.")
 @click.option(
     "--dll",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -31,7 +31,7 @@ from stoker.terminal import say
     default=120,
     show_default=True,
     metavar="SECONDS",
-    help="The time limit of each probe.",
+    help="The time limit of each check.",
 )
 def command(
     as_json: bool,
@@ -44,8 +44,9 @@ def command(
 ) -> None:
     """Find what is wrong with this environment, and say how to fix it.
 
-    Without --fix or --undo, nothing is changed or downloaded. The exit status is 1 if a check
-    fails.
+    It checks Python, torch, the GPUs, stoker's kernels, connecting two processes, free space and,
+    if it is installed, bitsandbytes. Without --fix or --undo, nothing is changed or downloaded. The
+    exit status is 1 if a check fails.
     """
     if fix and undo:
         raise click.UsageError("Give --fix or --undo, not both.")
