@@ -101,7 +101,7 @@ def test_only_what_a_spreadsheet_would_run_is_marked():
         (["-o", "out.npz", "--layer", 9], "no layer 9"),
         (["-o", "out.npz", "--long", "refuse"], "line 5: expected at most 1,022"),
         (["-o", "out.npz", "--device", "tpu"], "tpu"),
-        (["-o", "mine.npz"], "mine.npz.parts is in the way"),
+        (["-o", "mine.npz"], "mine.npz.parts is needed for the unfinished parts"),
     ],
 )
 def test_mistakes_leave_nothing_behind(tiny, fasta, tmp_path, monkeypatch, arguments, message):

@@ -1,4 +1,4 @@
-"""ESM-2 protein language models: embeddings, fine-tuning and predictions."""
+"""ESM-2 protein language models: embeddings, variant scores, fine-tuning and predictions."""
 
 from typing import TYPE_CHECKING
 

@@ -129,7 +129,10 @@ def open_job(output: Path, device: str) -> Iterator[Run]:
     folder = output.with_name(f"{output.name}.parts")
     marker = folder / ".stoker-parts"  # the lock's file alone won't do: filelock may remove it
     if any(folder.glob("*")) and not (RunFolder(folder).lock_file.exists() or marker.exists()):
-        raise ConfigError(f"{folder} is in the way of the work on {output}. Move it.")
+        raise ConfigError(
+            f"{folder} is needed for the unfinished parts of {output}, but holds other files. "
+            "Move it, or choose another output."
+        )
     # The ranks synchronise only at the end, which they may reach hours apart.
     run = Run(folder, device=device, timeout=1e6)
     try:

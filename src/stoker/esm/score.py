@@ -17,7 +17,7 @@ from stoker.esm.data.mutants import AMINO_ACIDS, Mutant, WildType
 from stoker.esm.data.sequences import Protein
 from stoker.esm.heat_map import save_heat_map
 from stoker.esm.infer import Parts, Resources, open_job, staged
-from stoker.esm.model.architecture import CONTEXT, MASK, TOKENS
+from stoker.esm.model.architecture import CONTEXT, MASK, TOKENS, find_model
 from stoker.esm.model.esm2 import Esm2
 from stoker.esm.model.packing import Packed
 from stoker.esm.train.metrics import spearman
@@ -58,6 +58,8 @@ def score(
     resources: Resources,
 ) -> None:
     with open_job(output, resources.device) as run:
+        source, _ = find_model(name)
+        run.print(f"Scoring with {source} on {run.device}")
         model = Esm2.load(name, device=run.device, dtype=resources.dtype)
         if model.lm_head is None:
             raise WeightsError(
@@ -78,10 +80,15 @@ def score(
         if plot:
             save_heat_map(plot, wild_type, effects[:, list(map(TOKENS.index, AMINO_ACIDS))])
             run.print(f"Wrote the heat map to {plot}")
-        pairs = torch.tensor([scores, [m.measured for m in mutants]], dtype=torch.float64)
-        pairs = pairs[:, pairs.isfinite().all(dim=0)]
-        if (count := pairs.shape[1]) > 1:
-            print(f"Spearman {spearman(*pairs):.4f} with the {count:,} measurements")
+        _print_correlation(scores, [mutant.measured for mutant in mutants])
+
+
+def _print_correlation(scores: Sequence[float], measurements: Sequence[float]) -> None:
+    """Over the mutants that have both."""
+    pairs = torch.tensor([scores, measurements], dtype=torch.float64)
+    pairs = pairs[:, pairs.isfinite().all(dim=0)]
+    if (count := pairs.shape[1]) > 1:
+        print(f"Spearman {spearman(*pairs):.4f} with the {count:,} measurements")
 
 
 def _effects(

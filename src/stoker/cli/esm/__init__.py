@@ -10,8 +10,14 @@ from stoker.cli.group import LazyGroup
     summaries={
         "embed": "Embed the proteins of a FASTA file.",
         "predict": "Predict labels with a fine-tuned run.",
-        "score": "Score substitutions, with no training.",
+        "score": "Score a protein's substitutions, with no training.",
     },
 )
 def command() -> None:
-    """Protein embeddings, predictions and variant scores."""
+    """Protein embeddings, predictions and variant scores, with the ESM-2 models.
+
+    To fine-tune on a table of sequences and labels, use the bundled config esm-finetune:
+
+    \b
+    stoker train esm-finetune data.train=labels.csv run.dir=runs/location
+    """

@@ -21,7 +21,8 @@ from stoker.esm.writers import EMBEDDING_SUFFIXES, check_output, check_room_for_
     multiple=True,
     default=[-1],
     metavar="N",
-    help="From 0, the token embeddings. Repeat it for several.  [default: the last]",
+    help="The layer whose output is written: 0 is the token embeddings, and -1 the last. Repeat "
+    "it for several.  [default: -1]",
 )
 @click.option("--per-residue", is_flag=True, help="Write a row for each residue, not their mean.")
 @click.option(

@@ -18,19 +18,25 @@ model_option = click.option(
     default=DEFAULT_MODEL,
     show_default=True,
     metavar="NAME",
-    help="8M, 35M, 150M, 650M, 3B, 15B, a Hub id, or a folder.",
+    help="A size of ESM-2 (8M, 35M, 150M, 650M, 3B or 15B), which is downloaded on first use, a "
+    "Hugging Face id, or a folder. On a CPU, start with 8M or 35M.",
 )
 
 _OPTIONS = [
     click.option(
-        "--device", default="auto", metavar="NAME", help="auto, cpu, cuda, cuda:N or mps."
+        "--device",
+        default="auto",
+        show_default=True,
+        metavar="NAME",
+        help="auto, cpu, cuda, cuda:N or mps.",
     ),
     click.option("--bf16", is_flag=True, help="Compute in bfloat16. Results are still float32."),
     click.option(
         "--batch-tokens",
         type=click.IntRange(1),
         metavar="N",
-        help="The most tokens in a batch.  [default: 2048 on a CPU, 16384 on a GPU]",
+        help="The most tokens (residues, and two for each sequence) in a batch. Lower it if memory "
+        "is short.  [default: 2048 on a CPU, 16384 on a GPU]",
     ),
     nproc_option("Share the work among N processes, one to a GPU."),
 ]

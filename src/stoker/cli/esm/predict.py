@@ -24,7 +24,8 @@ def command(
 ) -> None:
     """Predict labels with the best model of a fine-tuned run.
 
-    FILE is FASTA, or a table with a sequence column. Long sequences are treated as in training.
+    RUN is the run.dir of `stoker train esm-finetune`. FILE is FASTA, or a table with a sequence
+    column. Long sequences are treated as in training. If it is stopped, the same command resumes.
 
     \b
     stoker esm predict runs/location new.fasta -o predictions.csv

@@ -22,24 +22,26 @@ from stoker.messages import shorten
     type=click.Choice(["masked-marginals", "wt-marginals"], case_sensitive=False),
     default="masked-marginals",
     show_default=True,
-    help="A pass for each position with it masked, or one pass in all.",
+    help="Run the model once for each position, with that position masked, or just once on the "
+    "wild type, which is quicker.",
 )
 @click.option(
     "--offset",
     type=click.IntRange(-(10**6), 10**6),
     default=0,
     metavar="N",
-    help="The mutants call the first residue of FASTA number 1 + N.",
+    help="Give 23 if the mutants' names count the first residue of FASTA as number 24.",
 )
 @click.option(
     "--label-column",
     metavar="NAME",
-    help="The measurements to compare with.  [default: DMS_score, label, fitness and the like]",
+    help="The column of MUTANTS with measurements, whose Spearman correlation with the scores is "
+    "printed.  [default: DMS_score, label, fitness and the like]",
 )
 @click.option(
     "--plot",
     type=click.Path(path_type=Path),
-    help="Also draw a heat map, in this .png, .svg or .pdf.",
+    help="Also draw a heat map, in this .png, .svg or .pdf. It needs the plot extra.",
 )
 @hardware_options
 def command(
@@ -58,9 +60,9 @@ def command(
 ) -> None:
     """Score substitutions in a protein: below 0 is less likely than the wild type.
 
-    FASTA has the wild type. MUTANTS is a list or a table of names such as A24G and A24G:L30P, or
-    of whole sequences. Without it, every single substitution is scored. If it is stopped, the same
-    command resumes.
+    FASTA has the wild type. MUTANTS is a file with a name such as A24G or A24G:L30P, or a whole
+    sequence, on each line, or a table with a `mutant` column. Without it, every single substitution
+    is scored. If it is stopped, the same command resumes.
 
     \b
     stoker esm score protein.fasta mutants.csv -o scores.csv --model 35M
@@ -89,7 +91,8 @@ def command(
 
     length = len(wild_type.sequence)
     summary = f"{len(variants):,} mutant{'s' * (len(variants) > 1)} of {length:,} residues"
-    summary += f", read in windows of {CONTEXT:,}" * (length > CONTEXT)
+    if length > CONTEXT:
+        summary += f", read in windows of {CONTEXT:,}"
     if measured_in is not None:
         summary += f"; measurements from the column {shorten(measured_in, 40)!r}"
     run_job(work, files, summary, nproc)

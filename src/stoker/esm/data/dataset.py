@@ -13,10 +13,7 @@ from typing import NamedTuple
 from stoker.errors import CheckpointError, DataError
 from stoker.esm.data.labels import Task, read_labels
 from stoker.esm.data.rows import LabelledRow, add_masks, read_rows
-from stoker.esm.data.sequences import (
-    InputFile,
-    describe_lengths,
-)
+from stoker.esm.data.sequences import InputFile, describe_lengths
 from stoker.esm.data.splits import SPLITS, split_at_random, split_by_ids
 from stoker.esm.data.tasks import Example, Target, read_targets
 from stoker.esm.train.config import EsmData
@@ -49,19 +46,19 @@ class Dataset:
             )
 
 
-def load_dataset(settings: EsmData, seed: int, *, version: int = 2) -> Dataset:
-    """Version 1 is for the runs that began with it: one plain label a row, and no `validation`."""
+def load_dataset(settings: EsmData, seed: int, *, legacy: bool = False) -> Dataset:
+    """`legacy` reads as the first release did: one plain label a row, and no `validation`."""
     files: list[InputFile] = []
     entries: list[LabelledRow] = []
     fastas, masks = list(_files(settings.sequences)), list(_files(settings.masks))
     for split in SPLITS:
         for table in _files(getattr(settings, split)):
             files.append(table)
-            entries += read_rows(table, fastas, split, settings, version)
+            entries += read_rows(table, fastas, split, settings, legacy)
     files += [*fastas, *masks, *split_by_ids(entries, settings.ids)]
     entries = [entry for entry in entries if entry.split]
     add_masks(entries, masks)
-    task, targets = _read_targets(entries, settings, version)
+    task, targets = _read_targets(entries, settings, legacy)
     pairs = list(_with_any_label(entries, targets, task))
     entries = [entry for entry, _ in pairs]
     split_at_random(entries, settings, seed)
@@ -91,11 +88,11 @@ def _files(setting: float | Sequence[Path] | None) -> Iterator[InputFile]:
 
 
 def _read_targets(
-    entries: list[LabelledRow], settings: EsmData, version: int
+    entries: list[LabelledRow], settings: EsmData, legacy: bool
 ) -> tuple[Task, Sequence[Target]]:
     if not entries:
         return Task(), []
-    if version == 1:
+    if legacy:
         classes, values = read_labels([entry.label for entry in entries], settings.task)
         return Task(classes=classes), values
     examples = [Example(entry.label, entry.residues, entry.mask) for entry in entries]

@@ -4,12 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from stoker.errors import DataError
-from stoker.esm.data.sequences import (
-    InputFile,
-    Protein,
-    make_protein,
-    read_records,
-)
+from stoker.esm.data.sequences import InputFile, Protein, make_protein, read_records
 from stoker.esm.data.tables import TableRow
 from stoker.messages import shorten
 

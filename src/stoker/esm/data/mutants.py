@@ -205,7 +205,7 @@ def _parse(text: str, line: int, offset: int, file: InputFile) -> tuple[Substitu
                 line,
                 "expected substitutions such as A24G or A24G:L30P, or a sequence as long as the "
                 f"wild type, found {shorten(text, 40)!r}. A table needs a column headed 'mutant' "
-                "or 'mutated_sequence'.",
+                "with such names, or else 'mutated_sequence'.",
             )
     if len({each.position for each in substitutions}) < len(substitutions):
         problem = f"{shorten(text, 40)} changes one position twice."

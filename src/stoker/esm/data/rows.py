@@ -39,7 +39,7 @@ class LabelledRow:
 
 
 def read_rows(
-    table: InputFile, fastas: list[InputFile], split: str, settings: EsmData, version: int
+    table: InputFile, fastas: list[InputFile], split: str, settings: EsmData, legacy: bool
 ) -> list[LabelledRow]:
     entries = []
     by_column = split == "train" and settings.ids == IdFiles()
@@ -51,7 +51,7 @@ def read_rows(
     else:
         rows = read_table(table, named, labelled=True, by_id=bool(fastas))
     for row, (whole, source) in _labelled_proteins(rows, table, fastas):
-        if row.second_sequence and "sequence" not in named and version > 1:
+        if row.second_sequence and "sequence" not in named and not legacy:
             raise DataError(
                 f"{table.path}: expected one protein a row, found a second in the column "
                 f"{row.second_sequence!r}. Pairs and complexes are not supported. To train on one "
@@ -60,7 +60,7 @@ def read_rows(
         protein = fit_length(whole, settings.max_residues, settings.long, source)
         protein = protein._replace(id=row.id, line=row.line)
         own_split = _split_of(row.split, protein, table) if by_column else split
-        if by_column and own_split and version > 1 and _is_validation(row, own_split, table):
+        if by_column and own_split and not legacy and _is_validation(row, own_split, table):
             own_split = "validation"
         label = Label(row.label, row.line, table, row.separator)
         entries.append(LabelledRow(protein, label, own_split, len(whole.sequence), row.mask))

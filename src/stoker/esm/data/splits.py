@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from stoker.errors import DataError
 from stoker.esm.data.joins import short_ids
 from stoker.esm.data.rows import LabelledRow
-from stoker.esm.data.sequences import (
-    InputFile,
-)
+from stoker.esm.data.sequences import InputFile
 from stoker.esm.data.tables import DEFAULT_HEADERS
 from stoker.esm.train.config import EsmData, IdFiles
 from stoker.messages import shorten

@@ -118,7 +118,7 @@ def unless_missing(cell: str) -> str:
 
 
 def _note_other_proteins(rows: Rows, unused: Mapping[int, str], own: int, file: InputFile) -> Rows:
-    """Pass the rows on. A column with the same protein in each, such as a wild type, is no news."""
+    """Yield the rows, and warn of an unused column of proteins, unless it repeats a wild type."""
     firsts: dict[int, str] = {}
     for number, cells in rows:
         for index, name in unused.items():

@@ -61,9 +61,10 @@ def fit_probe(training: Rows, validation: Rows | None, task: Task) -> Probe:
     With no validation rows, a fifth of the training rows choose the penalty, and all are fitted.
     """
     if validation is None:
-        fifths = torch.arange(len(training.targets)).split(1 + len(training.targets) // 100)
+        # Held out in blocks, as neighbouring residues of a protein are alike.
+        blocks = torch.arange(len(training.targets)).split(1 + len(training.targets) // 100)
         is_held_out = torch.zeros(len(training.targets), dtype=torch.bool)
-        is_held_out[torch.cat(fifths[::5])] = True  # in runs, as a protein's residues are alike
+        is_held_out[torch.cat(blocks[::5])] = True
         rest, held_out = (
             Rows(*(x[rows] for x in training)) for rows in (~is_held_out, is_held_out)
         )

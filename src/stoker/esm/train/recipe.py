@@ -45,7 +45,7 @@ def train(run: Run, config: EsmConfig) -> None:
             "probe, one plain label a row, and no use of a `validation` column. --restart "
             "begins again."
         )
-    dataset = load_dataset(config.data, config.seed, version=2 if has_probe else 1)
+    dataset = load_dataset(config.data, config.seed, legacy=not has_probe)
     run.print(dataset.summary)
     predictor = _make_predictor(run, config, dataset.task)
     model, trainable = run.wrap(predictor), predictor.trainable()
@@ -211,7 +211,7 @@ def _start_from_probe(
     probe, *_ = run.gather([fit_probe(rows, choosing, task)])
     mean, deviation, weight, bias, penalty = probe
     run.print(
-        f"Fitted a linear probe to {len(rows.targets):,} labels, with a penalty of {penalty:.2g}"
+        f"Fitted a linear probe to {len(rows.targets):,} labels, with a penalty of {penalty:.3g}"
     )
     trunk_lr_scale = _trunk_lr_scale(rows.embeddings)
     are_variants = trunk_lr_scale < _VARIANTS_LR_SCALE
