@@ -105,8 +105,9 @@ INLINE void find_shallow_deltas(const Workspace *space, TileTask task, HeadBatch
     const float unit = space->kernel->summary.largest_norm[batch.head] * INT16_MAX / MAX_DELTA;
     Shorts weights[2], of_bias[2] = {0};
     Ints of_pairs[2] = {0}, of_high[2] = {0}; // of both weights in a lane, and of the second
+    // Weights are odd for the reason that `fraction_factor` is: a weight may be half of another.
     UNROLLED for (int strip = 0; strip < input_strips(form); strip++) weights[strip] =
-        scaled(space->first_weights + start, unit, task.scales, v, strip);
+        scaled(space->first_weights + start, unit, task.scales, v, strip) | 1;
     for (int i = 0; i < batch.size; i++) {
         const Activations at = activations_of(kept, strips, batch.first + i, v, to_fraction, form);
         const Shorts of_output = (Shorts)((Ints){0} + of_outputs[i]);

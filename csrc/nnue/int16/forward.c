@@ -225,7 +225,7 @@ static void start_sums(const Workspace *space, int number) {
             memcpy(sums, space->step.dense[0].bias + batch.head * outputs, outputs * sizeof(float));
 }
 
-// The norms bound the accumulators' deltas, and so decide their units: see backward.c.
+// The norms bound the accumulators' deltas, and so decide their units: see deltas.h.
 static void note_norm(BlockResult *result, int head, const float *deltas, int count) {
     double squares = 0;
     for (int j = 0; j < count; j++)

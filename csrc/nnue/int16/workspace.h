@@ -74,7 +74,7 @@ typedef struct {
     float *units;         // [tile][TILE_COLUMNS]: the gradient that a delta of 1 stands for
     float *first_weights; // [tile][side][head][outputs][tile_inputs]
     float *first_transposed, *first_gradients; // the latter for each segment
-    int64_t *output_sums; // [copy]: in their place if there is no StokerDense, and then the biases'
+    int64_t *output_sums; // [copy]: an only layer's gradients, of its weights and then its biases
     StokerStep step;      // whose `dense` points into the workspace
 
     // One thread's own.

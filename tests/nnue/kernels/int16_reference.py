@@ -82,7 +82,7 @@ def gradients(network, batch, of_outputs, largest_delta=1023):
 
     fractions = clamped * to_fraction
     activated = times(fractions, fractions) if squared else fractions
-    deltas = times(of_outputs, weights[heads])
+    deltas = times(of_outputs, weights[heads] | 1)
     if pairwise:
         deltas = times(deltas, np.roll(activated, architecture.hidden // 2, axis=2))
     if squared:

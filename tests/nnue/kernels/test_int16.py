@@ -129,6 +129,7 @@ def test_rounding_pushes_the_gradients_neither_up_nor_down(settings):
     """Opposite errors give opposite gradients, so their sum shows what rounding has added."""
     network, batch = random_network(**settings, int16_factor=255), random_batch(4000)
     with torch.no_grad():
+        network.layers[0].weight.mul_(64).round_().div_(64)  # so some are exactly half of others
         predicted = network(batch).sigmoid()
     errors = 0.2 * torch.rand(batch.size) - 0.1
     first, second = (
