@@ -15,14 +15,16 @@ pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
 @pytest.mark.parametrize("weights", [None, [1, 3]])
-@pytest.mark.parametrize("world_size", [2, 3, 7])
-def test_the_ranks_slices_make_up_each_batch(numbered, world_size, weights):
-    files, options = numbered(500, 503), {"weights": weights, "shuffle_buffer": 300}
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize(("world_size", "size"), [(2, 100), (3, 100), (7, 100), (3, 2), (2, 700)])
+def test_the_ranks_slices_make_up_each_batch(numbered, world_size, size, shuffle, weights):
+    files = numbered(500, 503)
+    options = {"weights": weights, "shuffle": shuffle, "shuffle_buffer": 300}
     ranks = [
-        BatchLoader(files, 100, rank=rank, world_size=world_size, **options)
+        BatchLoader(files, size, rank=rank, world_size=world_size, **options)
         for rank in range(world_size)
     ]
-    for whole, *slices in zip(BatchLoader(files, 100, **options), *ranks, strict=True):
+    for whole, *slices in zip(BatchLoader(files, size, **options), *ranks, strict=True):
         assert numbers_in(slices) == numbers_of(whole)
         assert max(map(len, slices)) - min(map(len, slices)) <= 1
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,7 +10,7 @@ from stoker.nnue import BatchLoader
 from stoker.nnue.train import int16
 from stoker.nnue.train.config import NnueConfig
 from tests.nnue.train.runs import DEMO_GAMES
-from tests.run.processes import stoker_train
+from tests.run.processes import stoker_train, train_through_kills
 
 DEEP = ["model.layers=[8,8]", "model.pairwise=true", "model.mirror=true", "model.pawn_pairs=true"]
 BUCKETS = ["model.output_buckets=4", f"model.king_buckets={[0, 1] * 16}"]
@@ -74,6 +76,25 @@ def test_two_ranks_train_as_one_though_the_last_batch_leaves_one_empty(train, ga
     command = [tmp_path / "small.yaml", f"data.train={games}", f"run.dir={tmp_path / 'two'}"]
     stoker_train(*command, *settings, "train.epochs=1", world_size=2).check()
     assert_close(load_file(tmp_path / "two/model.safetensors"), one.weights, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("optimizer", "kills"), [("adamw", 2), ("ranger", 0), ("adamw8bit", 0)])
+def test_three_ranks_have_the_bits_and_the_log_of_one(train, games, tmp_path, optimizer, kills):
+    """The epoch's last batch leaves some empty."""
+    with BatchLoader(games, 1 << 16) as loader:
+        positions = sum(map(len, loader))
+    size = next(size for size in range(positions // 12, 2, -1) if positions % size in (1, 2))
+    settings = [*BUCKETS, "model.mirror=true", "data.validation=0", f"data.batch_size={size}"]
+    settings += [f"optim.name={optimizer}", "train.average_from=3", "run.checkpoint_every=3"]
+    one = train(*settings, length="train.epochs=1")
+    three = replace(one, dir=tmp_path / "three")
+    command = [tmp_path / "small.yaml", f"data.train={games}", f"run.dir={three.dir}", *settings]
+    outcome = train_through_kills(*command, "train.epochs=1", kills=kills, world_size=3)
+    assert not any("Warning" in output for output in outcome.outputs)
+    assert is_same(three, one)
+    assert (three.logged("samples"), three.last("samples")) == (one.logged("samples"), positions)
+    assert three.logged("loss") == pytest.approx(one.logged("loss"), rel=1e-6)
 
 
 def test_a_run_that_began_in_float32_carries_on_in_it(train, monkeypatch):
