@@ -3,6 +3,7 @@
 import mmap
 import os
 import secrets
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,26 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 _ALIGNMENT = 64
+_POLL_SECONDS = 0.01
 
 
-def from_each_rank(message: NDArray[Any], group: dist.ProcessGroup | None = None) -> NDArray[Any]:
-    """Every rank's short message, stacked. It takes one round, where a ring takes several."""
+def from_each_rank(
+    message: NDArray[Any], group: dist.ProcessGroup | None = None, *, poll: bool = True
+) -> NDArray[Any]:
+    """Every rank's short message, stacked. It takes one round, where a ring takes several.
+
+    With `poll` it waits awake for a while, since a core that sleeps can take a millisecond to wake.
+    """
     sent = np.tile(message, (dist.get_world_size(group), 1))
     received = np.empty_like(sent)
-    dist.all_to_all_single(torch.from_numpy(received), torch.from_numpy(sent), group=group)
+    work = dist.all_to_all_single(
+        *map(torch.from_numpy, (received, sent)), group=group, async_op=True
+    )
+    if poll and hasattr(os, "sched_yield"):
+        deadline = time.monotonic() + _POLL_SECONDS
+        while not work.is_completed() and time.monotonic() < deadline:
+            os.sched_yield()
+    work.wait()
     return received
 
 

@@ -183,10 +183,12 @@ def _warn(run: Run, message: str) -> None:
 def _draw_sample(run: Run, loader: BatchLoader | StagedLoader) -> SparseBatch:
     """The next training positions, gathered so that every rank has them all."""
     batches: list[SparseBatch] = []
-    while sum(map(len, batches)) < _SUMMARY_POSITIONS and len(batches) < MAX_SUMMARY_BATCHES:
+    positions = 0
+    while positions < _SUMMARY_POSITIONS and len(batches) < MAX_SUMMARY_BATCHES:
         _, own = loader.next_batch("cpu")
         own = own.expanded() if isinstance(own, PackedBatch) else own
         batches.append(batch_from(*run.gather(tuple(tensors_of(own)))))
+        positions += batches[-1].size
     return join(batches)
 
 

@@ -63,6 +63,7 @@ class Group:
         self.rank, self.world_size = self.ranks.rank, self.ranks.world_size
         self._timeout = timedelta(seconds=timeout)
         self._gloo: dist.ProcessGroup | None = None
+        self._polls = False  # which would hold up another thread of Python, such as a GPU's loader
         self._duplicates: list[Group] = []
         self._is_taking_turns = False  # within `rank_zero_first`
         self._store: _Store | None = None  # None too if the user made the process group
@@ -85,6 +86,7 @@ class Group:
             self._join(on_gpu)
 
     def _join(self, on_gpu: bool) -> None:
+        self._polls = not on_gpu
         if not dist.is_initialized():
             self._store = self._empty_store()
             dist.init_process_group(
@@ -123,6 +125,7 @@ class Group:
     def duplicate(self) -> "Group":
         """The same ranks, for the collectives of another thread. It closes with this group."""
         self._duplicates.append(other := copy.copy(self))
+        other._polls = False
         if self._gloo is not None:
             other._gloo = dist.new_group(backend="gloo", timeout=self._timeout)
         return other
@@ -150,7 +153,7 @@ class Group:
         padding = [0.0] * (_MAX_VALUES - len(values))
         one_hot = [each is point for each in SyncPoint]
         message = np.array([*values, *padding, *one_hot], np.float64)
-        sums: list[float] = from_each_rank(message, self._gloo).sum(axis=0).tolist()
+        sums: list[float] = from_each_rank(message, self._gloo, poll=self._polls).sum(0).tolist()
         places = [
             f"{n:g} {at.value}" for at, n in zip(SyncPoint, sums[_MAX_VALUES:], strict=True) if n
         ]

@@ -6,7 +6,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from signal import SIGTERM
 from typing import NamedTuple, Self
@@ -87,7 +88,8 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     )
     logging.disable(logging.WARNING)  # the agent logs each signal, which the ranks report already
     try:
-        elastic_launch(config, sys.executable)("-m", "stoker", *arguments)
+        with _batch_scheduling():
+            elastic_launch(config, sys.executable)("-m", "stoker", *arguments)
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:
@@ -102,6 +104,21 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     finally:
         logging.disable(logging.NOTSET)
     return 0
+
+
+@contextmanager
+def _batch_scheduling() -> Iterator[None]:
+    """For the processes started in this context, in which a thread that wakes preempts no other.
+
+    Otherwise gloo's socket thread preempts the holder of a lock that it then spins on. With a rank
+    on each core, that adds a millisecond to the mean collective.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):  # a sandbox may forbid it
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @cache  # one watcher is enough
