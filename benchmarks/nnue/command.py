@@ -48,6 +48,7 @@ def train(
     processes: int = 1,
     python: str | Path = sys.executable,
     module: str = "stoker",
+    first_core: int = 0,
 ) -> Trained:
     """All threads, the loader's too, are held to as many cores as there are training threads."""
     folder = Path(mkdtemp(dir=scratch)) / "run"
@@ -59,7 +60,7 @@ def train(
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        preexec_fn=lambda: os.sched_setaffinity(0, _CORES[: threads * processes]),
+        preexec_fn=lambda: os.sched_setaffinity(0, _CORES[first_core:][: threads * processes]),
     )
     with process.stdout:
         output = process.stdout.read()

@@ -8,6 +8,7 @@ import shutil
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,22 @@ STEPS = {"H=256": 300, "H=1024": 100, "modern": 40, "threats": 20}
 Rows = Iterator[tuple[object, ...]]
 
 
+def speed_of(scratch: Path, net: str, at_once: int = 1, **options: Any) -> float:
+    """With `at_once`, the total of that many separate runs, each on a core of its own."""
+
+    def run(core: int) -> float:
+        trained = train(scratch, NETS[net], STEPS[net], first_core=core, **options)
+        speed = trained.positions_a_second
+        shutil.rmtree(trained.folder)
+        return speed
+
+    with ThreadPoolExecutor(at_once) as pool:
+        return sum(pool.map(run, range(at_once)))
+
+
 def speeds(scratch: Path, rounds: int, cases: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
-    found: dict[str, list[float]] = {name: [] for name in cases}
-    for _ in range(rounds):
-        for name, case in cases.items():
-            options = dict(case)
-            net = options.pop("net")
-            trained = train(scratch, NETS[net], STEPS[net], **options)
-            found[name].append(trained.positions_a_second)
-            shutil.rmtree(trained.folder)
-    return {name: statistics.median(each) for name, each in found.items()}
+    found = [[speed_of(scratch, **case) for case in cases.values()] for _ in range(rounds)]
+    return dict(zip(cases, map(statistics.median, zip(*found, strict=True)), strict=True))
 
 
 def compared(name: str, speed: float, other: str, other_speed: float, goal: str) -> tuple[str, ...]:
@@ -52,10 +59,12 @@ def against_release(scratch: Path, arguments: argparse.Namespace) -> Rows:
 def on_two_cores(scratch: Path, arguments: argparse.Namespace) -> Rows:
     yield "two cores", "speed", "against", "its speed", "ratio", "goal"
     for net, goal in ("H=256", "1.6x"), ("modern", "1.4x"):
-        cases = {kind: {"net": net, kind: 2} for kind in ("threads", "processes")}
+        cases = {kind: {"net": net, kind: 2} for kind in ("threads", "processes", "at_once")}
         found = speeds(scratch, arguments.rounds, {"one": {"net": net}, **cases})
         yield compared(f"{net}, threads", found["threads"], "one", found["one"], "1.8x")
         yield compared(f"{net}, processes", found["processes"], "one", found["one"], goal)
+        # What this machine allows: its cores may share a cache, memory or one physical core.
+        yield compared(f"{net}, separate runs", found["at_once"], "one", found["one"], "")
 
 
 def serial_share(scratch: Path, _: argparse.Namespace) -> Rows:
