@@ -24,17 +24,15 @@ def from_each_rank(
 
     With `poll` it waits awake for a while, since a core that sleeps can take a millisecond to wake.
     """
-    sent = np.tile(message, (dist.get_world_size(group), 1))
-    received = np.empty_like(sent)
-    work = dist.all_to_all_single(
-        *map(torch.from_numpy, (received, sent)), group=group, async_op=True
-    )
+    sent = torch.from_numpy(np.tile(message, (dist.get_world_size(group), 1)))
+    received = torch.empty_like(sent)
+    work = dist.all_to_all_single(received, sent, group=group, async_op=True)
     if poll and hasattr(os, "sched_yield"):
         deadline = time.monotonic() + _POLL_SECONDS
         while not work.is_completed() and time.monotonic() < deadline:
             os.sched_yield()
     work.wait()
-    return received
+    return received.numpy()
 
 
 class RankSums:
