@@ -1,6 +1,7 @@
 import copy
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,6 +192,16 @@ def test_clipping_bounds_what_an_engine_gets_and_changes_nothing_else():
     assert before.abs().max() > 3
     torch.testing.assert_close(network.input_weight(), before.clamp(-1.98, 1.98))
     assert network.layers[0].weight.eq(-1.98).all()
+
+
+def test_a_network_and_a_batch_that_the_first_release_pickled_still_work():
+    stored = torch.load(Path(__file__).parent / "fixtures" / "pickled.pt", weights_only=False)
+    network, batch = stored["network"], stored["batch"]
+    assert (type(network), type(batch)) == (Network, SparseBatch)
+    torch.testing.assert_close(network(batch), stored["output"])
+    (loss := network.loss(batch)).backward()
+    torch.testing.assert_close(loss, stored["loss"])
+    torch.testing.assert_close(network.input.bias.grad, stored["bias gradient"])
 
 
 def test_one_constructor_loads_and_initialises():
