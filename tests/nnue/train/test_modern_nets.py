@@ -81,6 +81,11 @@ def test_a_layout_that_does_not_fit_is_refused_before_training(train, tmp_path):
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
+def test_a_constant_that_the_layout_would_ignore_is_refused(train):
+    message = train.error(*TAIL, "export.layout=float-tail", "export.qa=181")
+    assert "export.qa is for the layout bullet" in message
+
+
 def test_training_applies_the_layouts_clips_and_each_layers_own(train):
     clips = ["model.clip=1.5", "model.layer_clips=[null, 0.25, null]", "optim.lr=2"]
     run = train(*TAIL, *clips, "model.pawn_pairs=true", "export.layout=integer-tail")

@@ -30,6 +30,7 @@ from stoker.config.schema import (
     TrainSettings,
     WithinFloat32,
 )
+from stoker.errors import ConfigError
 from stoker.nnue.data.settings import LoaderSettings
 from stoker.nnue.export.choice import BUNDLED, Constants, choose_layout, name_or_path
 from stoker.nnue.export.layout import INT16, Layout, as_choice
@@ -243,7 +244,6 @@ class NnueLoss(Section):
     power: float = Field(
         2.0, ge=1, le=16, description="The loss is `|sigmoid(output) - target|` to this power."
     )
-
     l1: float = Field(
         0.0, ge=0, description="Add this times the mean of the feature transformer's activations."
     )
@@ -418,7 +418,15 @@ class NnueConfig(RecipeConfig):
     @property
     def layout(self) -> Layout:
         """Read only when needed, so that a run can be used after its layout's file has gone."""
-        return choose_layout(self.export.layout, self.model.architecture, self.constants)
+        export = self.export
+        layout = choose_layout(export.layout, self.model.architecture, self.constants)
+        changed = export.model_dump(include={"qa", "qb", "qc"}, exclude_defaults=True)
+        if changed and export.layout != "bullet" and layout.arithmetic != "float":
+            raise ConfigError(
+                f"export.{min(changed)} is for the layout bullet, and {export.layout} states its "
+                "own factors. Leave it out, and set the factors in a layout's file."
+            )
+        return layout
 
     @property
     def constants(self) -> Constants:
@@ -430,10 +438,9 @@ class NnueConfig(RecipeConfig):
         Only schedules that decay to the run's end round. With the others, a run that is made
         longer must repeat the steps of the shorter one.
         """
-        is_plain = self.export.layout == "bullet" and not (
-            self.model.layers or self.model.custom_head
-        )
-        rounds = (
-            is_plain and not self.train.average_from and self.optim.schedule in ("cosine", "linear")
-        )
-        return total_steps - int(rounds * self.export.round_early * total_steps)
+        has_one_layer = not (self.model.layers or self.model.custom_head)
+        decays = self.optim.schedule in ("cosine", "linear")
+        is_bullet = self.export.layout == "bullet"
+        if has_one_layer and decays and is_bullet and not self.train.average_from:
+            return total_steps - int(self.export.round_early * total_steps)
+        return total_steps
