@@ -13,7 +13,8 @@ import stoker
 from stoker.cli import main
 from stoker.data import ShardedLoader
 from stoker.esm.train.config import EsmConfig
-from stoker.nnue.train.config import NnueConfig
+from stoker.nnue.export.layout import Layout
+from stoker.nnue.train.config import NnueConfig, Stage
 from stoker.run import schema
 from stoker.run.loop import Step
 
@@ -33,6 +34,8 @@ def surface():
         yield from _members(returned.__name__, returned)
     yield from _commands("stoker", main)
     yield from _settings("recipe nnue: ", NnueConfig)
+    yield from _settings("recipe nnue: train.stages.N.", Stage)
+    yield from _settings("nnue layout: ", Layout)
     yield from _settings("recipe esm: ", EsmConfig)
 
 

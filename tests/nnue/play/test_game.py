@@ -38,10 +38,10 @@ def test_games_end_by_the_rules_or_by_their_scores(fen, moves, scores, result):
     assert (ending and ending.result) == result
 
 
-def test_without_adjudication_only_the_length_stops_a_game():
-    rules = Adjudication(max_plies=80, resign=None)
-    assert adjudicate(Board(chess.Board()), [5000] * 79, rules) is None
-    assert adjudicate(Board(chess.Board()), [5000] * 80, rules).result == DRAWN
+def test_without_a_winning_score_a_game_that_is_cut_short_is_drawn():
+    rules = Adjudication(max_plies=80, resign=1000)
+    assert adjudicate(Board(chess.Board()), [900] * 79, rules) is None
+    assert adjudicate(Board(chess.Board()), [900] * 80, rules).result == DRAWN
 
 
 def end_of(board):

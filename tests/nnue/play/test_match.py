@@ -14,6 +14,10 @@ from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.play import game, static_eval
 from stoker.nnue.play import match as matches
 from stoker.nnue.play.elo import estimate_elo
+from stoker.nnue.play.engine import EngineSettings
+from stoker.nnue.play.generate import SelfPlay
+from stoker.nnue.play.openings import Openings
+from stoker.nnue.play.sides import Side
 from tests.nnue.play.engines import write_engine, write_random_net
 from tests.nnue.train.runs import stoker_command
 
@@ -69,6 +73,21 @@ def test_a_stopped_match_carries_on_to_the_same_games(match):
     content = Path("games.pgn").read_bytes()
     assert match("--games=6", "--no-verify").stdout == whole
     assert Path("games.pgn").read_bytes() == content
+
+
+def frozen_settings():
+    openings = Openings(0, 8, book=(chess.STARTING_FEN,), max_score=200)
+    return game.Limit(nodes=500), game.Adjudication(400, 1000), openings
+
+
+def test_stopped_jobs_of_the_second_release_are_found_and_read():
+    """Their files are named by these IDs, so with others they would start again."""
+    engines = [EngineSettings("absent", {"Hash": size}) for size in "12"]
+    sides = Side("a", engines[0]), Side("b", engines[1])
+    frozen = matches.Match(sides, *frozen_settings())
+    assert (frozen.id, SelfPlay(engines[0], *frozen_settings()).id) == ("2ca57deae7", "d7a3e4e6d5")
+    pgn = Path(shutil.copy(Path(__file__).parent / "fixtures" / "match.pgn", "."))
+    assert matches.play_match(frozen, pgn, 2, None, 1).pentanomial == [0, 0, 1, 1, 0]
 
 
 def test_another_file_is_never_added_to_or_cut(match):

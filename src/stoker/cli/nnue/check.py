@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +17,36 @@ from stoker.terminal import printable
 @click.option("--engine", required=True, metavar="PATH", help="A UCI engine's program.")
 @eval_options
 @click.option(
-    "--eval-view",
-    type=click.Choice(["white", "stm"], case_sensitive=False),
-    help="Whose evaluation the engine prints.  [default: whichever fits]",
-)
-@click.option(
     "--eval-unit",
     type=click.FloatRange(1e-6, 1e6),
+    metavar="N",
     help="The net's units in a printed 1.  [default: 1, or a pawn if it prints decimals]",
 )
 @click.option(
     "--tolerance",
     default=1,
     type=click.IntRange(0, 30_000),
-    help="The difference to allow, beside the rounding of what is printed.",
+    metavar="N",
+    help="The difference to allow, in the net's units, beside the rounding of what is printed.",
 )
 @uci_options
 @net_options
 @click.pass_context
 @exit_on_signals()
-def command(context: click.Context, /, net: Path, **given: Any) -> None:
+def command(
+    context: click.Context,
+    /,
+    net: Path,
+    engine: str,
+    options: tuple[str, ...],
+    timeout: int,
+    net_option: str | None,
+    eval_command: str | None,
+    eval_pattern: re.Pattern[str] | None,
+    eval_unit: float | None,
+    tolerance: int,
+    **description: Any,
+) -> None:
     """Compare an engine's static evaluations with stoker's. Exits with 1 if they differ.
 
     NET is a quantised net or a run's folder. One that has no JSON file is described by the options
@@ -44,16 +55,9 @@ def command(context: click.Context, /, net: Path, **given: Any) -> None:
     require_extra("chess", "stoker nnue check")
     from stoker.nnue.play.check import CheckSettings, check_net
 
-    settings = CheckSettings(
-        engine_settings(*map(given.pop, ("engine", "options", "timeout"))),
-        net_option=given.pop("net_option"),
-        command=given.pop("eval_command"),
-        pattern=given.pop("eval_pattern"),
-        view=given.pop("eval_view"),
-        unit=given.pop("eval_unit"),
-        tolerance=given.pop("tolerance"),
-    )
+    uci = engine_settings(engine, options, timeout)
+    settings = CheckSettings(uci, net_option, eval_command, eval_pattern, eval_unit, tolerance)
     path = find_net(net)
-    verdict = check_net(read_net(path, describe(path, given)), path, settings)
+    verdict = check_net(read_net(path, describe(path, description)), path, settings)
     click.echo(printable(verdict.text))
     context.exit(0 if verdict.agrees else 1)

@@ -35,9 +35,19 @@ def _compile(_: click.Context, __: click.Parameter, text: str | None) -> re.Patt
 
 uci_options = together(
     click.option(
-        "--option", "options", multiple=True, metavar="NAME=VALUE", help="Set a UCI option."
+        "--option",
+        "options",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Set a UCI option. Repeat it for more.",
     ),
-    click.option("--timeout", default=60, type=POSITIVE, help="Seconds to wait for each answer."),
+    click.option(
+        "--timeout",
+        default=60,
+        type=POSITIVE,
+        metavar="SECONDS",
+        help="How long to wait for each answer of the engine.",
+    ),
 )
 
 eval_options = together(
@@ -49,20 +59,23 @@ eval_options = together(
     click.option(
         "--eval-command",
         metavar="TEXT",
-        help="The command that prints a static evaluation.  [default: eval]",
+        help="The engine's command that prints a static evaluation.  [default: eval]",
     ),
     click.option(
         "--eval-pattern",
         metavar="REGEX",
         callback=_compile,
-        help="Finds the evaluation in what that prints, with a group around the number.",
+        help="Finds the evaluation in what that prints, as in 'Raw eval: (\\S+)'.",
     ),
 )
 
 game_options = together(
-    click.option("--depth", type=POSITIVE, help="Search each move to this depth."),
+    click.option("--depth", type=POSITIVE, metavar="N", help="Search each move to this depth."),
     click.option(
-        "--nodes", type=POSITIVE, help=f"Nodes for each move: {DEFAULT_NODES} with no other limit."
+        "--nodes",
+        type=POSITIVE,
+        metavar="N",
+        help=f"Nodes to search for each move.  [default: {DEFAULT_NODES}, with no other limit]",
     ),
     click.option(
         "--book", type=click.Path(path_type=Path), help="Start from these openings: EPD or PGN."
@@ -76,26 +89,37 @@ game_options = together(
     click.option(
         "--random-plies",
         type=click.IntRange(0, 100),
-        help=f"Open with this many random plies, or one more: {_RANDOM_PLIES}, or 0 with --book.",
+        metavar="N",
+        help="Open with this many random plies, or one more.  "
+        f"[default: {_RANDOM_PLIES}, or 0 with --book]",
     ),
     click.option(
         "--max-opening-score",
         type=POSITIVE,
+        metavar="CENTIPAWNS",
         help="Draw another opening if the engine's score for it is beyond this.",
     ),
     click.option(
         "--resign",
         default=1000,
         type=POSITIVE,
+        metavar="CENTIPAWNS",
         help="A side loses once it is this far behind for four plies.",
     ),
     click.option(
-        "--max-plies", default=400, type=POSITIVE, help="Stop and adjudicate a game here."
+        "--max-plies",
+        default=400,
+        type=POSITIVE,
+        metavar="N",
+        help="Stop and adjudicate a game here.",
     ),
     click.option(
-        "--jobs", type=click.IntRange(1, 1024), help="Games to play at once: one a core by default."
+        "--jobs",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="Games to play at once.  [default: one for each core]",
     ),
-    click.option("--seed", default=0, help="Another seed gives other openings."),
+    click.option("--seed", default=0, metavar="N", help="Another seed gives other openings."),
 )
 
 

@@ -8,9 +8,7 @@ import click
 
 from stoker.cli.nnue.net_options import describe, find_net, net_options
 from stoker.errors import DataError
-from stoker.nnue.export.file import (
-    read_net,
-)
+from stoker.nnue.export.file import read_net
 from stoker.nnue.model.features import features_of
 from stoker.reading import lines_of
 
@@ -23,8 +21,8 @@ def command(net: Path, fens: tuple[str, ...], **options: Any) -> None:
     """Evaluate each FEN, or each line of standard input, in an engine's integer arithmetic.
 
     Prints centipawns for the side to move, one a line. NET is a quantised net or a run's folder.
-    Its layout comes from the options, then from NET.json, and its hidden size from its length.
-    A net of Stockfish 15.1 is recognised, and gives that engine's internal units.
+    NET.json describes it. For a net without that file, the options do, and its length gives the
+    hidden size. A net of Stockfish 15.1 is recognised, and gives that engine's internal units.
     """
     path = find_net(net)
     evaluate = read_net(path, describe(path, options)).evaluator()

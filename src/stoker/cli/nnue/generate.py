@@ -28,12 +28,12 @@ from stoker.writing import refuse_overwriting
     type=click.Path(dir_okay=False, path_type=Path),
     help="The viriformat file to write.",
 )
-@click.option("--games", default=1000, type=POSITIVE, help="How many games to play.")
+@click.option("--games", default=1000, type=POSITIVE, metavar="N", help="How many games to play.")
 @game_options
 @uci_options
 @exit_on_signals()
 def command(output: Path, games: int, **given: Any) -> None:
-    """Play games with a UCI engine, and write them as viriformat.
+    """Make training data: a UCI engine plays itself, and the games are written as viriformat.
 
     After a stop, the same command carries on.
     """

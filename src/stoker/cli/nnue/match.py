@@ -51,7 +51,10 @@ def _read_time(_: click.Context, __: click.Parameter, text: str | None) -> list[
     help="A UCI engine's program. Give a second one for B.",
 )
 @click.option(
-    "--games", type=POSITIVE, help=f"How many to play: {_GAMES}, or with --sprt {_SPRT_GAMES}."
+    "--games",
+    type=POSITIVE,
+    metavar="N",
+    help=f"How many games to play.  [default: {_GAMES}, or {_SPRT_GAMES} with --sprt]",
 )
 @click.option(
     "--sprt",
@@ -63,10 +66,13 @@ def _read_time(_: click.Context, __: click.Parameter, text: str | None) -> list[
     "--tc", metavar="SECONDS+INCREMENT", callback=_read_time, help="Play by time, such as 8+0.08."
 )
 @game_options
-@click.option("--no-adjudication", is_flag=True, help="End no game by the engines' scores.")
 @uci_options
-@click.option("--option-a", multiple=True, metavar="NAME=VALUE", help="Set one for A only.")
-@click.option("--option-b", multiple=True, metavar="NAME=VALUE", help="Set one for B only.")
+@click.option(
+    "--option-a", multiple=True, metavar="NAME=VALUE", help="Set a UCI option for A only."
+)
+@click.option(
+    "--option-b", multiple=True, metavar="NAME=VALUE", help="Set a UCI option for B only."
+)
 @eval_options
 @click.option("--no-verify", is_flag=True, help="Don't check that the sides differ and have nets.")
 @click.option(
@@ -82,6 +88,10 @@ def command(as_json: bool, **given: Any) -> None:
 
     Each NET is a net's file, a run's folder, or `builtin` for the engine's own. Each opening is
     played with both colours. After a stop, or with more --games, the same command carries on.
+
+    \b
+      stoker nnue match runs/new runs/old --engine ./engine --nodes 5000
+      stoker nnue match --engine ./new --engine ./old --tc 8+0.08 --sprt 0 10
     """
     require_extra("chess", "stoker nnue match")
     from stoker.nnue.play.elo import Sprt
@@ -100,7 +110,7 @@ def command(as_json: bool, **given: Any) -> None:
     match = Match(
         _sides(given),
         Limit(given["depth"], nodes, time),
-        Adjudication(given["max_plies"], None if given["no_adjudication"] else given["resign"]),
+        Adjudication(given["max_plies"], given["resign"]),
         choose_openings(given, pairs),
     )
     if not given["no_verify"]:
@@ -144,7 +154,8 @@ def _sides(given: dict[str, Any]) -> tuple["Side", "Side"]:
 def _names(*settings: Sequence[str]) -> list[str]:
     """Each side is named by what differs between them."""
     differing = [pair for pair in settings if pair[0] != pair[1]]
-    return [" ".join(pair[side] for pair in differing).strip() or "AB"[side] for side in (0, 1)]
+    a, b = (" ".join(pair[side] for pair in differing).strip() for side in (0, 1))
+    return [a or "A", b or "B"]
 
 
 def _net_path(given: Path) -> Path:

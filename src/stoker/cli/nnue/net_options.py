@@ -9,7 +9,7 @@ import click
 from stoker.cli.group import together
 from stoker.errors import ConfigError, WeightsError
 from stoker.messages import warn
-from stoker.nnue.export.choice import Constants, name_or_path, stated_layout
+from stoker.nnue.export.choice import BUNDLED, Constants, name_or_path, stated_layout
 from stoker.nnue.export.file import (
     FLOAT_SUFFIXES,
     Description,
@@ -23,7 +23,7 @@ net_options = together(
     click.option(
         "--activation",
         type=click.Choice(get_args(Activation), case_sensitive=False),
-        help="[default: screlu]",
+        help="The accumulators' activation.  [default: screlu]",
     ),
     click.option("--output-buckets", type=int, help="Heads, chosen by piece count.  [default: 1]"),
     click.option(
@@ -39,15 +39,23 @@ net_options = together(
     click.option(
         "--layers", type=read_numbers, metavar="WIDTHS", help="Further layers, such as 16,32."
     ),
-    click.option("--qa", type=int, help=f"1.0 in the accumulators.  [default: {Constants.qa}]"),
-    click.option("--qb", type=int, help=f"1.0 in the output layer.  [default: {Constants.qb}]"),
-    click.option("--qc", type=int, help=f"1.0 in further layers.  [default: {Constants.qc}]"),
-    click.option("--scale", type=int, help=f"Centipawns for 1.0.  [default: {Constants.scale}]"),
+    click.option(
+        "--qa",
+        type=int,
+        help=f"The integer for 1.0 in the accumulators.  [default: {Constants.qa}]",
+    ),
+    click.option(
+        "--qb", type=int, help=f"The same in the output layer.  [default: {Constants.qb}]"
+    ),
+    click.option("--qc", type=int, help=f"The same in further layers.  [default: {Constants.qc}]"),
+    click.option(
+        "--scale", type=int, help=f"Centipawns for an output of 1.0.  [default: {Constants.scale}]"
+    ),
     click.option(
         "--layout",
         metavar="NAME|FILE.yaml",
         type=name_or_path,
-        help="The layout of a net with no JSON file.  [default: bullet]",
+        help=f"For a net with no JSON file: {', '.join(BUNDLED)}, or your own.  [default: bullet]",
     ),
     click.option(
         "--custom-features",

@@ -21,9 +21,15 @@ _RULES = [name for name in FilterSettings.model_fields if name != "usual"]
 
 
 perspective_options = together(
-    click.option("--score-view", type=_PERSPECTIVE, help="The perspective of the input's scores."),
     click.option(
-        "--result-view", type=_PERSPECTIVE, help="The perspective of the input's results."
+        "--score-view",
+        type=_PERSPECTIVE,
+        help="Whom a positive score favours in the input: White, or the side to move.",
+    ),
+    click.option(
+        "--result-view",
+        type=_PERSPECTIVE,
+        help="Whose result the input gives. Both default to the format's own rule.",
     ),
 )
 
@@ -36,7 +42,11 @@ rewriting_options = together(
         type=click.Path(dir_okay=False, path_type=Path),
         help="The file to write. A name that ends in .zst or .gz compresses it.",
     ),
-    click.option("--filter", is_flag=True, help="Apply each format's default filter."),
+    click.option(
+        "--filter",
+        is_flag=True,
+        help="Drop what training would: openings, checks and captures, in formats of games.",
+    ),
     click.option(
         "--rule",
         "rules",

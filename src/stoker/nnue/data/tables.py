@@ -151,6 +151,8 @@ def _role(name: str) -> str | None:
 
 
 def _by_order(separator: str, fen: int, columns: list[int]) -> list[Table]:
+    """Of two columns, the first is likelier the score. One alone is tried as the result first."""
     first, second = [*columns, ABSENT][:2]
-    orders = [(first, second), (second, first)]
-    return [Table(separator, fen, *order) for order in orders[:: 1 if second != ABSENT else -1]]
+    score_first = Table(separator, fen, score=first, result=second)
+    result_first = Table(separator, fen, score=second, result=first)
+    return [result_first, score_first] if second == ABSENT else [score_first, result_first]

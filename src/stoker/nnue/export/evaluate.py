@@ -236,9 +236,8 @@ class _ShiftedInputs(_Arithmetic):
 
     def first_inputs(self, accumulators: Values) -> Values:
         values, _ = _activated(accumulators, self.architecture.activation, self.qa)
-        return (
-            _pair_products(values) if self.architecture.pairwise else values
-        ) >> self.layout.shift
+        inputs = _pair_products(values) if self.architecture.pairwise else values
+        return inputs >> self.layout.shift
 
 
 class _FloatTail(_ShiftedInputs, _Float):
@@ -251,7 +250,7 @@ class _FloatTail(_ShiftedInputs, _Float):
 
 
 class _IntegerTail(_ShiftedInputs):
-    """Values go from one one to another by a shift."""
+    """A value is rescaled by a shift, so the factors must differ by powers of two."""
 
     def check(self) -> None:
         super().check()

@@ -50,7 +50,7 @@ def export(
 def _check_overflow(net: QuantisedNet, positions: SparseBatch, allow_overflow: bool) -> None:
     """The largest rows of threats and pawn pairs alone nearly fill 16 bits in a well-trained net.
 
-    No position has them all. So where they decide the bound, real positions are asked instead.
+    No position has them all. So where they decide the bound, real positions are checked instead.
     """
     if (overflow := find_overflow(net)) is None:
         return

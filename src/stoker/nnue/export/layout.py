@@ -119,9 +119,7 @@ class Layout(Section):
 
     arithmetic: Literal["bullet", "float", "float-tail", "integer-tail"]
     shift: int = Field(0, ge=0, le=30)  # right, of the feature transformer's activations
-    scale: int | None = Field(
-        None, ge=1, le=INT16.max
-    )  # the engine's evaluation for 1.0, if not the run's
+    scale: int | None = Field(None, ge=1, le=INT16.max)  # replaces the run's loss.scale
     model: dict[str, Any] = Field(default_factory=dict)  # settings that the net must have
     tensors: tuple[Entry, ...]  # in the order of the file
 

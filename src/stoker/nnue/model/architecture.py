@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 from stoker import limits
 from stoker.errors import ConfigError
 from stoker.nnue.model.custom import import_named
-from stoker.nnue.model.feature_sets import PAWN_PAIRS, FeatureSet, threat_features, threat_table
+from stoker.nnue.model.feature_sets import (
+    PAWN_PAIRS,
+    FeatureSet,
+    active_features,
+    threat_features,
+    threat_table,
+)
 from stoker.nnue.model.features import MAX_PIECES, Chess768, Indices, MirrorSide, look_up
 
 MAX_LAYERS = 8
@@ -146,14 +152,14 @@ class Architecture:
         self, indices: NDArray[np.integer], *, only_custom: bool = False
     ) -> dict[str, NDArray[np.int32]]:
         """Each feature set's active features, [..., slots], given a batch's piece-squares."""
-        sets = {
-            n: s for n, s in self.feature_sets.items() if n.startswith("custom") or not only_custom
-        }
+        sets = self.feature_sets
+        if only_custom:
+            sets = {name: each for name, each in sets.items() if name.startswith("custom")}
         if not sets:
             return {}
         boards = self.features.boards(indices).reshape(-1, 64)
         boards.flags.writeable = False  # every set gets the same array
-        found = {name: each.indices(boards) for name, each in sets.items()}
+        found = {name: active_features(each, boards) for name, each in sets.items()}
         return {
             name: each.reshape(*indices.shape[:-1], each.shape[1]) for name, each in found.items()
         }

@@ -58,26 +58,28 @@ class FeatureSet:
         function.load()
         return cls(size, max_active, function)
 
-    def indices(self, boards: Boards) -> NDArray[np.int32]:
-        """The function's result, checked."""
-        found = np.asarray(self.function(boards))
-        name = getattr(self.function, "__name__", "The feature set's function")
-        if found.dtype.kind not in "iu" or found.ndim != 2 or len(found) != len(boards):
-            raise DataError(
-                f"{name}: expected integers of shape [{len(boards)}, slots], found {found.dtype} "
-                f"of shape {list(found.shape)}. Return a row of indices for each board."
-            )
-        if found.size and not -1 <= found.min() <= found.max() < self.size:
-            raise DataError(
-                f"{name}: expected indices from 0 to {self.size - 1}, or -1 for padding, found "
-                f"{found.min()} to {found.max()}. Correct the function or the set's size."
-            )
-        if found.shape[1] > self.max_active:
-            raise DataError(
-                f"{name}: expected at most {self.max_active} active features on a board, found "
-                f"{found.shape[1]} slots. Correct the function, the position or max_active."
-            )
-        return found.astype(np.int32, copy=False)
+
+def active_features(feature_set: FeatureSet, boards: Boards) -> NDArray[np.int32]:
+    """The result of the set's function, checked."""
+    size, max_active, function = feature_set.size, feature_set.max_active, feature_set.function
+    found = np.asarray(function(boards))
+    name = getattr(function, "__name__", "The feature set's function")
+    if found.dtype.kind not in "iu" or found.ndim != 2 or len(found) != len(boards):
+        raise DataError(
+            f"{name}: expected integers of shape [{len(boards)}, slots], found {found.dtype} "
+            f"of shape {list(found.shape)}. Return a row of indices for each board."
+        )
+    if found.size and not -1 <= found.min() <= found.max() < size:
+        raise DataError(
+            f"{name}: expected indices from 0 to {size - 1}, or -1 for padding, found "
+            f"{found.min()} to {found.max()}. Correct the function or the set's size."
+        )
+    if found.shape[1] > max_active:
+        raise DataError(
+            f"{name}: expected at most {max_active} active features on a board, found "
+            f"{found.shape[1]} slots. Correct the function, the position or max_active."
+        )
+    return found.astype(np.int32, copy=False)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from stoker.nnue.model.features import features_of
 from stoker.nnue.play.static_eval import Evaluations
 
 Values = NDArray[np.float64]
-View = Literal["stm", "white"]
+View = Literal["stm", "white"]  # whom a positive evaluation favours
+VIEWS: tuple[View, ...] = ("stm", "white")
 
 _LEAST_SPREAD = 5  # times the rounding; evaluations that vary less would fit anything
 _FLAT_NET = 50  # the spread of a hardly trained net's evaluations
@@ -61,7 +62,7 @@ def follows(net: QuantisedNet, boards: Sequence[chess.Board], printed: Evaluatio
     None for a net whose evaluations vary too little to tell.
     """
     ours = evaluate(net, boards)
-    views = (for_side_to_move(printed, boards, view) for view in ("stm", "white"))
+    views = (for_side_to_move(printed, boards, view) for view in VIEWS)
     if any(fit_factors(ours, theirs, boards, printed.decimals) for theirs in views):
         return True
     return None if ours.std() < _FLAT_NET else False

@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 from stoker.errors import SetupError
 from stoker.messages import shorten
 from stoker.nnue.export.net import QuantisedNet
-from stoker.nnue.play.agreement import Fit, Values, View, evaluate, fit_factors, for_side_to_move
+from stoker.nnue.play.agreement import (
+    VIEWS,
+    Fit,
+    Values,
+    View,
+    evaluate,
+    fit_factors,
+    for_side_to_move,
+)
 from stoker.nnue.play.engine import Engine, EngineFault, EngineSettings
 from stoker.nnue.play.mistakes import mistakes
 from stoker.nnue.play.positions import spread_positions
@@ -46,7 +54,6 @@ class CheckSettings:
     net_option: str | None
     command: str | None
     pattern: re.Pattern[str] | None
-    view: View | None
     unit: float | None  # stoker's evaluation for a printed 1
     tolerance: float
 
@@ -89,13 +96,9 @@ class _Comparison:
     reading: EvalReading
     settings: CheckSettings
 
-    @property
-    def views(self) -> list[View]:
-        return [self.settings.view] if self.settings.view else ["stm", "white"]
-
     @cached_property
     def view(self) -> View:
-        return max(self.views, key=lambda view: abs(self.ours @ self.theirs_as(view)))
+        return max(VIEWS, key=lambda view: abs(self.ours @ self.theirs_as(view)))
 
     @property
     def unit(self) -> float:
@@ -146,9 +149,8 @@ class _Comparison:
                 "rightly, but its overall scale could not be checked."
             )
         largest = np.abs(self.theirs - self.ours).max()
-        text = f"All {count} positions agree" + (
-            f", within {largest:.2g}." if largest else " exactly."
-        )
+        closeness = f", within {largest:.2g}" if largest else " exactly"
+        text = f"All {count} positions agree{closeness}."
         if self.ours.std() < _LEAST_SPREAD * self.allowed:
             text += (
                 "\nBut this net's evaluations hardly vary, so that proves little. Train it more."
@@ -189,6 +191,7 @@ def _best_comparison(
             return comparison
     if not comparisons:
         raise failures[0]
+    # The last that agrees, or else the last: later commands are likelier to give the net alone.
     return max(reversed(comparisons), key=lambda comparison: comparison.agrees)
 
 
@@ -206,9 +209,8 @@ def _causes(
     printed = comparison.printed.printed
     own = _without_net(settings, comparison.reading) if option else None
     if own and own.printed == printed[:_DIAGNOSED_POSITIONS]:
-        spaces = (
-            " Some engines can't take a path with spaces." if " " in str(path.absolute()) else ""
-        )
+        has_spaces = " " in str(path.absolute())
+        spaces = " Some engines can't take a path with spaces." if has_spaces else ""
         yield (
             f"the net was never loaded. The engine evaluates the same without {option}, so it "
             f"kept its own net. It may expect another size or layout.{spaces}"
@@ -220,16 +222,14 @@ def _causes(
         )
     yield from _misreadings(comparison)
     yield from _partial_causes(comparison)
-    likeness = np.corrcoef(comparison.ours, comparison.theirs)[0, 1] if comparison.ours.std() else 0
-    built_in = (
-        ""
-        if option
-        else " It has no option for a net: build it with this one, or give --net-option."
+    ours, theirs = comparison.ours, comparison.theirs
+    correlation = np.corrcoef(ours, theirs)[0, 1] if ours.std() else 0
+    advice = " It has no option for a net: build it with this one, or give --net-option."
+    cause = (
+        "the engine has another net, reads this one in another layout, or adds terms of its own "
+        f"to the number that is read (the correlation is {correlation:.2f})."
     )
-    yield (
-        f"the engine has another net, reads this one in another layout, or adds terms of its own "
-        f"to the number that is read (the correlation is {likeness:.2f}).{built_in}"
-    )
+    yield cause if option else cause + advice
 
 
 def _scale_causes(comparison: _Comparison) -> Iterator[str]:
@@ -255,7 +255,7 @@ def _scale_causes(comparison: _Comparison) -> Iterator[str]:
 def _misreadings(comparison: _Comparison) -> Iterator[str]:
     """Each mistake that gives the engine's numbers, first as they are and then in any scale."""
     boards, decimals = spread_positions()[:_DIAGNOSED_POSITIONS], comparison.printed.decimals
-    views = [comparison.theirs_as(view)[: len(boards)] for view in comparison.views]
+    views = [comparison.theirs_as(view)[: len(boards)] for view in VIEWS]
     scaled = []
     for text, evaluations in mistakes(comparison.net):
         values = evaluations(boards)
@@ -295,9 +295,8 @@ def _partial_causes(comparison: _Comparison) -> Iterator[str]:
         if len(wrong) < len(members) and covered >= set(np.flatnonzero(differs)):
             names = ", ".join(sorted(wrong, key=lambda name: (len(name), name)))
             yield f"{kind} {names}. All other positions agree."
-    if differs.mean() < 0.5 and np.abs(comparison.ours[differs]).min() > np.median(
-        np.abs(comparison.ours)
-    ):
+    sizes = np.abs(comparison.ours)
+    if differs.mean() < 0.5 and sizes[differs].min() > np.median(sizes):
         yield "a clamp or an overflow in the engine. Only large evaluations differ."
     if (largest := np.abs(comparison.theirs - comparison.ours).max()) < comparison.ours.std() / 20:
         yield (

@@ -64,7 +64,7 @@ class Limit:
 @dataclass(frozen=True)
 class Adjudication:
     max_plies: int
-    resign: int | None  # None turns off all adjudication by scores
+    resign: int
     winning_score: float = math.inf  # wins a game that reaches `max_plies`
 
 
@@ -152,10 +152,11 @@ def adjudicate(board: Board, scores: Sequence[int | None], rules: Adjudication) 
         return Ending(BLACK_WON if board.turn == chess.WHITE else WHITE_WON, board.end)
     if board.end:
         return Ending(DRAWN, board.end)
-    result = None if rules.resign is None else _result_by_scores(scores, rules.resign)
+    result = _result_by_scores(scores, rules.resign)
     if result is None and len(scores) >= rules.max_plies:
         last = scores[-1] or 0
-        result = DRAWN + (last >= rules.winning_score) - (last <= -rules.winning_score)
+        leader = WHITE_WON if last > 0 else BLACK_WON
+        result = leader if abs(last) >= rules.winning_score else DRAWN
     return None if result is None else Ending(result, "adjudication")
 
 

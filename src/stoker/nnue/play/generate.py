@@ -63,7 +63,7 @@ def generate(settings: SelfPlay, output: Path, games: int, jobs: int) -> GameCou
         raise ConfigError(f"{output} is a device or a pipe. Name an ordinary file.")
     unfinished = _unfinished_path(output, settings.id)
     with open_game_file(unfinished) as file:
-        counts = _carry_on(file, unfinished, games)
+        counts = _keep_whole_games(file, unfinished, games)
         done = counts.results.total()
         played = play_in_order(partial(_start_worker, settings), range(done, games), jobs)
         try:
@@ -92,7 +92,7 @@ def _unfinished_path(output: Path, job: str) -> Path:
     return path
 
 
-def _carry_on(file: GameFile, path: Path, games: int) -> GameCounts:
+def _keep_whole_games(file: GameFile, path: Path, games: int) -> GameCounts:
     counts, end = GameCounts(), 0
     if path.stat().st_size:
         with path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:

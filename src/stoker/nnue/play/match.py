@@ -14,7 +14,7 @@ from stoker.errors import SetupError, StokerError
 from stoker.messages import warn
 from stoker.nnue.play.elo import Sprt, estimate_elo
 from stoker.nnue.play.engine import Engine, EngineFault
-from stoker.nnue.play.game import Adjudication, Limit, play_game, uci_position
+from stoker.nnue.play.game import BLACK_WON, Adjudication, Limit, play_game, uci_position
 from stoker.nnue.play.game_file import job_id, open_game_file
 from stoker.nnue.play.match_pgn import Record, format_game, read_pairs, record_of
 from stoker.nnue.play.openings import Openings
@@ -23,6 +23,8 @@ from stoker.nnue.play.workers import play_in_order
 from stoker.terminal import Progress, say
 
 _SHORT_DEPTH, _SHORT_NODES = 5, 2000
+
+_Versions = dict[Path, tuple[int, int] | None]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class Tally:
         self.games.update(half_points)
         for record, earned in zip((as_white, as_black), half_points, strict=True):
             if record.fault:
-                self.faults[earned // 2][record.fault] += 1
+                loser = 1 if earned else 0  # a fault always loses the game
+                self.faults[loser][record.fault] += 1
 
 
 class _Pair(NamedTuple):
@@ -127,7 +130,7 @@ def _progress_note(tally: Tally, sprt: Sprt | None) -> str:
     return f"Elo {elo:+z.0f} ± {error:.0f}{llr}"
 
 
-def _versions(match: Match) -> dict[Path, tuple[int, int] | None]:
+def _versions(match: Match) -> _Versions:
     """The size and the time of each net and program, which an engine reads at every start."""
     paths = [path for side in match.sides for path in (side.net, Path(side.bare.program)) if path]
     found = {path: path.stat() if path.exists() else None for path in paths}
@@ -137,7 +140,7 @@ def _versions(match: Match) -> dict[Path, tuple[int, int] | None]:
 class _Players:
     """One process's two engines. One that has made a fault is started again."""
 
-    def __init__(self, match: Match, versions: dict[Path, tuple[int, int] | None]) -> None:
+    def __init__(self, match: Match, versions: _Versions) -> None:
         self._match, self._versions = match, versions
         self._engines: dict[int, Engine] = {}
 
@@ -152,7 +155,8 @@ class _Players:
             engines = self._engine(white), self._engine(1 - white)
             game = play_game(*engines, opening, match.limit, match.rules)
             if game.fault:
-                self._stop(loser := 1 - white if game.ending.result else white)
+                loser = white if game.ending.result == BLACK_WON else 1 - white
+                self._stop(loser)
                 pair.faults.append((loser, "lost", game.fault))
             names = match.sides[white].name, match.sides[1 - white].name
             pgn = format_game(game, match.id, f"{number + 1}.{white + 1}", names, match.limit)
@@ -187,8 +191,6 @@ class _Players:
 
 
 @contextmanager
-def _start_worker(
-    match: Match, versions: dict[Path, tuple[int, int] | None]
-) -> Iterator[Callable[[int], _Pair]]:
+def _start_worker(match: Match, versions: _Versions) -> Iterator[Callable[[int], _Pair]]:
     with closing(_Players(match, versions)) as players:
         yield players.play_pair

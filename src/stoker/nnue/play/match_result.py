@@ -79,20 +79,21 @@ def _verdict(match: Match, tally: Tally, estimate: Estimate, sprt: Sprt | None) 
 def save_in_runs(match: Match, tally: Tally) -> None:
     """For `stoker report`. A net that is not in a run's folder has no place for it."""
     elo, error, _ = estimate_elo(tally.pentanomial)
-    for side, opponent, sign in zip(match.sides, match.sides[::-1], (1, -1), strict=True):
+    a, b = match.sides
+    for letter, side, opponent, own_elo in (("a", a, b, elo), ("b", b, a, -elo)):
         if side.net and (folder := _run_of(side.net)):
             result = MatchResult(
                 net=side.net.resolve().relative_to(folder.path).as_posix(),
                 sha256=side.sha256,
                 opponent=opponent.name,
-                elo=sign * elo,
+                elo=own_elo,
                 error=error,
                 games=tally.games.total(),
                 faults=sum(faults.total() for faults in tally.faults),
                 limit=str(match.limit),
             )
             try:
-                result.save(folder, match.id + "ab"[sign < 0])
+                result.save(folder, match.id + letter)
             except SetupError as failure:
                 warn(f"`stoker report` won't show this match. {failure}")
 

@@ -38,7 +38,7 @@ def _transpositions(net: QuantisedNet) -> Iterator[tuple[str, QuantisedNet]]:
     names = [name for name, array in net.arrays.items() if array.ndim == 2 and min(array.shape) > 1]
     dense = [name for name in names if name.startswith("layers.")]
     buckets = net.architecture.output_buckets
-    groups = [[name] for name in names] + [dense] * (len(dense) > 1)
+    groups = [[name] for name in names] + ([dense] if len(dense) > 1 else [])
     for group in sorted(groups, key=lambda group: group[0] not in dense):
         across = " (output buckets)" if buckets > 1 and group[0] in dense else ""
         text = (

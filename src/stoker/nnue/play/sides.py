@@ -1,7 +1,7 @@
 """The two sides of a match, and the checks that they are what the user meant.
 
 An engine that fails to load a net often goes on with its own, and says nothing. The match then
-gives a believable Elo of nothing. So each side is probed, with and without its net.
+gives a plausible Elo that means nothing. So each side is probed, with and without its net.
 """
 
 from collections.abc import Callable
