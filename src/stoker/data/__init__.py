@@ -11,7 +11,7 @@ An epoch is the sequence of batches that one process would see for a seed. To fo
     presharded       wraps any of them for a loader that gives only this rank's batches
     seeding          which loaders of a run draw alike
 
-The readers share `workers`, `rng`, `checksums`, `changes` and `introspection`.
+The readers share `workers`, `rng`, `checksums`, `changes`, `working_copy` and `introspection`.
 """
 
 from stoker.data.sharded_loader import ShardedLoader, shard

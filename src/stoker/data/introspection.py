@@ -1,34 +1,29 @@
-"""Reflection into the user's datasets, samplers and loaders: search and copy them.
+"""Reflection into the user's datasets, samplers and loaders: their attributes and their code.
 
-`changes` and `checksums` build on it, and `overrides` reads the source of a DataLoader subclass. It
-is heuristic, and does not tell its callers when it reaches one of these limits:
+It is heuristic, and does not tell its callers when it reaches one of these limits:
 
 - Only `__dict__` and `__slots__` are read. An RNG, a counter or a sampler in a C extension's object
   is not found, and a copy shares it with the original.
 - `reachable` doesn't look inside sets, and stops at the bounds below on depth, objects and items.
   It skips the code of Python, NumPy and torch.
-- `WorkingCopy` copies 64 MiB of containers at most, and index arrays if asked. It shares the rest,
-  and also iterators, and helper objects that are not iterable.
 - `UserCode` matches names in bytecode, so an alias hides a call.
 """
 
-import copy
 import dis
 import random
 import sys
 import types
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from functools import cache, partial
 from io import IOBase
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import Dataset
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 RNG_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -231,11 +226,9 @@ def int_attributes(*roots: object) -> dict[tuple[int, str, str], int]:
     }
 
 
-# Setting epochs and ranks
+# Nested datasets and samplers
 
 _MAX_NESTED = 10_000  # a longer list holds samples, not datasets
-_WORLD_SIZE_NAMES = ("num_replicas", "world_size", "_num_replicas", "_world_size", "num_processes")
-_RANK_NAMES = ("rank", "_rank", "global_rank", "process_index")
 
 
 def propagate_epoch(root: object, epoch: int, skip: Iterable[object] = ()) -> bool:
@@ -265,192 +258,3 @@ def _nested(obj: Any, seen: set[int]) -> Iterator[Any]:
         if cls not in SCALARS and (hasattr(cls, "__iter__") or hasattr(cls, "__getitem__")):
             yield from _nested(member, seen)
     yield obj
-
-
-def declared_world_size(obj: object) -> int:
-    """Among how many ranks a sampler or a dataset divides its data, to judge by its attributes."""
-    own = attributes(obj)
-    if not any(type(own.get(name)) is int for name in _RANK_NAMES):
-        return 1
-    return max([1, *(own[name] for name in _WORLD_SIZE_NAMES if type(own.get(name)) is int)])
-
-
-def set_single_rank(sampler: object, world_size: int, dataset: object) -> None:
-    """Rewrite the attributes of a sampler for `world_size` ranks to those of rank 0 of 1."""
-    own = attributes(sampler)
-    own.update({name: 1 for name in _WORLD_SIZE_NAMES if name in own})
-    own.update({name: 0 for name in _RANK_NAMES if name in own})
-    if type(own.get("num_samples")) is int:
-        whole = own["num_samples"] * world_size
-        samples = length_of(own.get("dataset", dataset))
-        if samples is not None and abs(samples - whole) < world_size:
-            whole = samples  # the difference was padding, or a dropped tail
-        own.update({name: whole for name in ("num_samples", "total_size") if name in own})
-
-
-# Copying
-
-_MAX_COPIED_BYTES = 64 << 20  # containers beyond this are taken to hold the data, and are shared
-_CONTAINER_BYTES = 256  # counted for each container, which bounds the time too
-_MAX_COUNTERS = 32  # a larger dict holds data, not counters
-
-Counters = dict[str, Any]  # numeric attributes by their path, such as {".sampler.epoch": 2}
-
-
-class WorkingCopy:
-    """A copy of a loader, sampler or stream, `root`, to iterate in place of the user's.
-
-    No constructor runs. Only the parts that iterating may change are copied: iterable objects, and
-    the lists, dicts and arrays in them, which are often shuffled in place. The rest is shared.
-    """
-
-    def __init__(
-        self,
-        original: object,
-        *,
-        share: object = None,
-        reuse: Iterable[Any] = (),
-        copies_indices: bool = False,
-        helpers: Collection[type] = (),
-    ) -> None:
-        """The object `share` is not copied. `reuse` is the `pairs` of an earlier copy.
-
-        With `copies_indices`, lists and arrays of integers are copied however large they are.
-        Objects of the classes in `helpers` are copied though they are not iterable.
-        """
-        self.too_large: list[Any] = []  # containers that are shared because of their size
-        self._copies_indices, self._helpers = copies_indices, helpers
-        self.pairs: list[tuple[Any, Any]] = []  # (original, copy) of each object, innermost first
-        self._copies: dict[int, Any] = {id(share): share} | {id(old): new for old, new in reuse}
-        self._numbers: dict[str, tuple[dict[str, Any], str, float]] = {}  # owner, name, first value
-        self._bytes_left = _MAX_COPIED_BYTES
-        self.root = self._copy(original, "")
-
-    def counters(self) -> Counters:
-        """The numbers, such as `self.epoch`, that have changed in the copy since it was made."""
-        now = ((path, own.get(name, old), old) for path, (own, name, old) in self._numbers.items())
-        return {path: new for path, new, old in now if type(new) in (int, float) and new != old}
-
-    def set_counters(self, counters: Counters) -> None:
-        for path in counters.keys() & self._numbers.keys():
-            owner, name, _ = self._numbers[path]
-            owner[name] = counters[path]
-
-    def made(self) -> set[int]:
-        """The ids of the objects and containers that are copies."""
-        return {id(copied) for original, copied in self._copies.items() if id(copied) != original}
-
-    def holds_iterator(self) -> bool:
-        """A generator or a file can't be copied, so reading the copy uses up the original's."""
-        values = (value for _, copied in self.pairs for value in attributes(copied).values())
-        return any(isinstance(value, Iterator) for value in values)
-
-    def _copy(self, obj: Any, path: str) -> Any:
-        if type(obj) in SCALARS:
-            return obj
-        if id(obj) in self._copies:
-            return self._copies[id(obj)]
-        if type(obj) is types.MethodType and id(obj.__self__) in self._copies:
-            return types.MethodType(obj.__func__, self._copies[id(obj.__self__)])
-        if _is_iterable_object(obj, is_root=not path) or type(obj) in self._helpers:
-            return self._copy_object(obj, path)
-        size = _container_bytes(obj)
-        if size is None or not path:
-            return obj
-        if size + _CONTAINER_BYTES <= self._bytes_left:
-            self._bytes_left -= size + _CONTAINER_BYTES
-        elif not (self._copies_indices and _holds_indices(obj)):
-            self.too_large.append(obj)
-            return obj
-        return self._copy_container(obj, path)
-
-    def _copy_object(self, obj: object, path: str) -> object:
-        try:
-            copied = self._copies[id(obj)] = _shallow_copy(obj)
-        except TypeError:  # it extends a built-in type
-            return obj
-        own = attributes(copied)
-        own.update({name: self._copy(value, f"{path}.{name}") for name, value in own.items()})
-        for name, value in slots(copied).items():
-            set_field(copied, name, self._copy(value, f"{path}.{name}"))
-        if isinstance(copied, DataLoader):
-            own["_iterator"] = None  # the original's persistent workers
-            own["in_order"] = True  # or the order would depend on the workers' timing
-        for namespace in (*map(vars, reversed(type(obj).__mro__)), own):
-            self._record_numbers(namespace, own, path)
-        self.pairs.append((obj, copied))
-        return copied
-
-    def _copy_container(self, obj: Any, path: str) -> Any:
-        if type(obj) is tuple:
-            return tuple(self._copy(item, f"{path}.{index}") for index, item in enumerate(obj))
-        copied = obj.clone() if isinstance(obj, torch.Tensor) else copy.copy(obj)
-        self._copies[id(obj)] = copied
-        if isinstance(copied, list) and not SCALARS.issuperset(map(type, copied)):
-            copied[:] = [self._copy(item, f"{path}.{index}") for index, item in enumerate(copied)]
-        elif isinstance(copied, dict):
-            for index, (key, value) in enumerate(obj.items()):
-                copied[key] = self._copy(value, f"{path}.{index}")
-            if len(copied) <= _MAX_COUNTERS:
-                self._record_numbers(copied, copied, path)
-        return copied
-
-    def _record_numbers(self, values: Mapping[Any, Any], owner: dict[str, Any], path: str) -> None:
-        for name, value in values.items():
-            if type(value) in (int, float) and type(name) is str:
-                self._numbers[f"{path}.{name}"] = (owner, name, value)
-
-
-def _is_iterable_object(obj: object, is_root: bool) -> bool:
-    cls = type(obj)
-    if issubclass(cls, DataLoader | Sampler | IterableDataset):
-        return True
-    if is_library(cls) or issubclass(cls, Dataset | torch.nn.Module):
-        return False
-    return hasattr(cls, "__iter__") and (is_root or not hasattr(cls, "__getitem__"))
-
-
-def _container_bytes(obj: Any) -> int | None:
-    """The size of a container that should be copied, or None for any other object."""
-    if type(obj) in (list, tuple, set, deque, dict, defaultdict, OrderedDict, Counter):
-        return 8 * len(obj)
-    if type(obj) is np.ndarray:
-        return obj.nbytes
-    if type(obj) is torch.Tensor and obj.is_cpu and obj.layout == torch.strided:
-        return None if obj.is_shared() or obj.requires_grad else obj.nbytes
-    return None
-
-
-def _holds_indices(container: Any) -> bool:
-    if type(container) is np.ndarray:
-        return container.dtype.kind in "iu" and container.itemsize >= 4
-    if type(container) is torch.Tensor:
-        return container.dtype in (torch.int32, torch.int64)
-    return type(container) is list and bool(container) and isinstance(container[0], Integral)
-
-
-def _shallow_copy(obj: object) -> object:
-    """Unlike copy.copy, this calls neither `__getstate__` nor `__getattr__`."""
-    cls: type = type(obj)
-    copied: object = object.__new__(_without_finalizer(cls) if hasattr(cls, "__del__") else cls)
-    attributes(copied).update(attributes(obj))
-    for ancestor in cls.__mro__:
-        for slot in vars(ancestor).values():
-            if isinstance(slot, types.MemberDescriptorType):
-                with suppress(AttributeError):  # an empty slot
-                    slot.__set__(copied, slot.__get__(obj))
-    return copied
-
-
-@cache
-def _without_finalizer(cls: type) -> type:
-    """A subclass without `__del__`, so that a copy closes no shared file. It pickles as `cls`."""
-
-    def reduce(copied: Any, protocol: int) -> tuple[Any, ...]:
-        make, arguments, *state = super(type(copied), copied).__reduce_ex__(protocol)
-        if arguments == (type(copied),):
-            make, arguments = object.__new__, (cls,)
-        return make, arguments, *state
-
-    members = {"__del__": lambda _: None, "__reduce_ex__": reduce, "__module__": cls.__module__}
-    return type(cls.__name__, (cls,), members)

@@ -14,13 +14,14 @@ from torch.utils.data import DataLoader, IterDataPipe
 from stoker.data.assignment import AssignedBatch, LoaderState, ReadOptions, StepSplit
 from stoker.data.changes import ObjectGraph, is_stage, undoing, warn_if_changed
 from stoker.data.checksums import checksum, trial_checksum
-from stoker.data.introspection import Counters, UserCode, WorkingCopy, length_of
+from stoker.data.introspection import UserCode, length_of
 from stoker.data.live import LOSS_NOTE, can_read_twice, holds_live_source, why_not_comparable
 from stoker.data.replay import StreamBatches, assign_stream, replay, with_checksums
 from stoker.data.rng import derive_seed
 from stoker.data.sampler import unshard_nested_samplers, warn_if_sharded
 from stoker.data.stream_pass import StreamPass, WorkerOutput, WorkerState
 from stoker.data.workers import inner_loader, needs_inner_loader
+from stoker.data.working_copy import Counters, WorkingCopy
 from stoker.errors import CheckpointError
 from stoker.messages import warn
 

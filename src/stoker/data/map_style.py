@@ -13,7 +13,6 @@ from stoker.data.changes import ObjectGraph, undoing, warn_if_changed
 from stoker.data.checksums import checksum, quick_checksum
 from stoker.data.introspection import (
     UserCode,
-    WorkingCopy,
     attributes,
     int_attributes,
     length_of,
@@ -24,6 +23,7 @@ from stoker.data.live import can_read_twice
 from stoker.data.rng import RngSet, derive_seed, preserve_rng_state
 from stoker.data.sampler import CHUNK_BATCHES, RepeatableSampler, warn_if_sharded
 from stoker.data.workers import inner_loader, needs_inner_loader
+from stoker.data.working_copy import WorkingCopy
 from stoker.errors import CheckpointError, DataError
 from stoker.messages import warn
 

@@ -12,22 +12,16 @@ from torch.utils.data import DataLoader, DistributedSampler, Sampler
 from stoker.data.assignment import ReadOptions, StepSplit
 from stoker.data.changes import ObjectGraph, is_stage
 from stoker.data.checksums import checksum, state_checksum
-from stoker.data.introspection import (
-    WorkingCopy,
-    attributes,
-    declared_world_size,
-    is_library,
-    length_of,
-    nested,
-    propagate_epoch,
-    set_single_rank,
-)
+from stoker.data.introspection import attributes, is_library, length_of, nested, propagate_epoch
 from stoker.data.rng import RngSet, derive_seed, get_rng_state, preserve_rng_state, set_rng_state
+from stoker.data.working_copy import WorkingCopy
 from stoker.errors import DataError
 from stoker.messages import warn
 
 CHUNK_BATCHES = 64  # sampled at a time: a sampler may never end, and swapping RNG states is slow
 _MAX_COUNTED = 1 << 18  # items; beyond this a sampler's `len` is trusted
+_WORLD_SIZE_NAMES = ("num_replicas", "world_size", "_num_replicas", "_world_size", "num_processes")
+_RANK_NAMES = ("rank", "_rank", "global_rank", "process_index")
 
 
 class RepeatableSampler:
@@ -216,8 +210,8 @@ def warn_if_sharded(dataset: object, split: StepSplit) -> None:
     """Unlike a sampler's, a dataset's own sharding can't be undone, nor known for sure."""
     parts = [part for part in nested(dataset) if not isinstance(part, Sampler)]
     # Hugging Face's split_dataset_by_node keeps its rank in this attribute.
-    is_split = any(declared_world_size(attributes(part).get("_distributed")) > 1 for part in parts)
-    if is_split or (split.world_size > 1 and max(map(declared_world_size, parts), default=1) > 1):
+    is_split = any(_declared_world_size(attributes(part).get("_distributed")) > 1 for part in parts)
+    if is_split or (split.world_size > 1 and max(map(_declared_world_size, parts), default=1) > 1):
         warn(
             f"{type(dataset).__name__} has a rank and a world size of its own. If it gives only "
             "this rank's part, pass presharded=True: sharding it again would drop samples."
@@ -231,10 +225,10 @@ def unshard_nested_samplers(working: WorkingCopy) -> None:
 
 def _unshard(samplers: Iterable[Any], dataset: object = None) -> None:
     """Make copies of distributed samplers give the whole epoch, with the same shuffle."""
-    sharded = [(s, size) for s in samplers if (size := declared_world_size(s)) > 1]
+    sharded = [(s, size) for s in samplers if (size := _declared_world_size(s)) > 1]
     shares = [_count_items(sampler, dataset) for sampler, _ in sharded]
     for sampler, world_size in sharded:
-        set_single_rank(sampler, world_size, dataset)
+        _set_single_rank(sampler, world_size, dataset)
     for (sampler, world_size), share in zip(sharded, shares, strict=True):
         whole = _count_items(sampler, dataset)
         # A share may end in padding, and batches of varying size pack differently in the whole.
@@ -257,3 +251,24 @@ def _count_items(sampler: Any, dataset: object) -> int | None:
         propagate_epoch(spare, 0, [dataset])
         counted = sum(1 for _ in islice(spare, _MAX_COUNTED))
         return counted if counted < _MAX_COUNTED else length_of(spare)
+
+
+def _declared_world_size(obj: object) -> int:
+    """Among how many ranks a sampler or a dataset divides its data, to judge by its attributes."""
+    own = attributes(obj)
+    if not any(type(own.get(name)) is int for name in _RANK_NAMES):
+        return 1
+    return max([1, *(own[name] for name in _WORLD_SIZE_NAMES if type(own.get(name)) is int)])
+
+
+def _set_single_rank(sampler: object, world_size: int, dataset: object) -> None:
+    """Rewrite the attributes of a sampler for `world_size` ranks to those of rank 0 of 1."""
+    own = attributes(sampler)
+    own.update({name: 1 for name in _WORLD_SIZE_NAMES if name in own})
+    own.update({name: 0 for name in _RANK_NAMES if name in own})
+    if type(own.get("num_samples")) is int:
+        whole = own["num_samples"] * world_size
+        samples = length_of(own.get("dataset", dataset))
+        if samples is not None and abs(samples - whole) < world_size:
+            whole = samples  # the difference was padding, or a dropped tail
+        own.update({name: whole for name in ("num_samples", "total_size") if name in own})

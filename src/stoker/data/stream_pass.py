@@ -13,11 +13,12 @@ from torch.utils.data import IterableDataset, IterDataPipe, graph_settings
 from stoker.data.assignment import ReadOptions
 from stoker.data.changes import Cell, ObjectGraph, Watch, is_stage, undoing
 from stoker.data.checksums import checksum, quick_checksum, trial_checksum
-from stoker.data.introspection import Counters, UserCode, WorkingCopy, fields, propagate_epoch
+from stoker.data.introspection import UserCode, fields, propagate_epoch
 from stoker.data.live import LOSS_NOTE, why_not_comparable
 from stoker.data.rng import RngSet, derive_seed, seed_random
 from stoker.data.sampler import unshard_nested_samplers
 from stoker.data.stored_changes import dump_changes, load_changes
+from stoker.data.working_copy import Counters, WorkingCopy
 
 CHANGES = "changes"  # the key of the stored changes among the counters, whose keys start with a dot
 _TRIAL_SAMPLES = 8

@@ -15,7 +15,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from stoker.data.assignment import SINGLE_RANK, AssignedBatch, LoaderState, ReadOptions, StepSplit
 from stoker.data.changes import ObjectGraph
 from stoker.data.checksums import state_checksum
-from stoker.data.introspection import Counters, WorkingCopy, attributes
+from stoker.data.introspection import attributes
 from stoker.data.iterable import IterableReader
 from stoker.data.map_style import MapStyleReader
 from stoker.data.overrides import Override, overrides_internals
@@ -23,6 +23,7 @@ from stoker.data.replay import StreamBatches, assign_stream, replay, with_checks
 from stoker.data.rng import RngSet, derive_seed
 from stoker.data.stored_changes import dump_changes, load_changes
 from stoker.data.stream_pass import CHANGES
+from stoker.data.working_copy import Counters, WorkingCopy
 from stoker.errors import DataError
 from stoker.messages import warn
 
