@@ -149,3 +149,8 @@ def test_a_key_added_with_a_plus_is_no_typo(write):
     assert load_config(name, "+batch_size2=2").batch_size2 == 2
     with pytest.warns(StokerWarning, match="Did you mean batch_size"):
         load_config(name, "--batch-size=2")
+
+
+def test_a_scripts_run_is_not_taken_for_a_missing_file(tmp_path):
+    with pytest.raises(ConfigError, match=r"a folder with no config\.yaml.*start that script"):
+        load_config(tmp_path)

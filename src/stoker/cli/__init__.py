@@ -47,7 +47,7 @@ class _Main(LazyGroup):
     summaries={
         "train": "Train from a config, or carry on where the run stopped.",
         "verify": "Check that a script or a config resumes exactly.",
-        "config": "Print a config resolved, ready to edit.",
+        "config": "Check a config, and print it with every default.",
         "report": "Compare runs: a table and loss curves.",
         "weights": "List the tensors of a checkpoint.",
         "doctor": "Find what is wrong with this environment.",

@@ -1,11 +1,20 @@
 """A command that takes a config and its overrides."""
 
 import re
+import textwrap
 from difflib import get_close_matches
 
 import click
 
+from stoker.config.merge import bundled_configs
+
 _OPTION_WITH_VALUE = re.compile(r"(--[^-=][^=]*)=")
+
+
+def bundled_configs_help() -> str:
+    """The end of a command's help. click's own wrapping would break a name at its hyphens."""
+    text = f"Bundled configs: {', '.join(bundled_configs())}."
+    return "\b\n" + textwrap.fill(text, 76, break_on_hyphens=False)
 
 
 class ConfigCommand(click.Command):

@@ -14,12 +14,17 @@ from stoker.terminal import say
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Draw the loss curves, and what chess runs learned, in this .png, .svg or .pdf.",
+    help="Draw the loss curves in this .png, .svg or .pdf. A chess run also gets its predicted "
+    "scores and piece-square values. Needs matplotlib.",
 )
 def command(runs: tuple[Path, ...], output: Path | None) -> None:
-    """Compare runs: a table, the settings in which they differ, their matches, and curves.
+    """Compare runs: their last metrics, and the settings in which they differ.
 
-    Each RUN is a run's folder. It may still be training.
+    Each RUN is a run's folder, which may still be training. Results of `stoker nnue match` that
+    are stored there are listed too.
+
+    \b
+    stoker report runs/* -o curves.png
     """
     histories = [History.read(run) for run in runs]
     matches = format_matches([run.folder for run in histories])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from stoker.cli.overrides import ConfigCommand
+from stoker.cli.overrides import ConfigCommand, bundled_configs_help
 from stoker.cli.processes import as_rank, nproc_option, run_in_processes
 from stoker.config.yaml_io import escaped
 from stoker.errors import StokerWarning
@@ -17,10 +17,10 @@ from stoker.run.recipe_record import RunRecord
 from stoker.terminal import surviving_closed_output
 
 
-@click.command("train", cls=ConfigCommand)
+@click.command("train", cls=ConfigCommand, epilog=bundled_configs_help())
 @click.argument("config")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@nproc_option("Train on N processes of this machine, one to a GPU.")
+@nproc_option("Train on N processes of this machine. With GPUs, each takes one.")
 @click.option(
     "--max-restarts",
     type=click.IntRange(0),
@@ -34,8 +34,9 @@ def command(
 ) -> None:
     """Train from a config, or carry on where the run stopped.
 
-    CONFIG is a file, a run's folder, or a bundled name such as nnue-demo. Ctrl-C saves and stops,
-    and the same command resumes, on any number of processes.
+    CONFIG is a YAML file, a run's folder, or the name of a bundled config. KEY=VALUE overrides one
+    of its settings, which `stoker config CONFIG` lists. Ctrl-C saves and stops, and the same
+    command resumes, on any number of processes.
 
     \b
     stoker train nnue-demo

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from stoker import limits
-from stoker.cli.overrides import is_override
+from stoker.cli.overrides import bundled_configs_help, is_override
 from stoker.cli.signals import exit_on_signals
 from stoker.errors import ConfigError, SetupError
 from stoker.run.verify.scratch import Scratch
@@ -17,7 +17,9 @@ from stoker.run.verify.trials import Report, Verification
 from stoker.terminal import format_table, printable
 
 
-@click.command("verify", context_settings={"allow_interspersed_args": False})
+@click.command(
+    "verify", context_settings={"allow_interspersed_args": False}, epilog=bundled_configs_help()
+)
 @click.argument("target", metavar="SCRIPT.py|CONFIG")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS|KEY=VALUE]...")
 @click.option(
@@ -36,9 +38,10 @@ from stoker.terminal import format_table, printable
 def command(target: str, arguments: tuple[str, ...], steps: int | None, nproc: int) -> None:
     """Check that a script or a config resumes exactly, before a long run.
 
-    It trains for a few steps in a scratch folder: unbroken, unbroken again, stopped and resumed,
-    and on two processes. The exit status is 0 if batches, losses and tracked state agree, and 1 if
-    not. Options go before the script, since what follows it is the script's own.
+    SCRIPT.py is a script that uses stoker.Run, and CONFIG is what `stoker train` takes. It trains
+    for a few steps in a scratch folder: unbroken, unbroken again, stopped and resumed, and on two
+    processes. The exit status is 0 if batches, losses and tracked state agree, and 1 if not.
+    Options go before the script, since what follows it is the script's own.
 
     \b
     stoker verify train.py --lr 3e-4

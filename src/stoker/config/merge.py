@@ -46,6 +46,11 @@ def merge_layers(
     With `as_text`, nothing in them is a reference.
     """
     path = _find(os.fspath(name), Path())
+    if path is None and os.path.isdir(name):  # noqa: PTH112, Path.is_dir can raise
+        raise ConfigError(
+            f"{name}: expected a config, found a folder with no config.yaml. If a script of your "
+            "own made this run, start that script again to resume it."
+        )
     if path is None:
         raise ConfigError(
             f"{name}: no such config file. The bundled configs are {', '.join(bundled_configs())}."
