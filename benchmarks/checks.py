@@ -26,11 +26,11 @@ import stoker
 from benchmarks.timing import median_seconds
 from stoker.run.checkpoint.checkpointer import Checkpointer
 from stoker.run.checkpoint.ranks import RankComparison
+from stoker.run.checks.loop_checks import LoopChecks
+from stoker.run.checks.repeated_steps import RepeatedSteps
+from stoker.run.checks.untracked import UntrackedCheck
 from stoker.run.distributed.strategy import DDP
 from stoker.run.logs import MetricsLog
-from stoker.run.loop_checks import LoopChecks
-from stoker.run.repeated_steps import RepeatedSteps
-from stoker.run.untracked import UntrackedCheck
 
 STEP_SECONDS, STEPS_BETWEEN_SAVES, WIDTH = 0.05, 1000, 64
 CHECKS = {

@@ -11,7 +11,7 @@ from stoker.config.validate import JsonSchema
 from stoker.config.yaml_io import to_yaml
 from stoker.esm.train.config import EsmConfig
 from stoker.nnue.train.config import NnueConfig
-from stoker.run.recipe import is_marked_adjustable
+from stoker.run.recipe.recipe import is_marked_adjustable
 from stoker.run.schema import RecipeConfig
 
 PAGE = Path(__file__).with_name("config-reference.md")

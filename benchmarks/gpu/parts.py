@@ -20,7 +20,7 @@ from stoker.native.gpu import choices
 from stoker.nnue.kernels import sparse_gpu
 from stoker.nnue.train.gpu_step import takes_gpu_step
 from stoker.optim import gpu
-from stoker.run.recipe import load_recipe
+from stoker.run.recipe.recipe import load_recipe
 
 
 def paths(device: torch.device) -> Iterator[Row]:

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from docs.config_reference import PAGE, RECIPES, render
-from stoker.run.recipe import flatten, load_recipe
+from stoker.run.recipe.recipe import flatten, load_recipe
 
 ROW = re.compile(r"^\| `([\w.]+)`( ↻)? \| (.+?) \| (.*?) \| (.*) \|$", re.MULTILINE)
 

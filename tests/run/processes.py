@@ -29,7 +29,7 @@ PRELOADED = [
     "tests.conftest",  # for its settings of the process
     "torch._dynamo",
     "torch.distributed.fsdp",
-    "stoker.run.recipe_folder",
+    "stoker.run.recipe.folder",
     "stoker.nnue.train.recipe",
     "stoker.esm.train.recipe",
     "stoker.run.verify.recorder",

@@ -1,7 +1,7 @@
 import click
 
 from stoker.cli.overrides import ConfigCommand, bundled_configs_help
-from stoker.run.recipe import load_recipe
+from stoker.run.recipe.recipe import load_recipe
 
 
 @click.command("config", cls=ConfigCommand, epilog=bundled_configs_help())

@@ -11,9 +11,9 @@ from stoker.config.yaml_io import escaped
 from stoker.errors import StokerWarning
 from stoker.run.distributed.launch import RankInfo, end_with_launcher
 from stoker.run.folder import RunFolder
-from stoker.run.recipe import load_recipe
-from stoker.run.recipe_as_text import as_started
-from stoker.run.recipe_record import RunRecord
+from stoker.run.recipe.as_text import as_started
+from stoker.run.recipe.recipe import load_recipe
+from stoker.run.recipe.record import RunRecord
 from stoker.terminal import surviving_closed_output
 
 
@@ -67,7 +67,7 @@ def _train(config: str, overrides: tuple[str, ...], restart: bool, ranks: RankIn
         warnings.simplefilter("ignore", StokerWarning)  # rank 0 gives the same ones
     recipe = load_recipe(config, *overrides)
     recipe = recipe if restart else as_started(recipe, config, *overrides)
-    from stoker.run.recipe_folder import train  # imports torch, which a bad config needn't wait for
+    from stoker.run.recipe.folder import train  # imports torch, which a bad config needn't wait for
 
     with surviving_closed_output():
         train(recipe, restart=restart)

@@ -34,16 +34,16 @@ from stoker.run.batch_source import Microbatch
 from stoker.run.checkpoint.checkpointer import Checkpointer
 from stoker.run.checkpoint.snapshots import Diverged, State
 from stoker.run.checkpoint.tracked import TrackedObjects
+from stoker.run.checks.loop_checks import LoopChecks
+from stoker.run.checks.repeated_steps import RepeatedSteps
+from stoker.run.checks.untracked import UntrackedCheck
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.strategy import Strategy
 from stoker.run.gradients import MeanGradient
 from stoker.run.logs import MetricsLog, TextLog
-from stoker.run.loop_checks import LoopChecks
 from stoker.run.loop_state import LoopState
 from stoker.run.observer import Observer
-from stoker.run.repeated_steps import RepeatedSteps
 from stoker.run.signals import STOP_SIGNALS, Stopped, StopRequest
-from stoker.run.untracked import UntrackedCheck
 from stoker.terminal import Progress
 
 T = TypeVar("T")

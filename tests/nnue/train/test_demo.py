@@ -19,7 +19,7 @@ from stoker.nnue.train.summary import (
     format_totals,
     material_loss,
 )
-from stoker.run.recipe import load_recipe
+from stoker.run.recipe.recipe import load_recipe
 from tests.nnue.data.games import random_games, turns_of
 from tests.nnue.train.runs import DEMO_GAMES, stoker_command
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from stoker.nnue import BatchLoader, Network
 from stoker.nnue.data.catalog import Catalog
 from stoker.nnue.train.stages import Schedule
-from stoker.run.recipe import load_recipe
+from stoker.run.recipe.recipe import load_recipe
 from stoker.weights import VarBuilder
 from tests.nnue.train.runs import FLOAT32, SMALL, demo_games, stoker_command
 from tests.run.processes import stoker_train, train_through_kills

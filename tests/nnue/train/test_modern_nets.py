@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from stoker.nnue import BatchLoader, Network
 from stoker.nnue.model.architecture import Architecture
 from stoker.nnue.train.clipping import find_unsafe_clip
-from stoker.run.recipe import load_recipe
+from stoker.run.recipe.recipe import load_recipe
 from tests.nnue.export.nets import MIRRORED_TABLE, random_fens, random_weights
 from tests.nnue.train.runs import stoker_command
 from tests.run.processes import stoker_train, train_through_kills

@@ -22,7 +22,7 @@ from stoker.esm.train.probe import Rows, constant_output, fit_probe
 from stoker.esm.writers import write_table
 from stoker.native.transfer import send
 from stoker.run.folder import RunFolder
-from stoker.run.optimizer import learning_rate, make_optimizer
+from stoker.run.recipe.optimizer import learning_rate, make_optimizer
 from stoker.run.run import Run
 from stoker.terminal import format_count, format_table
 from stoker.weights import VarBuilder

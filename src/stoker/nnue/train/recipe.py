@@ -38,7 +38,7 @@ from stoker.nnue.train.validation import (
     steps_between_validations,
 )
 from stoker.run.folder import RunFolder
-from stoker.run.optimizer import make_optimizer
+from stoker.run.recipe.optimizer import make_optimizer
 from stoker.run.run import Run
 from stoker.terminal import printable
 

@@ -15,8 +15,8 @@ from stoker.nnue.data.catalog import Catalog
 from stoker.nnue.data.loader import BatchLoader, TrainingLoader
 from stoker.nnue.train.config import NnueConfig, Stage
 from stoker.run.folder import RunFolder
-from stoker.run.optimizer import learning_rate
-from stoker.run.recipe_record import RunRecord
+from stoker.run.recipe.optimizer import learning_rate
+from stoker.run.recipe.record import RunRecord
 from stoker.run.run import Run
 
 VERSION = 1  # of a StagedLoader's state

@@ -16,7 +16,7 @@ from stoker.errors import DataError
 from stoker.messages import warn
 from stoker.reading import read_lines
 from stoker.run.folder import PROGRESS_KEYS, RunFolder
-from stoker.run.recipe import flatten
+from stoker.run.recipe.recipe import flatten
 from stoker.terminal import format_count, format_table, printable
 
 _NOTHING = "-"

@@ -3,7 +3,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from stoker import AdamW8bit
-from stoker.run.optimizer import learning_rate, make_optimizer
+from stoker.run.recipe.optimizer import learning_rate, make_optimizer
 from stoker.run.schema import OptimSettings
 
 TORCH_SCHEDULES = {

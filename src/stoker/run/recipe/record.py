@@ -13,7 +13,7 @@ from stoker.config import FreeForm
 from stoker.config.merge import read_layers
 from stoker.errors import StokerError
 from stoker.run.folder import RunFolder
-from stoker.run.recipe import Recipe, flatten
+from stoker.run.recipe.recipe import Recipe, flatten
 from stoker.writing import write_atomically
 
 _STATUS_VERSION = 1

@@ -11,14 +11,14 @@ from pathlib import Path, PurePath
 
 from stoker.config.stored import to_stored_yaml
 from stoker.errors import CheckpointError, ConfigError
-from stoker.run.default_folder import closest_other_run, default_folder
 from stoker.run.distributed import slurm
 from stoker.run.distributed.group import Group, SyncPoint
 from stoker.run.distributed.launch import was_restarted
 from stoker.run.folder import RunFolder, move_aside
 from stoker.run.logs import TextLog
-from stoker.run.recipe import Recipe, flatten
-from stoker.run.recipe_record import Change, RunRecord, write_status
+from stoker.run.recipe.default_folder import closest_other_run, default_folder
+from stoker.run.recipe.recipe import Recipe, flatten
+from stoker.run.recipe.record import Change, RunRecord, write_status
 from stoker.run.run import Run
 from stoker.writing import write_atomically
 

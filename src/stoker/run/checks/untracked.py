@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.run.checkpoint.serialize import identity_of, is_plain, same_state
 from stoker.run.checkpoint.tracked import TrackedObjects, parameters_of
-from stoker.run.learning_rates import LearningRateCheck
+from stoker.run.checks.learning_rates import LearningRateCheck
 from stoker.run.logs import TextLog
 
 _OPTIMIZER = re.compile(r"the optimizer|another optimizer \(.*")

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from stoker.cli import main
 from stoker.config.merge import bundled_configs
 from stoker.errors import ConfigError
-from stoker.run.recipe import flatten, load_recipe
+from stoker.run.recipe.recipe import flatten, load_recipe
 
 SCRIPT = """\
 from __future__ import annotations

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from stoker.errors import StokerError
 from stoker.run.folder import RunFolder
-from stoker.run.recipe import Recipe, flatten
-from stoker.run.recipe_record import Change, RunRecord
+from stoker.run.recipe.recipe import Recipe, flatten
+from stoker.run.recipe.record import Change, RunRecord
 
 _RUNS = Path("runs")
 

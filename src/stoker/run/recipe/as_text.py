@@ -6,8 +6,8 @@ from pathlib import Path
 from stoker.errors import ConfigError, StokerWarning
 from stoker.messages import warn
 from stoker.run.folder import RunFolder
-from stoker.run.recipe import Recipe, flatten, load_recipe
-from stoker.run.recipe_record import RunRecord
+from stoker.run.recipe.recipe import Recipe, flatten, load_recipe
+from stoker.run.recipe.record import RunRecord
 
 
 def as_started(recipe: Recipe, path: str, *overrides: str) -> Recipe:

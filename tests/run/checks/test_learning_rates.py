@@ -5,8 +5,8 @@ import torch
 from torch.optim import SGD, lr_scheduler
 
 from stoker.errors import StokerWarning
+from tests.run.checks.test_untracked import Trainer
 from tests.run.scripts import opened, take_steps, two_layers
-from tests.run.test_untracked import Trainer
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 
