@@ -29,11 +29,19 @@ def test_a_piece_square_table_is_found_again():
     assert np.nanmedian(np.abs(errors), axis=1).max() < 4
 
 
-def test_the_true_scores_are_the_data_s_whatever_the_wdl(train, tmp_path):
+@pytest.mark.parametrize(
+    "target",
+    [
+        ["loss.wdl=0.7"],
+        ["loss.win_rate_model=true"],
+        ["train.steps=null", "train.stages=[{steps: 2, wdl: 0.7}]"],
+    ],
+)
+def test_the_true_scores_are_the_data_s_whatever_the_target(train, tmp_path, target):
     fen = "4k3/8/8/8/8/8/{}/4K3 w - - 0 30"
     lines = [f"{fen.format('P7')} | 300 | 0.0", f"{fen.format('p7')} | -200 | 1.0"]
     (tmp_path / "text").write_text("\n".join([*lines, f"{fen.format('8')} | - | 0.5"]))
-    run = train(f"data.train={tmp_path / 'text'}", "data.validation=0", "loss.wdl=0.7")
+    run = train(f"data.train={tmp_path / 'text'}", "data.validation=0", *target)
     scores, boards = chess_panels([run.dir])
     assert sorted(scores.args[2]) == pytest.approx([-200, 300], abs=0.1)
     axes = Figure().add_subplot()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stoker.errors import StokerError
 from stoker.messages import warn
 from stoker.nnue.data.batch import SparseBatch
-from stoker.nnue.train.config import NnueConfig
+from stoker.nnue.train.config import NnueConfig, NnueLoss
 from stoker.nnue.train.load import find_weights, load_network, read_run_config
 from stoker.nnue.train.validation import read_validation
 from stoker.run.report.plots import Panel, short_name
@@ -34,8 +34,7 @@ def chess_panels(folders: Sequence[Path]) -> list[Panel]:
     """Two panels for each run, or a warning if its weights or data can't be read."""
     panels: list[Panel] = []
     if len(folders) > MAX_RUNS:
-        message = f"Only the first {MAX_RUNS} runs get chess panels."
-        warn(message)
+        warn(f"Only the first {MAX_RUNS} runs get chess panels.")
     for folder in folders[:MAX_RUNS]:
         try:
             panels += _panels_of(folder)
@@ -71,7 +70,7 @@ def _panels_of(folder: Path) -> list[Panel]:
     config = read_run_config(weights)
     positions, scale = _scored_positions(config), config.loss.scale
     with torch.no_grad():
-        predicted = scale * load_network(weights, config)(positions).double().numpy()
+        predicted = scale * load_network(weights, config).eval()(positions).double().numpy()
     true = scale * positions.target.double().logit().numpy()
     in_range = np.abs(true) <= MAX_SCORE * scale
     if not (in_range.any() and np.isfinite(predicted).all()):
@@ -84,7 +83,7 @@ def _panels_of(folder: Path) -> list[Panel]:
 
 
 def _scored_positions(config: NnueConfig) -> SparseBatch:
-    """Validation positions, or else training ones, whose targets come from their scores alone."""
+    """Validation positions, or else training ones, whose target is `sigmoid(score/scale)`."""
     data = config.data
     changes: dict[str, object] = {
         "validation": data.validation or data.train,
@@ -92,9 +91,12 @@ def _scored_positions(config: NnueConfig) -> SparseBatch:
     }
     if not data.library:
         changes["filter"] = data.filter.model_copy(update={"skip_unscored": True})
-    loss = config.loss.model_copy(update={"wdl": 0.0, "final_wdl": None})
-    scored = config.model_copy(update={"data": data.model_copy(update=changes), "loss": loss})
-    if not (positions := read_validation(scored)):
+    sections = {
+        "data": data.model_copy(update=changes),
+        "loss": NnueLoss(wdl=0.0, scale=config.loss.scale),
+        "train": config.train.model_copy(update={"stages": None}),  # a stage may set a wdl
+    }
+    if not (positions := read_validation(config.model_copy(update=sections))):
         raise StokerError("it has no positions with scores.")
     return positions
 
