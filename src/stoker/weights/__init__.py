@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from stoker.weights.builder import VarBuilder, embedding, layer_norm, linear
     from stoker.weights.files.weight_file import Backend
     from stoker.weights.initializers import Constant, Init, Kaiming, Normal, Uniform
-    from stoker.weights.load import LoadReport, load_weights
+    from stoker.weights.load import load_weights
     from stoker.weights.module_state import empty_weights
+    from stoker.weights.report import LoadReport
     from stoker.weights.save import save_weights
 
 __all__ = [
@@ -38,8 +39,9 @@ __getattr__, __dir__ = lazy_exports(
         "builder": ["VarBuilder", "embedding", "layer_norm", "linear"],
         "files.weight_file": ["Backend"],
         "initializers": ["Constant", "Init", "Kaiming", "Normal", "Uniform"],
-        "load": ["LoadReport", "load_weights"],
+        "load": ["load_weights"],
         "module_state": ["empty_weights"],
+        "report": ["LoadReport"],
         "save": ["save_weights"],
     },
 )

@@ -6,10 +6,9 @@ Every name is matched and every tensor is read before the module is changed.
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -17,9 +16,8 @@ from torch import nn
 from stoker.dtensors import distributed_like, is_dtensor, local_region, mesh_problem
 from stoker.errors import WeightsError
 from stoker.messages import warn
-from stoker.terminal import printable
-from stoker.weights.adapters import ADAPTER_CONFIG, LORA_NAME, Adapters
-from stoker.weights.builder import CPU, Device, VarBuilder, View
+from stoker.weights.adapters import LORA_NAME
+from stoker.weights.builder import CPU, Device, VarBuilder
 from stoker.weights.coverage import Share, check_shares
 from stoker.weights.files.archives import tensors_in
 from stoker.weights.files.locate import Location
@@ -27,63 +25,17 @@ from stoker.weights.files.quantised import USE_ITS_LIBRARY, Scaled, Unsupported,
 from stoker.weights.files.scale_names import WIDE_DTYPES
 from stoker.weights.files.weight_file import Request, WeightFile
 from stoker.weights.initializers import Fresh
+from stoker.weights.lookup import Lookup, StoredTensor
 from stoker.weights.module_state import ModuleTensor, initial_values, module_tensors
-from stoker.weights.names import (
-    Matching,
-    Rename,
-    fold_numbers,
-    join,
-    match_names,
-    match_transformers_names,
-    renamer,
-    shape_mismatch,
-    suggest,
-)
+from stoker.weights.names import Rename, join, renamer, shape_mismatch, suggest
+from stoker.weights.report import MAX_SHOWN, LoadReport, fold_names
 
 Loadable: TypeAlias = (
     VarBuilder | Mapping[str, torch.Tensor] | Location | bytes | bytearray | memoryview
 )
 
-MAX_SHOWN = 6  # names, once folded, for each decision in a report
 MAX_SUGGESTIONS = 20  # missing names that get a suggestion, since finding one is slow
-_AS_BASE, _AS_ADAPTER = "named as in the base model", "named as PEFT saves an adapter"
 _OPTIONAL = "num_batches_tracked"  # BatchNorm's counter, which older checkpoints lack
-
-
-@dataclass(repr=False)
-class LoadReport:
-    """What `load_weights` did. Print it for a summary; its fields hold every name."""
-
-    source: str
-    loaded: dict[str, str] = field(default_factory=dict)  # the module's name: the stored one
-    decisions: dict[str, list[str]] = field(default_factory=dict)  # what was done: to which names
-    unused: list[str] = field(default_factory=list)
-
-    def __repr__(self) -> str:
-        count = len(set(self.loaded.values()))
-        lines = [f"Loaded {count:,} tensor{'s' * (count != 1)} from {self.source}"]
-        for decision, names in self.decisions.items():
-            lines += _section(decision, names, MAX_SHOWN)
-        if self.unused:
-            lines += _section("unused", self.unused, None)
-        return printable("\n".join(lines))
-
-
-def _section(title: str, names: list[str], limit: int | None) -> list[str]:
-    folded = _fold(names)
-    more = [f"and {len(folded) - limit:,} more"] if limit and len(folded) > limit else []
-    return [f"  {title} ({len(names):,})", *(f"    {line}" for line in folded[:limit] + more)]
-
-
-def _fold(names: Iterable[str]) -> list[str]:
-    """Names that differ only in their first number become one: h.{0-11}.attn.bias."""
-    numbers: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for name in names:
-        parts = name.split(".")
-        at = next((place for place, part in enumerate(parts) if part.isdecimal()), 0)
-        key = (".".join([*parts[:at], ""]), ".".join(["", *parts[at + 1 :]]))
-        numbers[key if parts[at].isdecimal() else (*key, name)].append(parts[at])
-    return [key[0] + fold_numbers(found) + key[1] for key, found in numbers.items()]
 
 
 def load_weights(
@@ -123,11 +75,6 @@ def _glob_matcher(patterns: list[str]) -> Callable[[str], object]:
     return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
 
 
-class _StoredTensor(NamedTuple):
-    source: WeightFile
-    name: str
-
-
 class _Loader:
     """One call of `load_weights`. A target is one of the module's tensors."""
 
@@ -143,12 +90,8 @@ class _Loader:
         self._files = [(v, v.source) for v in builder._views if isinstance(v.source, WeightFile)]
         self._targets, extra_state = module_tensors(module)
         self._report = LoadReport(" or ".join(view.source.label for view in builder._views))
-        self._found: dict[str, _StoredTensor] = {}
-        self._ambiguous: dict[str, list[str]] = {}
-        names = [name for each in self._targets for name in each.names if not self._ignores(name)]
-        self._names, self._adapters = names, Adapters(module, names)
-        self._adapter_files: list[WeightFile] = []
-        self._scales: set[_StoredTensor] = set()  # those that dequantising has used
+        self._lookup = Lookup(module, self._targets, rename, self._ignores, self._record)
+        self._scales: set[StoredTensor] = set()  # those that dequantising has used
         self._unsupported: dict[str, list[str]] = defaultdict(list)  # why: the module's names
         self._filled: list[ModuleTensor] = []  # by the builder's fallback
         self._initial_values = cache(partial(initial_values, module))
@@ -160,7 +103,7 @@ class _Loader:
 
     def run(self) -> LoadReport:
         for view, source in self._files:
-            self._match(view, source)
+            self._lookup.search(view, source)
         for target in list(self._targets):
             self._untie_if_declared(target)
         plans = [(target, self._plan(target)) for target in self._targets]
@@ -180,7 +123,7 @@ class _Loader:
         for target, value in [(target, plan()) for target, plan in plans]:
             if value is not target.tensor:
                 target.assign(value)
-        for source, name in (*self._found.values(), *self._scales):
+        for source, name in (*self._lookup.found.values(), *self._scales):
             source.requested.add(name)
         self._report.unused = [name for names in unused.values() for name in names]
         return self._report
@@ -188,74 +131,13 @@ class _Loader:
     def _record(self, decision: str, name: str) -> None:
         self._report.decisions.setdefault(decision, []).append(name)
 
-    def _match(self, view: View, source: WeightFile) -> None:
-        """Find in one WeightFile the names that no earlier one has."""
-        # A builder's renames take and give full names, so with renames the prefix is kept.
-        scope = View(source, "" if view.renames else view.prefix)
-        key_of = view.stored_name if view.renames else str
-
-        def attempt(spelling: Callable[[str], str]) -> tuple[dict[str, str], Matching]:
-            wanted = {name: key_of(self._rename(spelling(name))) for name in self._names}
-            keys = set(wanted.values())
-            stored = (n for n in scope.weight_names() if n in keys or not self._ignores(n))
-            return wanted, self._best_matching(wanted, dict.fromkeys(stored))
-
-        spellings: dict[str, Callable[[str], str]] = {"": str}
-        if self._adapters.adapter_of:
-            spellings[_AS_BASE] = self._adapters.base_name
-            spellings[_AS_ADAPTER] = self._adapters.saved_name
-        attempts = {how: attempt(spelling) for how, spelling in spellings.items()}
-        how = max(attempts, key=lambda how: len(attempts[how][1].found))
-        wanted, matching = attempts[how]  # the module's name: the key to look up
-        if how == _AS_ADAPTER:
-            self._add_adapter_file(source, [n for n in wanted if wanted[n] in matching.found])
-        for name, key in wanted.items():
-            if name in self._found or name in self._ambiguous:
-                continue
-            if key in matching.found:
-                self._found[name] = _StoredTensor(source, scope.weight_name(matching.found[key]))
-                spelled = spellings[how](name)
-                renamed = ["renamed"] if key not in (spelled, join(view.prefix, spelled)) else []
-                for reason in [how] * (spelled != name) + renamed + matching.reasons.get(key, []):
-                    self._record(reason, name)
-            elif key in matching.ambiguous:
-                self._ambiguous[name] = matching.ambiguous[key]
-
-    def _add_adapter_file(self, source: WeightFile, matched: list[str]) -> None:
-        self._adapter_files.append(source)
-        adapter_of = self._adapters.adapter_of
-        free = [name for name in matched if name in adapter_of and name not in self._found]
-        adapters = sorted({adapter_of[name] for name in free})
-        if len(adapters) > 1:
-            raise WeightsError(
-                f"{source.label} holds one adapter, and fits several of the module's: "
-                f"{', '.join(adapters)}. Leave out the others, as in ignore='*.{adapters[0]}'."
-            )
-        for adapter in adapters:
-            saved = source.config(ADAPTER_CONFIG)
-            if differences := self._adapters.scaling_differences(adapter, saved):
-                warn(
-                    f"{source.label}: {'; '.join(differences)}, so the adapter will have another "
-                    "strength than it was trained with. Build the module from the saved config."
-                )
-
-    def _best_matching(self, wanted: dict[str, str], available: Collection[str]) -> Matching:
-        """Match the stored names. If a tensor is left unmatched, try transformers' renames too."""
-        keys = dict.fromkeys(wanted.values())
-        plain = match_names(keys, available)
-        unmatched = {name for name, key in wanted.items() if key not in plain.found}
-        if not any(target.names and unmatched.issuperset(target.names) for target in self._targets):
-            return plain
-        updated = match_transformers_names(self._module, keys, available)
-        return max(plain, updated, key=lambda matching: len(matching.found))
-
     def _untie_if_declared(self, target: ModuleTensor) -> None:
         """Some classes tie a head that their checkpoint declares untied, as FLAN-T5's does."""
         if len(target.owners) < len(target.names):
             return  # one layer under two names can't hold two values
-        names = [name for name in target.names if name in self._found]
+        names = [name for name in target.names if name in self._lookup.found]
         for name in names[1:]:
-            one, other = self._found[names[0]], self._found[name]
+            one, other = self._lookup.found[names[0]], self._lookup.found[name]
             if one != other and _declares_untied(other.source) and not _equal(one, other):
                 if is_dtensor(target.tensor):
                     return  # FSDP would tie them again, so they are reported as ambiguous
@@ -270,7 +152,9 @@ class _Loader:
         request = Request(device, cast.dtype_for(tensor.dtype))
         if is_dtensor(tensor) and (problem := _shard_problem(tensor, request)):
             self._problems.append(f"{target.path}: {problem}")
-        if found := {name: self._found[name] for name in target.names if name in self._found}:
+        if found := {
+            name: self._lookup.found[name] for name in target.names if name in self._lookup.found
+        }:
             read = self._plan_reading(target, found, request)
         elif nn.parameter.is_lazy(value := self._fallback_value(target)):
             return lambda: value
@@ -285,7 +169,7 @@ class _Loader:
         )
 
     def _plan_reading(
-        self, target: ModuleTensor, found: dict[str, _StoredTensor], request: Request
+        self, target: ModuleTensor, found: dict[str, StoredTensor], request: Request
     ) -> Callable[[Request], torch.Tensor]:
         name, first = next(iter(found.items()))
         scaled = self._dequantising(name, first, request.dtype)
@@ -307,10 +191,10 @@ class _Loader:
     @cached_property
     def _taken(self) -> set[str]:
         """The stored names that the module loads for itself. Complete once all are matched."""
-        return {stored.name for stored in self._found.values()}
+        return {stored.name for stored in self._lookup.found.values()}
 
     def _dequantising(
-        self, name: str, stored: _StoredTensor, dtype: torch.dtype | None
+        self, name: str, stored: StoredTensor, dtype: torch.dtype | None
     ) -> Scaled | None:
         """How to apply the tensor's scales, unless it has none or the module holds them too."""
         source = stored.source
@@ -326,7 +210,7 @@ class _Loader:
             if is_float and not ignored:
                 self._unsupported[found.reason].append(name)
         elif holds_true_values and not ignored:
-            self._scales.update(_StoredTensor(source, other) for other in found.companions)
+            self._scales.update(StoredTensor(source, other) for other in found.companions)
             return found
         elif is_cast or not ignored:
             lack = "which is ignored" if ignored else "for which the module has no place"
@@ -342,7 +226,7 @@ class _Loader:
                 f"{self._report.source} holds weights that stoker can't dequantise, so the module "
                 "was left as it was:\n"
                 + "".join(
-                    f"  {', '.join(_fold(names)[:MAX_SHOWN])} ({len(names):,}): {reason}\n"
+                    f"  {', '.join(fold_names(names)[:MAX_SHOWN])} ({len(names):,}): {reason}\n"
                     for reason, names in self._unsupported.items()
                 )
                 + USE_ITS_LIBRARY
@@ -351,8 +235,8 @@ class _Loader:
     def _fallback_value(self, target: ModuleTensor) -> torch.Tensor:
         """The value for a target that the checkpoint doesn't fill."""
         fallbacks = [v.source for v in self._builder._views if not isinstance(v.source, WeightFile)]
-        if ambiguous := [name for name in target.names if name in self._ambiguous]:
-            candidates = " or ".join(self._ambiguous[ambiguous[0]])
+        if ambiguous := [name for name in target.names if name in self._lookup.ambiguous]:
+            candidates = " or ".join(self._lookup.ambiguous[ambiguous[0]])
             self._problems.append(f"{ambiguous[0]}: ambiguous, so not matched with {candidates}")
         elif not target.names:
             return self._own_value(target, "not persistent")
@@ -375,8 +259,8 @@ class _Loader:
 
     def _is_base_of_adapter(self, target: ModuleTensor) -> bool:
         """An adapter's file leaves the rest of the model as it is, if that has values."""
-        only_adapters = 0 < len(self._adapter_files) == len(self._builder._views)
-        is_base = self._adapters.adapter_of.keys().isdisjoint(target.names)
+        only_adapters = 0 < len(self._lookup.adapter_files) == len(self._builder._views)
+        is_base = self._lookup.adapters.adapter_of.keys().isdisjoint(target.names)
         if only_adapters and is_base and target.tensor.is_meta and not self._problems:
             self._problems.append(
                 "An adapter's file lacks the base model, which is empty here. Load both: "
@@ -410,7 +294,7 @@ class _Loader:
         )
 
     def _unused(self) -> dict[WeightFile, list[str]]:
-        used = {*self._found.values(), *self._scales}
+        used = {*self._lookup.found.values(), *self._scales}
         unused: dict[WeightFile, list[str]] = defaultdict(list)
         for view, source in self._files:
             for name in view.names():
@@ -426,8 +310,8 @@ class _Loader:
     def _check_coverage(self, unused: Mapping[WeightFile, list[str]]) -> None:
         shares = {file: Share(file, unused=unused.get(file, [])) for _, file in self._files}
         for target in self._targets:
-            if names := [name for name in target.names if name in self._found]:
-                shares[self._found[names[0]].source].given[names[0]] = _size(target)
+            if names := [name for name in target.names if name in self._lookup.found]:
+                shares[self._lookup.found[names[0]].source].given[names[0]] = _size(target)
         for share in shares.values():
             if not (share.given or share.unused):  # the builder's prefix may leave it no names
                 share.unused = [name for name in share.source.names if not self._ignores(name)]
@@ -484,7 +368,7 @@ def _declares_untied(source: WeightFile) -> bool:
 
 
 def _mismatch(
-    tensor: torch.Tensor, stored: _StoredTensor, tied: _StoredTensor, *, is_scaled: bool
+    tensor: torch.Tensor, stored: StoredTensor, tied: StoredTensor, *, is_scaled: bool
 ) -> str | None:
     info = stored.source.info(stored.name)
     if not nn.parameter.is_lazy(tensor) and info.shape != tensor.shape:
@@ -505,7 +389,7 @@ def _dtype_kind(dtype: torch.dtype) -> tuple[bool, ...]:
     return dtype.is_floating_point, dtype.is_complex, dtype == torch.float4_e2m1fn_x2
 
 
-def _values(stored: _StoredTensor, dtype: torch.dtype | None) -> torch.Tensor:
+def _values(stored: StoredTensor, dtype: torch.dtype | None) -> torch.Tensor:
     found, request = quantisation_of(*stored), Request(CPU, dtype)
     return (
         found.read(request)
@@ -514,7 +398,7 @@ def _values(stored: _StoredTensor, dtype: torch.dtype | None) -> torch.Tensor:
     )
 
 
-def _equal(one: _StoredTensor, other: _StoredTensor) -> bool:
+def _equal(one: StoredTensor, other: StoredTensor) -> bool:
     first = _values(one, None)
     second = _values(other, first.dtype)
     return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))

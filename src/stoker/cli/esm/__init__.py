@@ -16,7 +16,7 @@ from stoker.cli.group import LazyGroup
 def command() -> None:
     """Protein embeddings, predictions and variant scores, with the ESM-2 models.
 
-    To fine-tune on a table of sequences and labels, use the bundled config esm-finetune:
+    The bundled config esm-finetune trains on a table of sequences and labels:
 
     \b
     stoker train esm-finetune data.train=labels.csv run.dir=runs/location
