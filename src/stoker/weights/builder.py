@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from stoker.errors import ConfigError, SetupError, WeightsError
-from stoker.messages import warn
 from stoker.weights.coverage import note_fallback
 from stoker.weights.files.locate import Location, locate
 from stoker.weights.files.quantised import USE_ITS_LIBRARY, Unsupported, quantisation_of
@@ -198,7 +197,8 @@ class VarBuilder:
 
         `shape` is that of the whole tensor, even with `shard=(dim, rank, world_size)`. `init`
         says how `fresh` fills it: a number stands for a Constant, and the default is zeros.
-        A quantised weight that is cast to a floating dtype is multiplied by its scales.
+        A quantised weight that is cast to a floating dtype is multiplied by its scales, and
+        asking for those as well is an error.
         """
         return self._get(name, shape, init, dtype, shard, is_layer=False)
 
@@ -285,19 +285,25 @@ def _read(
         )
     if expected is not None and (found := source.info(name).shape) != expected:
         raise WeightsError(f"{source.label}: {name}: {shape_mismatch(expected, found)}.")
-    scale = quantisation.names.scale if quantisation else name
-    is_applied = scale in source.applied_scales
-    if (scale in source.requested and not is_applied) if quantisation else is_applied:
-        warn(
-            f"{source.label}: a scale was read by name, but stoker has also multiplied its weight "
-            "by it. Don't apply it again. To get a weight as it is stored, pass its own dtype."
-        )
-    source.requested.add(name)
     if not quantisation:
+        if name in source.applied_scales:
+            raise _scaled_twice_error(source, name)
+        source.requested.add(name)
         return source.read(name, request)
+    scale = quantisation.names.scale
+    if scale in source.requested and scale not in source.applied_scales:
+        raise _scaled_twice_error(source, scale)
     source.applied_scales.add(scale)
-    source.requested.update(quantisation.companions)
+    source.requested.update([name, *quantisation.companions])
     return quantisation.read(request)
+
+
+def _scaled_twice_error(source: WeightFile, scale: str) -> WeightsError:
+    return WeightsError(
+        f"{source.label}: {scale} is read by name, but stoker also multiplies it into its weight "
+        "when that is cast, so it could be applied twice. Don't read the scale, or get the weight "
+        "as it is stored, by passing its own dtype. To look at both, open the file a second time."
+    )
 
 
 def _check_arguments(name: str, init: object, dtype: object) -> None:

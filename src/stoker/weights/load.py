@@ -125,6 +125,8 @@ class _Loader:
                 target.assign(value)
         for source, name in (*self._lookup.found.values(), *self._scales):
             source.requested.add(name)
+        for source, name in self._scales:
+            source.applied_scales.add(name)
         self._report.unused = [name for names in unused.values() for name in names]
         return self._report
 

@@ -23,6 +23,8 @@ def opened(folder, names, **options):
         ("model.st model.mine.st", "mine", "1"),
         ("model.fp16.st training_args.bin", None, "0"),
         ("x.fp16.st x.bin", None, "1"),
+        ("model.fp16.st pytorch_model.bin", None, "1"),
+        ("model.fp16.st pytorch_model.bin", "fp16", "0"),
         ("x.fp16.bin x.fp16.st", "fp16", "1"),
         ("x.st x.fp16-00001-of-00002.st x.fp16-00002-of-00002.st", "fp16", "12"),
         ("x.st x-00001-of-00002.fp16.st x-00002-of-00002.fp16.st", "fp16", "12"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from stoker.errors import StokerWarning, WeightsError
+from stoker.errors import WeightsError
 from stoker.weights import VarBuilder, empty_weights, linear, load_weights, save_weights
 from stoker.weights.files import quantised
 
@@ -224,15 +224,37 @@ def test_ordinary_tensors_with_such_names_are_left_alone():
     assert VarBuilder.from_tensors(all_cast).get("weight", dtype=torch.float32).max() == 1
 
 
-def test_get_gives_stored_values_without_a_dtype_and_warns_of_scaling_twice():
+def test_get_gives_stored_values_without_a_dtype_and_refuses_to_scale_twice():
     stored = {"weight": VALUES, "weight_scale": 3 * ONE}
     vb = VarBuilder.from_tensors(stored)
     assert (vb.get("weight").float() * vb.get("weight_scale")).max() == 3
     assert vb.to(torch.float16).get("weight", dtype=FLOAT8).float().max() == 1
-    for order in stored, reversed(stored):
+    for first, second in stored, reversed(stored):
         vb = VarBuilder.from_tensors(stored, dtype=torch.float16)
-        with pytest.warns(StokerWarning, match="Don't apply it again"):
-            assert [vb.get(name).max() for name in order] == [3, 3]
+        assert vb.get(first).max() == vb.get(first).max() == 3
+        with pytest.raises(WeightsError, match="weight_scale is read by name"):
+            vb.get(second)
+
+
+def test_a_scale_that_load_weights_applied_is_not_handed_out():
+    vb = VarBuilder.from_tensors({"fc.weight": VALUES, "fc.weight_scale": 3 * ONE})
+    assert loaded(vb).max() == vb.get("fc.weight", dtype=torch.float32).max() == 3
+    with pytest.raises(WeightsError, match="applied twice"):
+        vb.get("fc.weight_scale")
+
+
+def test_a_shard_is_not_cast_without_the_shard_that_has_its_scale(tmp_path):
+    stored = {"fc.weight": VALUES, "fc.weight_scale": 3 * ONE}
+    save_weights(stored, tmp_path, max_shard_bytes=1)
+    first = tmp_path / "model-00001-of-00002.safetensors"
+    assert loaded(first).max() == 1  # with no config, it may be a model that was only cast
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    with pytest.raises(WeightsError, match="with no scale"):
+        loaded(first)
+    with pytest.raises(WeightsError, match="with no scale"):
+        VarBuilder.open(first, dtype=torch.float32).get("fc.weight")
+    assert VarBuilder.open(first).get("fc.weight").dtype == FLOAT8
+    assert loaded(tmp_path).max() == 3
 
 
 def test_tied_weights_are_compared_with_their_scales():

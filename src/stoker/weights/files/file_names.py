@@ -88,6 +88,8 @@ def choose(names: Collection[str], where: str, variant: str | None) -> list[str]
             advice = f"Choose from {present}, or" if present else "It has none, so"
             raise WeightsError(f"{where} has no variant {variant!r}. {advice} leave it out.")
     plain = {file.stem for file in files if not file.variant}
+    if "pytorch_model" in plain:
+        plain.add("model")  # transformers' name for the same weights as safetensors
     files = [file for file in files if not (file.variant and file.stem in plain)]
     for pattern in _PREFERENCE:
         if found := [file for file in files if re.fullmatch(pattern, file.plain, re.IGNORECASE)]:

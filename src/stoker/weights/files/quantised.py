@@ -154,11 +154,16 @@ def quantisation_of(
     """
     if found := _within(source, name, taken):
         return found
-    for file in files:
-        if file is not source and name not in file.names:
-            near = [other for other in file.scale_names.near(name) if other not in taken]
-            if near and source.info(name).dtype.startswith("float8"):
-                return Unsupported(f"float8 with scales in {file.label}", tuple(near))
+    if not source.info(name).dtype.startswith("float8"):
+        return None
+    others = [file for file in files if file is not source and name not in file.names]
+    for file in others:
+        if near := [other for other in file.scale_names.near(name) if other not in taken]:
+            return Unsupported(f"float8 with scales in {file.label}", tuple(near))
+    has_scale = any(file.scale_names.near(name) for file in (source, *others))
+    if name.endswith("weight") and not has_scale and source.config().get("quantization_config"):
+        reason = "float8 by config.json's quantization_config, with no scale (are all shards open?)"
+        return Unsupported(reason, ())
     return None
 
 

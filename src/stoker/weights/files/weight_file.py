@@ -77,7 +77,7 @@ class WeightFile(ABC):
         self.metadata: Mapping[str, str] = {}
         self.ties: Mapping[str, str] = {}  # alias: one of `names`
         self.requested: set[str] = set()  # for VarBuilder.unused
-        self.applied_scales: set[str] = set()  # those that `get` has multiplied in
+        self.applied_scales: set[str] = set()  # those that stoker has multiplied in
         self.initialised: set[str] | None = set()  # by a fallback; None once that was warned of
 
     @cached_property
