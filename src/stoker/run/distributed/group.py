@@ -6,6 +6,7 @@ import re
 import secrets
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -31,6 +32,7 @@ _Store = Any  # torch exports its stores to Python, but not to type checkers
 
 _MAX_VALUES = 8  # in one all_reduce_sum. All have one size, so that any two can be matched.
 _is_one_run: dict[SlurmTask, bool] = {}  # what the tasks of srun turned out to be
+_closed_groups: list[object] = []
 
 
 class SyncPoint(Enum):
@@ -144,6 +146,8 @@ class Group:
             other._gloo = None
         # NCCL's teardown waits for the other ranks, which after a failure may never come.
         ours = self._store is not None and not (failed and dist.get_backend() == "nccl")
+        if ours:
+            _retain(dist.group.WORLD)
         dist.destroy_process_group(None if ours else gloo)
 
     def all_reduce_sum(self, point: SyncPoint, *values: float) -> list[float]:
@@ -286,6 +290,17 @@ class Group:
                     store.set(f"answers/{store.get(key).decode()}", name)
             time.sleep(0.02)
         return _prefixed(name, store)
+
+
+def _retain(group: object) -> None:
+    """Hold a closed process group until a later run finds that nothing else does.
+
+    A model in DDP may hold it while that waits for the garbage collector. If a forked worker of a
+    DataLoader then freed it, the worker would join threads that it doesn't have, and crash.
+    """
+    earlier = [weakref.ref(each) for each in _closed_groups]
+    _closed_groups[:] = [group]
+    _closed_groups.extend(held for each in earlier if (held := each()) is not None)
 
 
 def _prefixed(prefix: str, store: _Store) -> _Store:
