@@ -3,6 +3,7 @@
 import mmap
 import os
 import secrets
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -23,11 +24,12 @@ def from_each_rank(
     """Every rank's short message, stacked. It takes one round, where a ring takes several.
 
     With `poll` it waits awake for a while, since a core that sleeps can take a millisecond to wake.
+    That helps only under the batch scheduling that `--nproc` sets, so it is not done otherwise.
     """
     sent = torch.from_numpy(np.tile(message, (dist.get_world_size(group), 1)))
     received = torch.empty_like(sent)
     work = dist.all_to_all_single(received, sent, group=group, async_op=True)
-    if poll and hasattr(os, "sched_yield"):
+    if poll and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_BATCH:
         deadline = time.monotonic() + _POLL_SECONDS
         while not work.is_completed() and time.monotonic() < deadline:
             os.sched_yield()
