@@ -18,7 +18,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker import __version__
 from stoker.errors import ConfigError
 from stoker.esm.data.labels import Task
 from stoker.esm.data.protein_file import ProteinFile
@@ -34,6 +33,7 @@ from stoker.terminal import Progress, say
 from stoker.weights import VarBuilder
 from stoker.writing import atomic_path
 
+_PARTS_VERSION = "0.1.0"
 _BATCHES_IN_PART = 4
 _SAMPLED_WEIGHTS = 1024  # of each tensor, to tell one model from another
 
@@ -173,7 +173,8 @@ class Parts:
 
     def __init__(self, run: Run, proteins: Proteins, model: nn.Module, settings: str) -> None:
         self._run, self._proteins = run, proteins
-        self._hash = hashlib.sha256(f"{__version__} {settings} {proteins.max_residues}".encode())
+        described = f"{_PARTS_VERSION} {settings} {proteins.max_residues}"
+        self._hash = hashlib.sha256(described.encode())
         for tensor in model.state_dict().values():
             sample = tensor.flatten()[:: max(tensor.numel() // _SAMPLED_WEIGHTS, 1)]
             self._hash.update(str(tensor.dtype).encode())  # the values may be equal in two dtypes
