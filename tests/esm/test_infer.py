@@ -256,7 +256,6 @@ def test_predict_refuses_a_newer_format_and_a_folder_that_is_no_run(tiny, fasta,
     ],
 )
 def test_parts_have_the_names_that_the_first_release_gave(tmp_path, monkeypatch, command, name):
-    monkeypatch.setattr(infer, "__version__", "0.1.0")
     monkeypatch.setattr(infer.Parts, "results", Mock(side_effect=KeyboardInterrupt))
     fasta = write_fasta(tmp_path / "a.fasta", ["MKTAYIAKQR", "GSHMLE"])
     stoker("esm", *command, fasta, "-o", tmp_path / "a.csv", fails=True)
