@@ -65,6 +65,15 @@ def test_an_unfinished_run_takes_a_new_learning_rate_in_its_default_folder(monke
     assert stoker.load_config(stopped).lr == 0.5
 
 
+def test_the_record_takes_new_settings_for_a_step_that_a_kill_has_undone(monkeypatch):
+    monkeypatch.setenv("TOY_ACCIDENT", "0 5 raise")
+    with pytest.raises(ZeroDivisionError):
+        train("train.steps=6", "run.checkpoint_every=2")
+    Path("run/checkpoints/step-00000004/.provisional").touch()  # as if saved inside step 4
+    assert "No step was left" not in train("train.steps=4", "lr=0.5")
+    assert stoker.load_config("run").lr == 0.5
+
+
 def test_the_record_keeps_its_settings_when_a_stopped_run_takes_no_step(monkeypatch):
     monkeypatch.setenv("TOY_ACCIDENT", "0 4 raise")
     with pytest.raises(ZeroDivisionError):

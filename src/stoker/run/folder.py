@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stoker.run.logs import TextLog
 
 PROGRESS_KEYS = ("step", "samples", "seconds")  # the first keys of each row of metrics.jsonl
+PROVISIONAL = ".provisional"  # marks a checkpoint from inside a step, which doesn't count yet
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)(?:-(\d+))?")  # a second save at a step gets a suffix
 _LOCK_SECONDS = 2.0  # a run that was just killed needs a moment to release the lock
@@ -62,6 +63,14 @@ class RunFolder:
         paths = self.checkpoints.glob("step-*")
         names = filter(None, (_CHECKPOINT_NAME.fullmatch(path.name) for path in paths))
         return dict(sorted(((int(n[1]), int(n[2] or 1)), self.checkpoints / n[0]) for n in names))
+
+    def confirmed_checkpoints(self) -> dict[int, Path]:
+        """Each step's newest checkpoint that a resume would take, oldest first."""
+        paths = self.checkpoint_paths().items()
+        return {step: path for (step, _), path in paths if not (path / PROVISIONAL).exists()}
+
+    def resume_step(self) -> int:
+        return max(self.confirmed_checkpoints(), default=0)
 
     def newest_step(self) -> int:
         return max((step for step, _ in self.checkpoint_paths()), default=0)

@@ -67,9 +67,9 @@ def raising(error):
     return after_save
 
 
-def interrupted(folder):
-    with suppress(KeyboardInterrupt), opened(folder, keep=1) as run:
-        count(run, "after the batches", raising(KeyboardInterrupt))
+def interrupted(folder, place="after the batches"):
+    with suppress(KeyboardInterrupt), opened(folder, checkpoint_every=2, keep=1) as run:
+        count(run, place, raising(KeyboardInterrupt))
 
 
 def test_a_second_interrupt_is_like_a_kill(tmp_path):
@@ -82,6 +82,19 @@ def test_the_newest_checkpoint_counts_if_it_is_asked_for(tmp_path):
     for _ in range(2):
         with opened(tmp_path, resume_from="best") as run:
             assert run.step == 3
+
+
+@pytest.mark.parametrize("place", ["before the batches", "after the batches"])
+def test_a_branch_of_a_killed_run_starts_from_a_whole_step(tmp_path, place):
+    interrupted(tmp_path / "killed", place)
+    with opened(tmp_path / "branch", resume_from=tmp_path / "killed") as run:
+        assert count(run, place) == 44
+
+
+def test_a_steps_number_names_the_checkpoint_of_its_end(tmp_path):
+    interrupted(tmp_path, "before the batches")  # in step 3, which saves as step 2 again
+    with opened(tmp_path, resume_from=2) as run:
+        assert count(run, "before the batches") == 44
 
 
 @pytest.mark.parametrize("error", [SystemExit, Crash])

@@ -30,6 +30,7 @@ from stoker.errors import CheckpointError, SetupError, WeightsError
 from stoker.messages import check_version
 from stoker.run.checkpoint.serialize import unpack
 from stoker.run.checkpoint.tensor_bytes import Extent, FileTensor, Stored
+from stoker.run.folder import PROVISIONAL
 from stoker.weights.files.file_names import INDEX_SUFFIX
 from stoker.weights.files.header import Header, read_header
 from stoker.weights.files.pieces import Piece, parse_pieces, tile
@@ -39,7 +40,6 @@ VERSION = 2
 
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
 INDEX = TENSORS + INDEX_SUFFIX
-PROVISIONAL = ".provisional"
 
 # XXH128 keeps up with a disk. SHA-256 takes five seconds a gigabyte on CPUs that lack it.
 ALGORITHM = "xxh128"
@@ -171,10 +171,6 @@ def _own_files(checkpoint: Path) -> set[Path]:
     with suppress(CheckpointError):
         return {checkpoint / name for name in (MANIFEST, *read_manifest(checkpoint).checksums)}
     return set()
-
-
-def is_provisional(checkpoint: Path) -> bool:
-    return (checkpoint / PROVISIONAL).exists()
 
 
 def is_copy(first: Path, second: Path) -> bool:

@@ -15,14 +15,13 @@ from stoker.errors import CheckpointError, SetupError
 from stoker.messages import shorten
 from stoker.run.checkpoint.format import (
     MANIFEST,
-    PROVISIONAL,
     STATE,
     copy_checkpoint,
     is_copy,
     read_checkpoint,
 )
 from stoker.run.checkpoint.named import discard, finish_names, named_checkpoints
-from stoker.run.folder import RunFolder
+from stoker.run.folder import PROVISIONAL, RunFolder
 from stoker.run.logs import MetricsFile, TextLog
 from stoker.writing import atomic_path, write_atomically
 
@@ -33,10 +32,10 @@ def apply_resume_from(folder: RunFolder, wanted: int | str | None, log: TextLog)
     try:
         if wanted is None:
             folder.resumed_from.unlink(missing_ok=True)
-        elif folder.checkpoint_paths() and _has_text(folder.resumed_from, note):
+        elif folder.confirmed_checkpoints() and _has_text(folder.resumed_from, note):
             log.say(
                 f"An earlier start has applied resume_from={wanted}, so this one carries on from "
-                f"step {folder.newest_step():,}. To go back again, delete {folder.resumed_from}."
+                f"step {folder.resume_step():,}. To go back again, delete {folder.resumed_from}."
             )
         else:
             finish_names(folder, _newest(folder))
@@ -51,11 +50,12 @@ def apply_resume_from(folder: RunFolder, wanted: int | str | None, log: TextLog)
 def _find(folder: RunFolder, wanted: int | str) -> Path:
     """A step, a name in the folder, or the path of a checkpoint or of a run."""
     steps = {step: path for (step, _), path in folder.checkpoint_paths().items()}
+    steps |= folder.confirmed_checkpoints()  # only these resume exactly
     text = str(wanted)
     path = Path(text).expanduser()
     own = steps.get(int(text)) if text.isdecimal() else folder.checkpoints / path
-    of_run = _newest(RunFolder(path)) if os.path.isdir(path) else None  # noqa: PTH112
-    for each in filter(None, (own, path, of_run)):
+    of_run = RunFolder(path).confirmed_checkpoints() if os.path.isdir(path) else {}  # noqa: PTH112
+    for each in filter(None, (own, path, of_run.get(max(of_run, default=0)))):
         if os.path.isfile(each / MANIFEST):  # noqa: PTH113, Path's raises on a long name
             return each.resolve()
     names = [path.name for path in (*steps.values(), *named_checkpoints(folder))]

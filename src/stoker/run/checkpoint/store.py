@@ -26,12 +26,10 @@ import torch
 from stoker.errors import CheckpointError, SetupError
 from stoker.run.checkpoint.exit_status import WriteFuture
 from stoker.run.checkpoint.format import (
-    PROVISIONAL,
     Checkpoint,
     Damaged,
     Snapshot,
     added_by_user,
-    is_provisional,
     open_verified,
     read_manifest,
     write_json_files,
@@ -47,7 +45,7 @@ from stoker.run.checkpoint.staging import Staging, spare_memory
 from stoker.run.checkpoint.tensor_bytes import read_into
 from stoker.run.checkpoint.writer import TensorWriter
 from stoker.run.distributed.group import Group, SyncPoint
-from stoker.run.folder import RunFolder, move_aside
+from stoker.run.folder import PROVISIONAL, RunFolder, move_aside
 from stoker.run.logs import TextLog
 from stoker.writing import atomic_path, remove_partials, write_atomically
 
@@ -201,9 +199,10 @@ class FolderStore:
         if self._group.rank:
             return
         paths = self._folder.checkpoint_paths()
-        newest = dict(list({at: path for (at, _), path in paths.items()}.items())[-self._keep :])
-        counting = {at: p for (at, _), p in paths.items() if at in newest and not is_provisional(p)}
-        kept = {*newest.values(), *counting.values(), self._loaded}
+        by_step = {step: path for (step, _), path in paths.items()}
+        newest = {step: by_step[step] for step in list(by_step)[-self._keep :]}
+        confirmed = self._folder.confirmed_checkpoints()
+        kept = {*newest.values(), *map(confirmed.get, newest), self._loaded}
         for (step, _), path in reversed(paths.items()):
             if path not in kept:
                 with suppress(SetupError, OSError):
@@ -272,13 +271,13 @@ class FolderStore:
         paths = list(self._folder.checkpoint_paths().values())
         finish_names(self._folder, paths[-1] if paths else None)
         remove_partials(self._folder.checkpoints)
-        while paths and is_provisional(paths[-1]):
+        while paths and _is_provisional(paths[-1]):
             aside = move_aside(path := paths.pop(), "unfinished").name
             self._log.say(
                 f"{path.name} was saved inside a step that was cut short, so the run repeats that "
                 f"step. It is now {aside}, which resume_from accepts."
             )
-        return [path for path in paths if not is_provisional(path)]
+        return [path for path in paths if not _is_provisional(path)]
 
     def _find_damage(self, path: Path, blind: list[int]) -> str | None:
         """The ranks that see the files share out the work of checking them."""
@@ -328,6 +327,10 @@ class FolderStore:
             by_rank = self._group.all_gather(SyncPoint.SAVE, is_seen)
         self._is_shared = all(by_rank)
         return [rank for rank, sees in enumerate(by_rank) if not sees]
+
+
+def _is_provisional(checkpoint: Path) -> bool:
+    return (checkpoint / PROVISIONAL).exists()
 
 
 def _move_user_files(source: Path, target: Path) -> None:

@@ -85,10 +85,8 @@ class FolderMarker:
             return True  # as far as is known: the tasks compare folders when they meet
         with suppress(OSError):
             common.touch()
-        own, deadline = (
-            {self._folder_key},
-            time.monotonic() + min(timeout, _SECONDS_FOR_SECOND_TASK),
-        )
+        own = {self._folder_key}
+        deadline = time.monotonic() + min(timeout, _SECONDS_FOR_SECOND_TASK)
         while not (keys := self._keys_near(beside) | (self._keys_near(common) - own)):
             if time.monotonic() >= deadline:
                 break

@@ -151,9 +151,9 @@ class RecipeFolder(RunFolder):
         for move in record.moves(recipe) if record.exists else []:
             log.say(f"Moved with the run, {move}")
         was_finished = bool(of_training) and record.is_finished(recipe)
-        if not self.newest_step() and (of_training or not record.exists):
+        if not self.resume_step() and (of_training or not record.exists):
             self._write_config()
-        return of_training, self.newest_step(), was_finished
+        return of_training, self.resume_step(), was_finished
 
     def _explain_new_run(self, log: TextLog) -> None:
         if closest := closest_other_run(self._recipe):
