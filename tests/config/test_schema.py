@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from stoker import StokerWarning, load_config
+from stoker.config.schema import RunSettings
 from stoker.run.schema import InputPath, Section
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -51,3 +52,13 @@ def test_a_file_that_is_only_beside_the_link_is_still_found(write, read):
     for path in ("d.bf", "*.bf"):
         with pytest.warns(StokerWarning, match="out of a symlinked folder"):
             assert read(f"../{path}") == path
+
+
+@pytest.mark.parametrize("tracker", ["wandb", "mlflow"])
+@pytest.mark.parametrize(
+    ("text", "meant"), [("false", False), ("0", False), ("True", True), ("2024", "2024")]
+)
+def test_a_variable_can_turn_a_tracker_off(write, monkeypatch, tracker, text, meant):
+    monkeypatch.setenv("TRACKER", text)
+    settings = load_config(write(tracker + ": ${oc.env:TRACKER}"), schema=RunSettings)
+    assert getattr(settings, tracker) == meant

@@ -120,6 +120,8 @@ def _within_float32(number: float) -> float:
 
 WithinFloat32 = AfterValidator(_within_float32)  # for a number that is computed with as a float
 Count = Annotated[PositiveInt, WithinFloat32]
+# A variable of the environment is text, and its "false" must not name a tracker's project.
+_SwitchOrName = Annotated[bool | str, Field(union_mode="left_to_right")]
 
 
 class RunSettings(Section):
@@ -155,10 +157,10 @@ class RunSettings(Section):
         description="Have torch use repeatable algorithms, as an exact resume on a GPU needs.",
     )
     tensorboard: bool = Field(False, description="Also write the metrics for TensorBoard.")
-    wandb: bool | str = Field(
+    wandb: _SwitchOrName = Field(
         False, description="Also log to Weights & Biases: `true`, or the name of a project."
     )
-    mlflow: bool | str = Field(
+    mlflow: _SwitchOrName = Field(
         False, description="Also log to MLflow: `true`, or the name of an experiment."
     )
     loggers: tuple[str, ...] = Field(
