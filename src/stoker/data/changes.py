@@ -179,22 +179,20 @@ class Watch:
 
 def warn_if_changed(batches: Iterator[T], dataset: object, collate_fn: object) -> Iterator[T]:
     """Pass the batches on, and warn if the user's loop changes their source between two."""
-    watch, name = (
-        Watch(ObjectGraph(dataset, collate_fn, enters=_gives_samples)),
-        type(dataset).__name__,
-    )
+    watch = Watch(ObjectGraph(dataset, collate_fn, enters=_gives_samples))
+    name = type(dataset).__name__
     for batch in batches:
         watch.mark_touched()  # by loading, as a cache is
         yield batch
         for cell, attribute in watch.changes():
             is_set_anyway = "epoch" in attribute and hasattr(type(cell.obj), "set_epoch")
             if attribute not in cell.touched and not is_set_anyway:
-                path = cell.name(attribute)
+                path = cell.name(attribute)  # those of the second root start with "1"
+                subject = f"collate_fn{path[1:]}" if path.startswith("1") else name + path
                 warn(
-                    f"{f'collate_fn{path[1:]}' if path.startswith('1') else name + path} was "
-                    "changed during an epoch. No checkpoint holds that, so a resume may give other "
-                    f"batches. Make the change in a set_epoch(epoch) method of {name}, which is "
-                    "called for you."
+                    f"{subject} was changed during an epoch. No checkpoint holds that, so a resume "
+                    "may give other batches. Make the change in a set_epoch(epoch) method of "
+                    f"{name}, which is called for you."
                 )
                 yield from batches
                 return
@@ -225,9 +223,8 @@ def _is_state(obj: object) -> bool:
     cls = type(obj)
     if issubclass(cls, type | types.ModuleType | torch.nn.Module | torch.Tensor):
         return False
-    return issubclass(
-        cls, Dataset | DataLoader | Sampler | types.SimpleNamespace
-    ) or not is_library(cls)
+    holders = (Dataset, DataLoader, Sampler, types.SimpleNamespace)
+    return issubclass(cls, holders) or not is_library(cls)
 
 
 def is_container(obj: object) -> bool:

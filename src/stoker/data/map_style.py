@@ -252,9 +252,8 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
         if self._is_checked:
             return batch, ""
         self._is_checked = True
-        return batch, self._diagnose(rngs, task, batch, ints_before) or self._find_buffer(
-            task, batch, before
-        )
+        warning = self._diagnose(rngs, task, batch, ints_before)
+        return batch, warning or self._find_buffer(task, batch, before)
 
     def trial_checksum(self, indices: Any) -> int:
         """Of a batch that is loaded in this process, and leaves no trace in the dataset."""

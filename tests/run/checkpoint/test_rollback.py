@@ -69,6 +69,12 @@ def test_the_same_command_after_a_crash_carries_on(folder, capsys):
     assert toy.checkpoints(folder / "superseded-2")[-1] == "step-00000004"
 
 
+def test_version_1_of_the_note_keeps_a_run_from_going_back_again(folder):
+    (folder / ".resumed-from.json").write_text('{"version": 1, "resume_from": "early"}')  # frozen
+    with opened(folder, resume_from="early") as run:
+        assert run.step == 8
+
+
 def test_a_new_folder_branches_off_and_leaves_the_old_one_alone(folder, finished, tmp_path):
     before = contents(folder)
     script = train(tmp_path / "new", log_every=1, resume_from=folder / "checkpoints/early")

@@ -4,6 +4,7 @@ import json
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -60,12 +61,12 @@ class Delivery:
         warn: Callable[[str], None],
     ) -> None:
         self._folder, self._config, self._rows, self._warn = folder, config, rows, warn
-        kinds = [type(logger).__name__ for logger in loggers]
-        self._destinations = [
-            _Destination(kind + f" {earlier + 1}" * bool(earlier), logger)
-            for index, (kind, logger) in enumerate(zip(kinds, loggers, strict=True))
-            for earlier in [kinds[:index].count(kind)]
-        ]
+        self._destinations: list[_Destination] = []
+        counts: Counter[str] = Counter()
+        for logger in loggers:
+            counts[kind := type(logger).__name__] += 1
+            name = kind if counts[kind] == 1 else f"{kind} {counts[kind]}"
+            self._destinations.append(_Destination(name, logger))
 
     def open(self, step: int) -> None:
         record = _read(self._folder.loggers, self._warn)
