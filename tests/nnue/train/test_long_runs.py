@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -158,6 +159,18 @@ def test_a_version_1_state_resumes_where_it_did():
 def test_a_bad_schedule_is_refused_before_training(train, setting, message, tmp_path):
     assert re.search(message, train.error(setting, length=""))
     assert not list(tmp_path.glob("run/checkpoints/*"))
+
+
+def test_a_run_of_the_second_release_carries_on_with_all_its_state(train, games, tmp_path):
+    """It stopped at step 8: in int16, in its second stage, with Ranger and an average."""
+    frozen = FIXTURES / "version2"
+    config = shutil.copytree(frozen / "run", tmp_path / "run") / "config.yaml"
+    config.write_text(config.read_text().replace("games.vf", str(games)))
+    run = train(stages({"steps": 4}, {"steps": 10, "wdl": 1.0}), config=config, length="")
+    assert "Resuming from step 8." in run.result.stderr
+    assert "Warning" not in run.result.stderr
+    unbroken = load_file(frozen / "unbroken.safetensors")
+    torch.testing.assert_close(run.weights, unbroken, rtol=0, atol=1e-4)  # float32 is 4e-4 off
 
 
 def test_the_manuals_stages_are_valid(tmp_path):

@@ -19,7 +19,7 @@ from stoker.nnue.train.int16 import Int16Objective, int16_factor
 from stoker.nnue.train.load import load_network, make_network, save_network
 from stoker.nnue.train.objective import FloatObjective, Objective
 from stoker.nnue.train.run_data import make_catalog
-from stoker.nnue.train.shadow_weights import AveragedBuffers, ShadowWeights, look_ahead
+from stoker.nnue.train.shadow_weights import Lookahead, WeightAverage
 from stoker.nnue.train.stages import Schedule, StagedLoader, refuse_changes_to_past_steps
 from stoker.nnue.train.summary import (
     advise,
@@ -86,11 +86,11 @@ def _training_loop(
     objective = _make_objective(run, config, network, packed=schedule.is_packed)
     wrapped = run.wrap(objective)
     optimizer = _make_optimizer(network, config)
-    slow = ShadowWeights(network) if config.optim.name == "ranger" else None
-    average = ShadowWeights(network) if (average_from := config.train.average_from or 0) else None
-    buffers = AveragedBuffers(network) if average else None
-    shadows = {"slow_weights": slow, "average": average, "average_of_buffers": buffers}
-    run.track(model=network, optimizer=optimizer, **{n: s for n, s in shadows.items() if s})
+    lookahead = Lookahead(network) if config.optim.name == "ranger" else None
+    average_from = config.train.average_from
+    average = WeightAverage(network, run, average_from) if average_from else None
+    copies = {"slow_weights": lookahead, "average": average}
+    run.track(model=network, optimizer=optimizer, **{n: each for n, each in copies.items() if each})
     total_steps, last_start = schedule.total_steps, schedule.starts[-1]
     validate_every = steps_between_validations(config, total_steps, len(validation or ()))
     unrounded_steps = last_start + schedule.stages[-1].unrounded_steps(total_steps - last_start)
@@ -105,17 +105,15 @@ def _training_loop(
             else:
                 run.backward(loss, count=count)
         unclipped = objective.step(optimizer, limits)
-        if slow:
-            look_ahead(slow, step.number)
+        if lookahead:
+            lookahead.after_step(step.number)
         if step.number > unrounded_steps:
             round_output_weights(network, config.constants)
             unclipped |= {name: limits[name] for name in limits if name == "layers.0.weight"}
         if unclipped:
             network.clip_weights(unclipped)
-        if average and step.number >= average_from:
-            average.move_towards_network(share := 1 / (step.number - average_from + 1))
-            if buffers:
-                buffers.move_towards_network(share, run)
+        if average:
+            average.after_step(step.number)
         if validation and step.number % validate_every == 0:
             run.log(val_loss=mean_loss(run, network.eval(), validation, config.loss))
             network.train()
@@ -123,8 +121,6 @@ def _training_loop(
             _export_on_the_way(run, config, network, step.number)
     if average:
         average.copy_to_network()
-    if buffers:
-        buffers.copy_to_network()
 
 
 def _make_objective(run: Run, config: NnueConfig, network: Network, *, packed: bool) -> Objective:
@@ -136,11 +132,11 @@ def _make_objective(run: Run, config: NnueConfig, network: Network, *, packed: b
 
 
 def _choose_arithmetic(run: Run, config: NnueConfig, network: Network) -> None:
-    """Checkpoints say if they are of int16, so that a run in float32 carries on in that."""
+    """A run that began in int16 tracks an empty marker. One without it carries on in float32."""
     was_float = run.step > 0 and not run._checkpointer.holds("int16")
     network.int16_factor = int16_factor(config, run.device, was_float=was_float)
     if not was_float and (run.step or network.int16_factor):
-        run.track(int16={"from_step": 1})
+        run.track(int16={})
 
 
 def _make_optimizer(network: Network, config: NnueConfig) -> torch.optim.Optimizer:
