@@ -95,6 +95,10 @@ def test_a_program_that_does_not_speak_uci_is_given_up(play, tmp_path):
     assert "didn't answer `uci` within 1 s" in play(f"--engine={silent}", "--timeout=1").stderr
 
 
+def test_replacing_earlier_games_is_warned_of(play):
+    assert ["will be replaced" in play().stderr for _ in range(2)] == [False, True]
+
+
 def test_a_missing_net_is_warned_of(play):
     assert "found no file typo.bin" in play("--option=EvalFile=typo.bin", "--games=1").stderr
 

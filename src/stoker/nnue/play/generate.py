@@ -61,6 +61,8 @@ def generate(settings: SelfPlay, output: Path, games: int, jobs: int) -> GameCou
     refuse_url(output)
     if output.exists() and not output.is_file():
         raise ConfigError(f"{output} is a device or a pipe. Name an ordinary file.")
+    if output.exists():
+        warn(f"{output} exists, and will be replaced when the last game ends.")
     unfinished = _unfinished_path(output, settings.id)
     with open_game_file(unfinished) as file:
         counts = _keep_whole_games(file, unfinished, games)
