@@ -61,8 +61,6 @@ def generate(settings: SelfPlay, output: Path, games: int, jobs: int) -> GameCou
     refuse_url(output)
     if output.exists() and not output.is_file():
         raise ConfigError(f"{output} is a device or a pipe. Name an ordinary file.")
-    if output.exists():
-        warn(f"{output} exists, and will be replaced when the last game ends.")
     unfinished = _unfinished_path(output, settings.id)
     with open_game_file(unfinished) as file:
         counts = _keep_whole_games(file, unfinished, games)
@@ -70,7 +68,9 @@ def generate(settings: SelfPlay, output: Path, games: int, jobs: int) -> GameCou
         played = play_in_order(partial(_start_worker, settings), range(done, games), jobs)
         try:
             with closing(played), Progress("Playing", games, "positions", completed=done) as bar:
-                for game in played:
+                for number, game in enumerate(played):
+                    if number == 0 and output.exists():  # only once the engine is seen to work
+                        warn(f"{output} exists, and will be replaced when the last game ends.")
                     file.append(game)
                     counts.add(game)
                     bar.note = f"{counts.results.total():,} games"
