@@ -137,7 +137,8 @@ def test_the_advice_follows_the_validation_curve(losses, curve, is_fine_tune, ad
 def test_the_advice_for_real_runs(train):
     often = "train.validate_every=3"
     short = train("optim.lr=1e-3", "loss.wdl=0", often, length="train.steps=40")
-    assert list(curve := short.logged("val_loss").values()) == sorted(curve, reverse=True)
+    curve = list(short.logged("val_loss").values())
+    assert curve == pytest.approx(sorted(curve, reverse=True), rel=1e-4)
     assert "still falling: train longer" in short.result.stdout
     long = train("loss.wdl=1", often, name="long", length="train.steps=150")
     assert "is overfitting" in long.result.stdout

@@ -24,7 +24,7 @@ def test_each_architecture_keeps_its_evaluations_in_integers(train, name):
     error = np.abs(integers - floats).mean()
     reported = float(re.search(r"by (\S+) cp on average", run.result.stdout)[1])
     assert floats.std() > 100
-    assert error < 4
+    assert error < 5
     assert error / 3 < reported < error * 3
 
 

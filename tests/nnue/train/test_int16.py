@@ -115,7 +115,7 @@ def test_a_run_that_began_in_float32_carries_on_in_it(train, monkeypatch):
         ("nnue-demo", ["export.qa=181"], 181),
         ("nnue-demo", ["export.qa=403", "export.layout=float"], 403),
         ("nnue-stockfish15", [], 127),
-        ("nnue-threats", ["export.qa=100"], 255),
+        ("nnue-threats", [], 255),
     ],
 )
 def test_the_layout_gives_the_factor(name, settings, factor):

@@ -25,6 +25,7 @@ _KNOWN_POSITIONS = {  # White is to move in each
 }
 _LEAST_CHECKS = 3  # of a validation curve that says anything
 _CLEAR_CHANGE = 0.02  # as a share of the loss
+_ROUNDING_NOISE = 0.001  # of a loss in int16, once the learning rate is almost 0
 _OVERFITTING = (
     "the net is overfitting.\n"
     "Get more games. With only these, try a lower loss.wdl or a smaller net."
@@ -93,10 +94,11 @@ def advise(
         if last > (1 + _CLEAR_CHANGE) * best > 0:
             rise = f"The validation loss has risen {last / best - 1:.0%} since step {best_step:,}"
             return f"{rise}: {_OVERFITTING}" if training < best else f"{rise}."
-        if last > best and behind == {"validation"} and 2 * training < best:
+        ends_at_lowest = last <= (1 + _ROUNDING_NOISE) * best
+        if not ends_at_lowest and behind == {"validation"} and 2 * training < best:
             return f"The validation loss stopped falling at step {best_step:,}: {_OVERFITTING}"
         earlier = values[0] if behind else values[-1 - max(len(values) // 3, 1)]
-        if last == best and earlier > (1 + _CLEAR_CHANGE) * last:
+        if ends_at_lowest and earlier > (1 + _CLEAR_CHANGE) * last:
             return "The validation loss was still falling: train longer."
     if "training" in behind and not is_fine_tune:
         return "Counting material fits the data better: train longer, or try another optim.lr."
