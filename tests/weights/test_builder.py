@@ -204,6 +204,39 @@ def test_a_constant_is_exact_in_any_dtype():
     assert VarBuilder.fresh().get("w", (), init=Constant(0.1), dtype=torch.float64).item() == 0.1
 
 
+@pytest.mark.parametrize(
+    "init",
+    [
+        lambda tensor, generator: torch.randn(tensor.shape, generator=generator),
+        lambda tensor, generator: tensor.normal_(generator=generator) * 0.02,
+    ],
+)
+def test_an_initializer_that_returns_its_values_gets_a_warning(init):
+    with pytest.warns(StokerWarning, match="head.w: .* returned a new tensor"):
+        VarBuilder.fresh().pp("head").get("w", (2, 2), init=init)
+
+
+def test_integers_that_float32_may_have_rounded_get_a_warning():
+    with pytest.warns(StokerWarning, match="primes: .* float32"):
+        VarBuilder.fresh().get(
+            "primes", 2, init=lambda tensor, _: tensor.fill_(2**24 + 1), dtype=torch.int64
+        )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(2, 2), (0, 2)])
+@pytest.mark.parametrize(
+    "init",
+    [
+        lambda tensor, _: tensor.T.fill_(7),
+        lambda tensor, _: tensor.fill_(7).sum(),
+        Constant(2**24 + 1),
+    ],
+)
+def test_an_initializer_that_fills_in_place_gets_no_warning(init, shape):
+    assert VarBuilder.fresh().get("w", shape, init=init, dtype=torch.int64).all()
+
+
 def test_one_constructor_loads_a_trunk_and_initialises_a_head():
     trunk = nn.Sequential(nn.Embedding(5, 4), nn.LayerNorm(4), nn.Linear(4, 9, bias=False))
     nn.init.normal_(trunk[1].bias)

@@ -10,11 +10,14 @@ from typing import Literal, TypeAlias
 import torch
 
 from stoker.errors import ConfigError, WeightsError
+from stoker.messages import warn
 from stoker.weights.files.weight_file import Request
 from stoker.weights.names import shape_mismatch
 
 Init: TypeAlias = Callable[[torch.Tensor, torch.Generator], object]
 """Fills a tensor in place, using only the RNG that it is given. Only `fresh` calls it."""
+
+_FLOAT32_INTEGERS = 1 << 24  # float32 holds every integer up to this
 
 
 @dataclass(frozen=True)
@@ -118,10 +121,33 @@ class Fresh:
         # Random values are drawn in float32, so every dtype gets the same ones, rounded.
         exact = isinstance(init, Constant)
         tensor = torch.zeros(shape, dtype=dtype if exact else torch.float32, device="cpu")
-        if init:
-            digest = hashlib.sha256(f"{self._seed}:{name}".encode()).digest()
-            init(tensor, torch.Generator().manual_seed(int.from_bytes(digest[:8], "little")))
+        if init is None:
+            return tensor
+        digest = hashlib.sha256(f"{self._seed}:{name}".encode()).digest()
+        result = init(tensor, torch.Generator().manual_seed(int.from_bytes(digest[:8], "little")))
+        if not exact:
+            _warn_of_lost_values(name, tensor, result, dtype)
         return tensor
+
+
+def _warn_of_lost_values(
+    name: str, filled: torch.Tensor, result: object, dtype: torch.dtype
+) -> None:
+    if (
+        isinstance(result, torch.Tensor)
+        and result.shape == filled.shape
+        and result.untyped_storage().data_ptr() != filled.untyped_storage().data_ptr()
+    ):
+        warn(
+            f"{name}: expected its initializer to fill the tensor in place, but it returned a new "
+            "tensor, which is not used. Write `tensor.copy_(values)`."
+        )
+    is_integer = not (dtype.is_floating_point or dtype.is_complex)
+    if is_integer and (filled.abs() >= _FLOAT32_INTEGERS).any():
+        warn(
+            f"{name}: its initializer filled a float32 tensor, which rounds integers past "
+            f"{_FLOAT32_INTEGERS:,}. Build this tensor yourself, or use a Constant."
+        )
 
 
 def _require_shape(name: str, shape: tuple[int, ...] | None) -> tuple[int, ...]:
