@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import huggingface_hub
 import pytest
 import torch
 from click.testing import CliRunner
@@ -58,7 +57,7 @@ def test_safetensors_are_listed_without_torch(tmp_path):
 
 @pytest.mark.hub
 def test_a_hub_model_is_listed_without_a_download(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     assert "114 tensors" in weights("facebook/esm2_t6_8M_UR50D").stdout
     assert not list(tmp_path.rglob("*.safetensors"))
 
