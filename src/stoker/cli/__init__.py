@@ -51,11 +51,14 @@ class _Main(LazyGroup):
         "report": "Compare runs: a table and loss curves.",
         "weights": "List the tensors of a checkpoint.",
         "doctor": "Find what is wrong with this environment.",
-        "nnue": "Chess data and networks.",
-        "esm": "Protein embeddings and predictions.",
+        "nnue": "Chess: prepare data, export networks and test them in engines.",
+        "esm": "Proteins: embed, score substitutions and predict, with ESM-2.",
     },
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="stoker")
 def main() -> None:
-    """A small training runtime for PyTorch. To see it work: stoker train nnue-demo"""
+    """A training runtime for PyTorch, with recipes for chess networks and proteins.
+
+    To see it work: stoker train nnue-demo
+    """

@@ -19,8 +19,8 @@ def command(
     """List the tensors of a checkpoint: names, shapes, types and sizes.
 
     SOURCE is a file (.safetensors, .pt, .pth, .bin, .ckpt or .npz), several shards, an index, a
-    folder, a Hub id or the size of an ESM-2 model. Layers that repeat are shown once, and a
-    diffusers pipeline is shown by component.
+    folder, a Hugging Face id or the size of an ESM-2 model, such as 8M. Layers that repeat are
+    shown once, and a diffusers pipeline is shown by component.
     """
     location = _with_esm_sizes(source[0]) if len(source) == 1 else source
     tree = describe(location, revision, subfolder, variant)

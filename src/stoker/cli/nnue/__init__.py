@@ -19,4 +19,9 @@ from stoker.cli.group import LazyGroup
     },
 )
 def command() -> None:
-    """Chess data and networks."""
+    """Tools for the evaluation networks of chess engines (NNUE), and for their training data.
+
+    To train a network: stoker train nnue-demo
+
+    generate, check and match need python-chess, which the extra `chess` installs.
+    """

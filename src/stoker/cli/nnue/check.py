@@ -20,7 +20,8 @@ from stoker.terminal import printable
     "--eval-unit",
     type=click.FloatRange(1e-6, 1e6),
     metavar="N",
-    help="The net's units in a printed 1.  [default: 1, or a pawn if it prints decimals]",
+    help="Multiply what the engine prints by this, to get the net's units.  "
+    "[default: 1, or a pawn if it prints decimals]",
 )
 @click.option(
     "--tolerance",
@@ -49,7 +50,7 @@ def command(
 ) -> None:
     """Compare an engine's static evaluations with stoker's. Exits with 1 if they differ.
 
-    NET is a quantised net or a run's folder. One that has no JSON file is described by the options
+    NET is an exported net or a run's folder. One that has no JSON file is described by the options
     from --activation on, as for `stoker nnue eval`.
     """
     require_extra("chess", "stoker nnue check")

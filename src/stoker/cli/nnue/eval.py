@@ -20,9 +20,13 @@ from stoker.reading import lines_of
 def command(net: Path, fens: tuple[str, ...], **options: Any) -> None:
     """Evaluate each FEN, or each line of standard input, in an engine's integer arithmetic.
 
-    Prints centipawns for the side to move, one a line. NET is a quantised net or a run's folder.
-    NET.json describes it. For a net without that file, the options do, and its length gives the
-    hidden size. A net of Stockfish 15.1 is recognised, and gives that engine's internal units.
+    Prints centipawns for the side to move, one a line. NET is an exported net or a run's folder.
+    The file NET.json, which stoker writes beside a net, states its architecture. Without that file,
+    state it with the options; the hidden size follows from the file's length. A net of Stockfish
+    15.1 is recognised, and gives that engine's internal units.
+
+    \b
+    stoker nnue eval runs/first "4k3/8/8/8/8/8/8/3QK3 w - - 0 1"
     """
     path = find_net(net)
     evaluate = read_net(path, describe(path, options)).evaluator()

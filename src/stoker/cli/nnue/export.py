@@ -47,6 +47,9 @@ def command(
 
     RUN is a run's folder, finished or not, one of its checkpoints, or a net that is to get another
     layout. The options default to the export section of its config.
+
+    \b
+    stoker nnue export runs/first -o first.nnue
     """
     from stoker.nnue.export.choice import name_or_path
     from stoker.nnue.export.exporter import export

@@ -36,6 +36,9 @@ def command(output: Path, games: int, **given: Any) -> None:
     """Make training data: a UCI engine plays itself, and the games are written as viriformat.
 
     After a stop, the same command carries on.
+
+    \b
+    stoker nnue generate --engine ./engine -o games.vf --games 1000 --nodes 5000
     """
     require_extra("chess", "stoker nnue generate")
     from stoker.nnue.play.game import BLACK_WON, DRAWN, WHITE_WON, Adjudication, Limit

@@ -45,14 +45,15 @@ rewriting_options = together(
     click.option(
         "--filter",
         is_flag=True,
-        help="Drop what training would: openings, checks and captures, in formats of games.",
+        help="Drop what training would from formats of whole games: openings, checks and captures.",
     ),
     click.option(
         "--rule",
         "rules",
         multiple=True,
         metavar="NAME=VALUE",
-        help="Set a rule of the filter, such as max_score=3000.",
+        help="Set a rule of the filter, such as max_score=3000. Repeat it for more. "
+        f"The rules: {', '.join(_RULES)}.",
     ),
     click.option(
         "--keep-incomplete",
