@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# The release that the tests and benchmarks were run with. Any from 2.11 will do.
+# The release that the tests and benchmarks were run with. Any from 2.11 will do, except for FSDP2.
 TORCH ?= torch==2.13.0
 WERROR ?= OFF
 

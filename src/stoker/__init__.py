@@ -1,4 +1,4 @@
-"""A small training runtime for PyTorch.
+"""A training runtime for PyTorch.
 
 Names load on first use, so importing stoker neither imports torch nor changes anything.
 """
