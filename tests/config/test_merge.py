@@ -107,6 +107,16 @@ def test_a_mistyped_override_warns_where_no_schema_can_refuse_it(write):
         load_config(name, "optim.momentun=2")
     with pytest.warns(StokerWarning, match=r"optin is a new key\. Did you mean optim\?"):
         load_config(name, "optin.momentum=2")
+    with pytest.warns(StokerWarning, match=r"optim\.momentun is a new key.*optim\.momentum\?"):
+        load_config(name, "optim={momentun: 2}")
+
+
+def test_an_override_that_lacks_its_section_warns(write, recwarn):
+    name = write("optim: {lr: 1}\ndata: {seed: 1, run: 1}\n")
+    load_config(name, "+lr=2", "seed=2", "run.keep=2", "data.lr=2")
+    assert not recwarn
+    with pytest.warns(StokerWarning, match=r"lr is a new key\. Did you mean optim\.lr\?"):
+        load_config(name, "lr=2")
 
 
 def test_free_form_config_is_a_dict_with_attributes(write):

@@ -1,12 +1,14 @@
 import glob
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
+from typing_extensions import TypedDict
 
 from stoker import load_config
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, StokerWarning
 from stoker.run.schema import InputPath, RecipeConfig, Section
 
 
@@ -145,3 +147,37 @@ def test_any_pydantic_model_is_a_schema(write):
     assert load_config(name, "lambda=2", "open.more=1", schema=Plain).weight == 2
     with pytest.raises(ConfigError, match="expected a pydantic model's class"):
         load_config(name, schema=dict)
+
+
+@dataclass
+class Size:
+    width: int = 1
+
+
+class Shape(TypedDict, total=False):
+    width: int
+
+
+class Mixed(BaseModel):
+    learning_rate: float = Field(1, alias="lr")
+    size: Size = Size()
+    shape: Shape = Shape()
+    weights: dict[int, float] = {}
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [("learning_rate", "lr"), ("size.widht", "size.width"), ("shape.widht", "shape.width")],
+)
+def test_other_keys_that_pydantic_drops_are_warned_of(write, key, meant):
+    with pytest.warns(StokerWarning, match=f"unknown key {key}. .*{meant}.* It is ignored"):
+        load_config(write("{}"), f"{key}=2", schema=Mixed)
+
+
+def test_keys_that_pydantic_reads_are_not(write, recwarn):
+    class ByName(Mixed):
+        model_config = ConfigDict(populate_by_name=True)
+
+    overrides = "learning_rate=2", "size.width=2", "shape.width=2", "weights.3=2"
+    assert load_config(write("{}"), *overrides, schema=ByName).learning_rate == 2
+    assert not recwarn

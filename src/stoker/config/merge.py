@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
 
 import stoker
 from stoker import limits
 from stoker.config import hydra, stored
 from stoker.config.interpolation import Resolver, interpolate
+from stoker.config.schema import LaunchSettings
 from stoker.config.yaml_io import Key, Keys, Origin, Setting, YamlReader, dotted, read_scalar
 from stoker.errors import ConfigError, StokerWarning
 from stoker.messages import shorten
@@ -74,16 +76,22 @@ def merge_layers(
 
 def warn_of_typos(root: Setting) -> None:
     """With no schema to refuse it, a mistyped override would add a key that nothing reads."""
-    for keys, section in root.walk():
-        names = {str(key): child for key, child in section.children.items()}
-        written = [name for name, child in names.items() if not child.is_added]
-        for name in sorted(names.keys() - written):
-            if names[name].origin.may_add:
-                continue
-            for near in get_close_matches(name, written, n=1, cutoff=0.75):
-                added, meant = dotted((*keys, name)), dotted((*keys, near))
-                problem = f"{names[name].place}: {added} is a new key. Did you mean {meant}?"
-                warnings.warn(problem, StokerWarning, stacklevel=3)
+    for keys, setting in root.walk():
+        if setting.is_added and not setting.origin.may_add and (meant := _meant_key(root, keys)):
+            problem = f"{setting.place}: {dotted(keys)} is a new key. Did you mean {dotted(meant)}?"
+            warnings.warn(problem, StokerWarning, stacklevel=3)
+
+
+def _meant_key(root: Setting, keys: Keys) -> Keys | None:
+    """A similar key in the same section or, for one at the top, the same key in any section."""
+    *parents, name = keys
+    section = reduce(lambda setting, key: setting.children[key], parents, root)
+    written = [str(key) for key, child in section.children.items() if not child.is_added]
+    if near := get_close_matches(str(name), written, n=1, cutoff=0.75):
+        return *parents, near[0]
+    if parents or name in LaunchSettings.model_fields:
+        return None
+    return next((k for k, each in root.walk() if k[-1:] == keys and not each.is_added), None)
 
 
 def _find(name: str, folder: Path) -> Path | None:
@@ -159,7 +167,9 @@ def _merge(section: dict[Key, Setting], keys: Keys, new: Setting, resolver: Reso
     old = section.get(key)
     if old is not None and isinstance(new.value, dict):
         old = _copy_of_target(old, keys, resolver)
-    if old is None or not isinstance(old.value, dict):
+    if old is None:
+        section[key] = replace(new, is_added=new.origin.is_override)
+    elif not isinstance(old.value, dict):
         section[key] = new
     elif isinstance(new.value, dict):
         merged = dict(old.value)
@@ -212,9 +222,7 @@ def _apply(
 ) -> Setting:
     """Set the key path `names` below `old` to `new`. `keys` is the path to `old`."""
     if not names:
-        if old is None:
-            return replace(new, is_added=True)
-        section = {keys[-1]: old}
+        section = {} if old is None else {keys[-1]: old}
         _merge(section, keys, new, resolver)
         return section[keys[-1]]
     if old is None or old.value is None:

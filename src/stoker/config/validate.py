@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
 from enum import Enum
 from pathlib import Path, PurePath
@@ -15,6 +15,7 @@ from stoker.config.merge import bundled_configs
 from stoker.config.schema import ConfigText, RecipeConfig
 from stoker.config.yaml_io import Key, Keys, Setting, dotted
 from stoker.errors import ConfigError
+from stoker.messages import warn
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 _MAX_ERRORS_SHOWN = 5
@@ -47,8 +48,12 @@ def validate(root: Setting, schema: type[_Schema]) -> _Schema:
         config = _build(root, schema)
     except ValidationError as error:
         raise ConfigError(_explain(error.errors(), root, JsonSchema(schema))) from None
-    for keys, setting in _ignored_keys(config, root, ()):
-        raise setting.error(_unknown(keys, JsonSchema(schema)))
+    for keys, setting, is_refused in _ignored_keys(config, root, ()):
+        known = JsonSchema(schema)
+        if is_refused:
+            raise setting.error(_unknown(keys, known))
+        if (siblings := list(known.keys_below(keys[:-1]))) and keys not in siblings:
+            warn(f"{setting.place}: {_unknown(keys, known)} It is ignored.")
     return config
 
 
@@ -104,22 +109,40 @@ def _build(root: Setting, schema: type[_Schema]) -> _Schema:
     return schema.model_validate(_plain(root, (), {_locate(root, each)[0] for each in wanted}))
 
 
-def _ignored_keys(value: object, setting: Setting, keys: Keys) -> Iterator[tuple[Keys, Setting]]:
-    """The keys that pydantic dropped in silence, from models that didn't choose an `extra`."""
-    read: dict[object, object] = {}
+def _ignored_keys(
+    value: object, setting: Setting, keys: Keys
+) -> Iterator[tuple[Keys, Setting, bool]]:
+    """The keys that pydantic may have dropped in silence, each with whether it is refused.
+
+    A model that didn't choose an `extra` refuses a key that it lacks. The first release let the
+    others pass: those of a dataclass or a TypedDict, and the name of a field that has an alias.
+    """
     if isinstance(value, BaseModel):
-        for name, field in type(value).model_fields.items():
-            aliases = getattr(field.validation_alias, "choices", [field.validation_alias])
-            for alias in (name, *aliases):
-                read[getattr(alias, "path", [alias])[0]] = getattr(value, name)
-    elif isinstance(value, dict | list | tuple):
-        read = dict(value.items() if isinstance(value, dict) else enumerate(value))
-    is_silent = isinstance(value, BaseModel) and "extra" not in value.model_config
+        read = _values_by_key(value)
+        is_silent = "extra" not in value.model_config and not isinstance(value, RootModel)
+    elif is_dataclass(value):
+        read, is_silent = {f.name: getattr(value, f.name, None) for f in fields(value)}, True
+    elif isinstance(value, dict):
+        read, is_silent = value, len(value) < len(setting.children)
+    else:
+        read, is_silent = dict(enumerate(value)) if isinstance(value, list | tuple) else {}, False
     for key, child in setting.children.items():
         if key in read:
             yield from _ignored_keys(read[key], child, (*keys, key))
-        elif is_silent and not isinstance(value, RootModel):
-            yield (*keys, key), child
+        elif is_silent:
+            is_refused = isinstance(value, BaseModel) and key not in type(value).model_fields
+            yield (*keys, key), child, is_refused
+
+
+def _values_by_key(model: BaseModel) -> dict[object, object]:
+    """The value of each field, under each key that sets it."""
+    read: dict[object, object] = {}
+    by_name = any(map(model.model_config.get, ("populate_by_name", "validate_by_name")))
+    for name, field in type(model).model_fields.items():
+        aliases = getattr(field.validation_alias, "choices", [field.validation_alias or name])
+        for alias in [name] * by_name + aliases:
+            read[getattr(alias, "path", [alias])[0]] = getattr(model, name)
+    return read
 
 
 def _with_one_length(root: Setting) -> Setting:
