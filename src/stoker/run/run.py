@@ -40,7 +40,7 @@ from stoker.run.devices import (
 from stoker.run.distributed import slurm
 from stoker.run.distributed.gather import gather
 from stoker.run.distributed.group import Group, SyncPoint
-from stoker.run.distributed.launch import PeerError, end_with_launcher
+from stoker.run.distributed.launch import end_with_launcher
 from stoker.run.distributed.strategy import choose_strategy
 from stoker.run.folder import RunFolder
 from stoker.run.loggers.choose import choose_loggers, recorded_config
@@ -48,7 +48,7 @@ from stoker.run.loggers.logger import Logger, Metric, Status
 from stoker.run.logs import MetricsLog, TextLog
 from stoker.run.loop import Step, TrainingLoop
 from stoker.run.loop_state import LoopState
-from stoker.run.signals import Stopped, Terminated
+from stoker.run.signals import Stopped
 from stoker.run.verify.recorder import Recorder, choose_observer
 
 T = TypeVar("T")
@@ -372,8 +372,7 @@ class Run:
             shown = explained if isinstance(explained, StokerError) else traceback.format_exc()
             self._log.record(f"Error: {shown}".rstrip(), force=True)
         if record:
-            was_killed = isinstance(explained, PeerError | KeyboardInterrupt | Terminated)
-            self._checkpointer.close(was_killed=was_killed)
+            self._checkpointer.close(explained)
         self._is_closed, self._status = True, _status_after(error)
         self._cleanup.close()
         self._group.close(failed=not isinstance(error, Stopped | None))

@@ -101,10 +101,20 @@ def test_a_steps_number_names_the_checkpoint_of_its_end(tmp_path):
 def test_a_script_that_saves_and_leaves_goes_on_from_there(tmp_path, capsys, error):
     with suppress(error), opened(tmp_path, keep=1) as run:
         count(run, "after the batches", raising(error))
-    assert toy.checkpoints(tmp_path) == ["best", "step-00000003"]
+    before = ["step-00000002"] * (error is Crash)
+    assert toy.checkpoints(tmp_path) == ["best", *before, "step-00000003"]
     with opened(tmp_path) as run:
         assert run.step == 3
     assert "may differ from an unbroken one" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("place", ["before the batches", "after the batches"])
+def test_an_exception_leaves_the_checkpoint_before_for_an_exact_resume(tmp_path, capsys, place):
+    with suppress(Crash), opened(tmp_path, checkpoint_every=2, keep=1) as run:
+        count(run, place, raising(Crash))
+    assert "set resume_from to step-00000002." in capsys.readouterr().err
+    with opened(tmp_path, resume_from="step-00000002") as run:
+        assert count(run, place) == 44
 
 
 def test_so_does_one_that_never_closes_its_run(tmp_path, monkeypatch):

@@ -39,8 +39,10 @@ from stoker.run.checkpoint.snapshots import Snapshots, State
 from stoker.run.checkpoint.store import CheckpointStore
 from stoker.run.checkpoint.tracked import TrackedObject, TrackedObjects
 from stoker.run.distributed.group import Group, SyncPoint
+from stoker.run.distributed.launch import PeerError
 from stoker.run.distributed.strategy import Strategy
 from stoker.run.logs import TextLog
+from stoker.run.signals import Terminated
 
 
 class Checkpointer:
@@ -61,6 +63,7 @@ class Checkpointer:
         self.names: set[str] = set()  # for the next checkpoint
         self._writing: futures.Future[Path] | None = None
         self._provisional: weakref.finalize[..., Checkpointer] | None = None
+        self._before_step: Path | None = None  # the newest checkpoint before the provisional ones
         if state.get("seed", seed) != seed:
             raise CheckpointError(
                 f"{self.newest} was trained with seed {state['seed']}, not {seed}. Change it back, "
@@ -90,6 +93,8 @@ class Checkpointer:
         """Every rank calls this, with the state of each loop that has begun."""
         own_names, self.names = self.names, set()
         self.wait()
+        if not self._provisional:
+            self._before_step = self.newest
         names = sorted(set().union(*self._group.all_gather(SyncPoint.SAVE, own_names)))
         snapshot = self._snapshots.take(counters, loops, current_loader)
         if within_step:
@@ -109,11 +114,19 @@ class Checkpointer:
             self._provisional.detach()
             self._provisional = None
 
-    def close(self, *, was_killed: bool) -> None:
-        """`was_killed` is for a run that a signal or the loss of another rank has ended."""
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what has ended the run."""
+        was_killed = isinstance(error, PeerError | KeyboardInterrupt | Terminated)
         if self._provisional and not was_killed:
             self._store.confirm()
-            self._store.prune()
+            if not isinstance(error, Exception):
+                self._store.prune()
+            elif self.newest and self._before_step and self._before_step != self.newest:
+                self._log.say(
+                    f"The next start goes on from {self.newest.name}, without what its step does "
+                    "after run.save. To repeat that step, set resume_from to "
+                    f"{self._before_step.name}."
+                )
         self.end_body()
 
     def poll(self) -> None:
