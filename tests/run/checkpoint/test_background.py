@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import stoker
 from stoker.errors import SetupError
-from stoker.run.checkpoint import staging
+from stoker.run.checkpoint import staging, store
+from stoker.run.checkpoint.format import Snapshot
 from stoker.run.checkpoint.writer import TensorWriter
 from stoker.writing import atomic_path
 from tests.run import toy
@@ -201,6 +202,19 @@ def test_spare_memory_leaves_room_for_the_peak_within_any_limit(
     for root in ("_PROC", "_CGROUPS"):
         monkeypatch.setattr(staging, root, tmp_path)
     assert staging.spare_memory() == 1024 * spare
+
+
+def room_for_shards(folder):
+    del os.environ["LOCAL_WORLD_SIZE"]  # which srun doesn't set
+    store.spare_memory = lambda: 4000
+    with opened(folder) as run:
+        sharded = Snapshot({}, {}, pieces={"weight[0:1]": None})
+        assert run._checkpointer._store._room_for_copies(sharded, all_bytes=1e9) == 1000
+
+
+@needs_fork
+def test_the_ranks_of_a_machine_share_its_spare_memory(tmp_path):
+    run_ranks(room_for_shards, tmp_path, world_size=2).check()
 
 
 def test_pruning_leaves_a_file_that_the_script_is_writing_meanwhile(tmp_path, gate):

@@ -88,6 +88,7 @@ class FolderStore:
     def __init__(self, folder: RunFolder, keep: int, group: Group, log: TextLog) -> None:
         self._folder, self._keep, self._group, self._log = folder, keep, group, log
         self.staging = Staging()
+        self._ranks_on_machine = group.sharing(None).local_world_size  # srun doesn't give it
         self._thread_group: Group | None = None
         self._is_shared = group.world_size == 1  # whether all ranks are known to see the folder
         self._newest: Path | None = None
@@ -227,7 +228,7 @@ class FolderStore:
         if not snapshot.pieces:
             return (spare_memory() + kept) / 2
         on_host = sum(tensor.nbytes for tensor in snapshot.tensors.values() if tensor.is_cpu)
-        share = spare_memory() / self._group.ranks.local_world_size + kept
+        share = spare_memory() / self._ranks_on_machine + kept
         return min(share / 2, all_bytes * 2 / 3 - on_host)
 
     def _finish_files(
