@@ -55,10 +55,15 @@ def was_restarted() -> bool:
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
-def use_loopback() -> None:
+def loopback_variables() -> dict[str, str]:
     """For ranks that are all on this machine, whose name may not resolve."""
-    for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    return {"GLOO_SOCKET_IFNAME": names[0]} if names else {}
+
+
+def use_loopback() -> None:
+    for variable, value in loopback_variables().items():
+        os.environ.setdefault(variable, value)
 
 
 def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from stoker.run.distributed.launch import loopback_variables
 from stoker.run.verify.fork_server import Fork, ForkServers
 from stoker.run.verify.records import PLAN_VARIABLE, Plan
 from stoker.run.verify.scratch import Scratch
@@ -87,8 +88,7 @@ def _rank_variables(count: int, needs_launcher: bool) -> Iterator[list[dict[str,
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RUN_ID": "stoker",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
+        **loopback_variables(),
     }
-    for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
-        shared["GLOO_SOCKET_IFNAME"] = loopback
     yield [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
     del store
