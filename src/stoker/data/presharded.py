@@ -92,7 +92,7 @@ class PreshardedReader:
                 f"{self._name} is presharded, so batches_per_step must be a multiple of the "
                 f"{split.world_size} ranks, but it is {split.batches_per_step}."
             )
-        if self._fill and not split.in_process_group():
+        if self._fill and split.world_size > 1 and not split.in_process_group():
             warn(
                 f"{self._name} is presharded, and there is no process group of {split.world_size} "
                 "ranks to ask who has batches left, so no fillers are given. Call "
