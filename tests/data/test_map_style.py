@@ -149,6 +149,20 @@ def test_a_dataset_may_shuffle_itself_in_set_epoch():
         assert [epoch(sharded), epoch(sharded)] == epochs[:2]
 
 
+@pytest.mark.parametrize("look", [len, epoch])
+@pytest.mark.parametrize("presharded", [False, True])
+def test_a_use_before_a_resume_does_not_shuffle_it_twice(look, presharded):
+    def make():
+        return stoker.shard(DataLoader(ShufflesItself(), batch_size=3), presharded=presharded)
+
+    unbroken, resumed = make(), make()
+    epoch(unbroken)
+    next(iter(unbroken))
+    look(resumed)
+    resumed.load_state_dict(unbroken.state_dict())
+    assert [epoch(resumed), epoch(resumed)] == [epoch(unbroken), epoch(unbroken)]
+
+
 @forks
 def test_augmentation_is_the_same_with_any_workers():
     def reseed(worker):

@@ -12,6 +12,16 @@ from stoker.data.rng import RngLabels
 from stoker.errors import DataError
 
 
+@dataclass
+class DatasetEpoch:
+    """The epoch that a map-style dataset was last set to.
+
+    Its `set_epoch` may shuffle in place, and `len()` calls it, so a resume must not call it again.
+    """
+
+    number: int = -1
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """The arguments of `shard` that decide which batches a reader gives."""
@@ -20,6 +30,7 @@ class ReadOptions:
     presharded_rank: int | None  # this rank, if the loader gives only this rank's batches
     as_version_1: bool  # keep the order of a run whose state was of version 1
     labels: Mapping[str, RngLabels]  # for each of `seeding.PARTS`
+    dataset_epoch: DatasetEpoch
 
 
 @dataclass(frozen=True)

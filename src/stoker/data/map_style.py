@@ -212,7 +212,8 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
 
     def __init__(self, loader: DataLoader[Any], options: ReadOptions) -> None:
         self.dataset: Any = loader.dataset
-        self._seed, self._labels, self._epoch = options.seed, options.labels["data"], -1
+        self._seed, self._labels = options.seed, options.labels["data"]
+        self._epoch = options.dataset_epoch
         self._in_worker = self._is_checked = False
         self.refresh(loader)
 
@@ -227,15 +228,15 @@ class BatchFetcher(Dataset[tuple[Any, str]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Call the dataset's `set_epoch`, for skipped epochs too: it may shuffle in place."""
-        if epoch == self._epoch:
+        if epoch == self._epoch.number:
             return
         rngs = RngSet(self.dataset, labels=self._labels)
         with preserve_rng_state(), rngs.preserve():
-            for each in range(min(self._epoch + 1, epoch), epoch + 1):
+            for each in range(min(self._epoch.number + 1, epoch), epoch + 1):
                 rngs.seed(derive_seed(self._seed, each, "dataset"))
                 if not propagate_epoch(self.dataset, each):
                     break
-        self._epoch, self._rngs = epoch, None
+        self._epoch.number, self._rngs = epoch, None
 
     def __getitem__(self, task: FetchTask) -> tuple[Any, str]:
         epoch, seed, indices = task

@@ -12,7 +12,14 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker.data.assignment import AssignedBatch, EpochReader, LoaderState, ReadOptions, StepSplit
+from stoker.data.assignment import (
+    AssignedBatch,
+    DatasetEpoch,
+    EpochReader,
+    LoaderState,
+    ReadOptions,
+    StepSplit,
+)
 from stoker.data.introspection import SCALARS, length_of
 from stoker.data.iterable import IterableReader
 from stoker.data.map_style import MapStyleReader
@@ -73,6 +80,7 @@ class ShardedLoader(Generic[T]):
         self._override = classify_override(type(loader)) if is_dataloader else Override.NONE
         self._seeding, self._labels = Seeding(), {part: RngLabels() for part in PARTS}
         self._owned_rngs = owned_rngs(loader, self._labels)
+        self._dataset_epoch = DatasetEpoch()
         self._reader = self._make_reader()
         self._resume_info: Any = None
         self._reading: tuple[StepSplit, Iterator[AssignedBatch]] | None = None  # outlives a `break`
@@ -151,7 +159,10 @@ class ShardedLoader(Generic[T]):
         if isinstance(self._loader, DataLoader):
             cls, mid_epoch = type(self._loader), state["cursor"] > 0
             self._override = resumed_override(cls, _saved_override(state, cls), mid_epoch=mid_epoch)
-        self._seeding = Seeding(**copy.deepcopy(state.get("seeding", {"order": 1})))
+        seeding = Seeding(**copy.deepcopy(state.get("seeding", {"order": 1})))
+        if (state["seed"], seeding) != (self.seed, replace(self._seeding, order=seeding.order)):
+            self._dataset_epoch = DatasetEpoch()  # its `set_epoch` has drawn from another seed
+        self._seeding = seeding
         if self._seeding.order == 1:
             self._stack.seeding.keep_version_1()
         self.seed, self.epoch, self.cursor = state["seed"], state["epoch"], state["cursor"]
@@ -168,6 +179,7 @@ class ShardedLoader(Generic[T]):
         """Only between epochs."""
         if seeding != self._seeding:
             carryover, self._seeding, self._reading = self._reader.carryover, seeding, None
+            self._dataset_epoch = DatasetEpoch()
             self._reader = self._make_reader()
             self._reader.carryover = carryover
 
@@ -179,7 +191,8 @@ class ShardedLoader(Generic[T]):
             )
             for part, own in self._labels.items()
         }
-        options = ReadOptions(self.seed, self.rank if self._presharded else None, is_old, labels)
+        rank = self.rank if self._presharded else None
+        options = ReadOptions(self.seed, rank, is_old, labels, self._dataset_epoch)
         reader = _reader_for(self._loader, options, self._override)
         if self._presharded:
             return PreshardedReader(self._name, reader, self._split(), fill=self.fill)
