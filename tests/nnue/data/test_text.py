@@ -81,6 +81,30 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, save, small_block
     assert positions_in(saved).tobytes() == clean.tobytes()
 
 
+@pytest.mark.parametrize("labels", [" | 35 | 0.5", " [1.0]", ",35,0.5", " 35 0.5"])
+def test_a_fen_that_leaves_out_a_dash_is_refused(labels, tmp_path):
+    """Its dash and its clock would read as a missing score and a loss."""
+    path = written(tmp_path / "data", f"{FEN}{labels}\n4k3/8/8/8/8/8/8/3QK3 w  - 0 1{labels}\n")
+    with pytest.raises(DataError, match="line 2: expected a FEN with both its castling"):
+        positions_in(path)
+
+
+@pytest.mark.parametrize("labels", [" [1.0] 35", " [1.0]", " 1-0", ";35;0.5", " -35 0.5"])
+def test_a_clock_that_is_read_as_a_label_is_announced(labels, tmp_path):
+    with pytest.warns(StokerWarning, match="seems to be its half-move clock"):
+        positions_in(written(tmp_path / "data", f"{FEN4} 0{labels}\n{FEN4} 1{labels}\n"))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [("35 [1.0]", "-35 [1.0]"), ("1-0", "0-1"), ("1", "0"), ("1.0", "0.5"), ("0,5", "1,0")],
+)
+@pytest.mark.filterwarnings("error::stoker.errors.StokerWarning")
+def test_labels_after_four_fields_are_not_taken_for_a_clock(labels, tmp_path):
+    text = "".join(f"{FEN4} {each}\n" for each in labels)
+    assert len(positions_in(written(tmp_path / "data", text))) == 2
+
+
 def test_a_heading_says_which_column_comes_first(tmp_path):
     path = written(tmp_path / "data", f"Games of 12/11/2024\n\nFEN,Result,Eval\n{FEN},1,0\n")
     assert described(positions_in(path)) == [describe(FEN, 0, 1)]

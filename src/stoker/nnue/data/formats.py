@@ -65,6 +65,11 @@ HEAD_BYTES = 1 << 16
 _CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\r\n"))
 _BOARD = re.compile(rb"(?:[^/\s]{1,8}/){6}")
 _PART_OF_A_RECORD = re.compile(rb"\|\s*[-+]?\d|\s[wb]\s+[-KQkq]+\s")
+_LACKS_A_DASH = re.compile(rb"/[^/\s]{1,8} +([wb] +- +\d{1,5} +\d{1,5})")
+_FOUR_FIELDS = rb"/[^/\s]{1,8} +[wb] +\S{1,4} +(?:-|[a-h][36]) +"
+_LABEL = rb"(?: *[;\t] *[-+\d\[]| *,[^,\r\n]+,| +(?:\[|[01]-[01]|1/2|[-+]\d|\d+\.))"
+_CLOCK_THEN_LABEL = re.compile(_FOUR_FIELDS + rb"\d{1,3}" + _LABEL)
+_NO_CLOCK = re.compile(_FOUR_FIELDS + rb"(?:[-#]|\d+\.|\d{4})")
 _PLAIN_FEN = re.compile(rb"(?:^|[\r\n]|\xef\xbb\xbf)[ \t]*fen[ \t]+[^/\s]{1,8}/", re.IGNORECASE)
 _PGN_TAG = re.compile(
     rb'(?:^|(?<=[\r\n]))(?:\xef\xbb\xbf)?[ \t]*\[[ \t]*\w+[ \t]*"[^\r\n\0]*"[ \t]*\]'
@@ -87,7 +92,8 @@ def detect(
 ) -> tuple[Dialect, int]:
     """The dialect of the file that starts with `head`, and the offset of its first record.
 
-    Without `tables`, a heading only says whether the result comes before the score.
+    Without `tables`, a heading only says whether the result comes before the score, and a FEN
+    that lacks a dash is not refused.
     """
     if head.startswith(b"BINP"):
         return Dialect(BINPACK), 0
@@ -148,7 +154,32 @@ def _detect_text(path: Path, head: bytes, decoder: "Decoder", tables: bool) -> t
         book = replace(dialect, is_unlabelled=True)
         if bad_bytes - decoder.count(book, body).bad_bytes > len(body) / 4:
             dialect = book
+    if dialect.table is None or dialect.table.separator == " ":  # nothing marks the FEN's end
+        if tables:
+            _refuse_missing_dash(path, head)
+        dialect = replace(dialect, warning=_clock_warning(body) or dialect.warning)
     return dialect, len(heading)
+
+
+def _refuse_missing_dash(path: Path, head: bytes) -> None:
+    """In `w - 0 1`, the dash and the clock would read as a missing score and a result."""
+    if fen := _LACKS_A_DASH.search(head):
+        line = len(head[: fen.end()].splitlines())
+        raise DataError(
+            f"{path}, line {line}: expected a FEN with both its castling rights and its en "
+            f"passant square, found one dash and then numbers: {quote_bytes(fen[1])}. Write "
+            "`-` for each of the two that a position lacks."
+        )
+
+
+def _clock_warning(body: bytes) -> str | None:
+    """A FEN of five fields looks like one of four and a label, but a clock is never negative."""
+    if not _CLOCK_THEN_LABEL.search(body) or _NO_CLOCK.search(body):
+        return None
+    return (
+        "the number after each FEN's fourth field is read as a label, but seems to be its "
+        "half-move clock. If so, add the move number, or put `|` before each label."
+    )
 
 
 def _as_tables(path: Path, heading: bytes, body: bytes) -> list[Dialect]:
