@@ -27,6 +27,8 @@ def positions_of(content):
         'A title\n\n[Event "a"]\n1. e4 *\n[Event "b"]\n1.d4 d5 1/2-1/2',
         "1. e4\n1. d4 d5\n",
         f'[FEN "{E4} 0 1"]\n\n*\n\n[Event "b"]\n\n1. d4 d5 *',
+        '[Event "a"]\n\n{ A study }\n1. e4 *\n\n[Event "{"]\n{ Not\n1. c4 }\n1. d4!? $1 1... d5= *',
+        f'[fen "{E4} 0 1"]\n*\n1. d2-d4 ; a {{ note\nd7d5 ± ½-½',
     ],
 )
 def test_books_are_read_as_people_save_them(content):
@@ -44,6 +46,12 @@ def test_books_are_read_as_people_save_them(content):
         ("7k/5Q2/6K1/8/8/8/8/8 b - -", "the game is over"),
         pytest.param(f"{E4} 0 {'9' * 2000}", "move number is above", id="long move number"),
         ('[Event "a"]\n1. e4 *\n\n[Event "b"]\n1. e4 Ke7 *', "line 4: .*illegal san"),
+        ("1. e4 e5 2. ♘f3 *", "'♘f3' is not a move"),
+        ("1. e4 e5 2. Sf3 *", "'Sf3' is not a move"),
+        ("1. e4 e5 2. Nf9 Nc3 *", "'Nf9' is not a move"),
+        ("1. e4 e5 * 1. d4 d5 *", r"'\*' is not a move"),
+        ("1. e4 {open e5 *", "not closed"),
+        ("1. e4 (1. d4 e5 *", "not closed"),
         ('[Variant "Atomic"]\n1. e4 *', "another variant"),
         (b"\x46\x3b\x96\x00\x16", "zero byte"),
     ],

@@ -27,6 +27,10 @@ _FEN = re.compile(
     r"((?:\w+/){7}\w+)\s+([wb])\b(?:\s+([A-HKQa-hkq]{1,4}|-)\s+([a-h][36]|-)(?:\s+(\d+)\s+(\d+)\b)?)?"
 )
 _PGN_START = re.compile(r'\[\s*\w+\s*"|1\.\s*[A-Za-h]\S?\d')
+_TAG_OR_COMMENT = re.compile(r'\[\s*\w+\s*".*?"\s*\]|\{[^}]*\}|(\{)[^}]*|;.*')
+_RESULT = re.compile(r"(?:1-0|0-1|1/2-1/2|½-½|\*)\s*$")
+_MOVE = r"[NBRQK]?[a-h]?[1-8]?[-x]?[a-h][1-8](?:=?[NBRQnbrq])?|O-O(?:-O)?|0-0(?:-0)?"
+_WORD = re.compile(rf"(?:\d*\.++|\d+$)?(?:{_MOVE}|e\.p\.)?(?:\$\d+|[^\w*♔-♟])*")
 
 
 @dataclass(frozen=True)
@@ -138,15 +142,21 @@ def _book_lines(path: Path) -> list[tuple[int, str]]:
 def _pgn_games(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
     """Each game's text. It starts at its first tag, or with no tags at its first move."""
     games: list[tuple[int, list[str]]] = []
-    has_moves = True
+    has_moves, open_comment = True, ""
     for number, line in lines:
-        is_start, is_tag = bool(_PGN_START.match(line)), line.startswith("[")
-        if is_start and has_moves:
+        if has_moves and not open_comment and _PGN_START.match(line):
             games.append((number, []))
+            has_moves = False
         if games:  # anything before the first game is a title
             games[-1][1].append(line)
-            has_moves = not (is_start and is_tag)
+            moves, open_comment, _ = _moves_of(open_comment + line).partition("{")
+            has_moves |= bool(moves.strip())
     return [(number, "\n".join(text)) for number, text in games]
+
+
+def _moves_of(pgn: str) -> str:
+    """The text without its tags and comments. A comment that is not closed leaves its `{`."""
+    return _TAG_OR_COMMENT.sub(r" \1", pgn)
 
 
 def _different_positions(
@@ -189,7 +199,19 @@ class _LastPosition(chess.pgn.BoardBuilder):
 
 
 def _play_line(text: str) -> chess.Board:
+    _check_words(text)
+    text = re.sub(r"(?i)\[\s*fen\b", "[FEN", text)
     board = chess.pgn.read_game(io.StringIO(text), Visitor=_LastPosition)
     if board is None or board == chess.Board():
         raise ValueError("it has no moves")
     return board
+
+
+def _check_words(text: str) -> None:
+    """python-chess skips what it doesn't know, so it would play `Sf3` or `♘f3` as a pawn's move."""
+    moves = _RESULT.sub("", _moves_of(text))
+    if "{" in moves or moves.count("(") != moves.count(")"):
+        raise ValueError("a comment or a variation is not closed")
+    for word in re.findall(r"[^\s()]+", moves):
+        if not _WORD.fullmatch(word):
+            raise ValueError(f"{shorten(word)!r} is not a move")
