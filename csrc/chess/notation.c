@@ -129,8 +129,9 @@ Fault read_move(Scanner word, const Position *p, Move *move) {
         word.end--;
     if (is_any_of(peek(&word), "Oo0")) {
         ptrdiff_t length = word.end - word.at;
+        bool is_castling = (length == 3 || length == 5) && word.at[1] == '-';
         skip_any_of(&word, "Oo0-");
-        bool is_castling = at_end(&word) && (length == 3 || length == 5);
+        is_castling &= at_end(&word);
         return is_castling ? castle_with(p, wing(p, length == 3), move) : NOT_A_MOVE;
     }
     MovePattern pattern;

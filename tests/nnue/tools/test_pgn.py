@@ -103,6 +103,7 @@ def test_a_block_may_end_anywhere(convert, monkeypatch):
     [
         ("g4", "Ke3", 10, "a move that can't be played: 'Ke3"),
         ("g4", "O-O", 10, "a move that can't be played"),
+        ("g4", "OOO", 10, "a word that is not a move"),
         ("g4", "--", 10, "a word that is not a move"),
         ("g4", "♘h3", 10, "a word that is not a move"),
         ("} 0-1", "} a3 0-1", 11, "a move that can't be played"),  # it leaves the king in check
