@@ -193,7 +193,9 @@ static bool parse_fen(const char *fen, Position *position) {
             return false;
         }
     }
-    position->turn = *fen && fen[1] == 'b';
+    if (!*fen || (fen[1] != 'w' && fen[1] != 'b'))
+        return false;
+    position->turn = fen[1] == 'b';
     return seen == 64 && position->king[WHITE] >= 0 && position->king[BLACK] >= 0;
 }
 

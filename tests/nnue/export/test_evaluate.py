@@ -43,3 +43,6 @@ def test_the_c_example_gives_the_same_integers(name, tmp_path):
     expected = [net.evaluator()(*features_of(fen)) for fen in random_fens()]
     assert list(map(int, printed.split())) == expected
     assert len(set(expected)) > 30
+    for side in ("  b", " B", " "):  # none of these is White
+        fen = f"4k3/8/8/8/8/8/8/3QK3{side}".encode()
+        assert subprocess.run([tmp_path / "engine", tmp_path / "net.bin"], input=fen).returncode
