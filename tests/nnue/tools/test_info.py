@@ -51,6 +51,12 @@ def test_duplicates_are_estimated_in_bounded_memory(tmp_path, monkeypatch):
     assert int(line.split()[1].replace(",", "")) == pytest.approx(150_000, abs=4000)
 
 
+def test_the_summary_marks_an_estimate_just_beyond_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.nnue.tools.info._MAX_HASHES", 8192)
+    path = written(tmp_path / "a", numbered_records(0, 10_000) + numbered_records(0, 100))
+    assert "repeats of a board, estimated" in run("info", path).stdout
+
+
 @pytest.mark.parametrize("scale", [150, 600, None])
 def test_the_scale_is_the_one_that_made_the_results(tmp_path, scale):
     rng = np.random.default_rng(0)

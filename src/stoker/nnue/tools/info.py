@@ -118,6 +118,7 @@ class BoardSample:
 
     @property
     def is_exact(self) -> bool:
+        self._compact()
         return not self._halvings
 
     def add(self, positions: Records) -> None:
