@@ -38,7 +38,7 @@ def test_the_counts_are_those_of_python_chess(tmp_path, name):
 
 
 def test_duplicates_are_estimated_in_bounded_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.nnue.tools.info._MAX_HASHES", 8192)
+    monkeypatch.setattr("stoker.nnue.tools.stats._MAX_HASHES", 8192)
     once = numbered_records(0, 100_000)
     repeats = once[: 32 * 30_000] + once[:32] * 20_000
     distinct, repeated = info(
@@ -52,7 +52,7 @@ def test_duplicates_are_estimated_in_bounded_memory(tmp_path, monkeypatch):
 
 
 def test_the_summary_marks_an_estimate_just_beyond_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.nnue.tools.info._MAX_HASHES", 8192)
+    monkeypatch.setattr("stoker.nnue.tools.stats._MAX_HASHES", 8192)
     path = written(tmp_path / "a", numbered_records(0, 10_000) + numbered_records(0, 100))
     assert "repeats of a board, estimated" in run("info", path).stdout
 

@@ -7,8 +7,9 @@ from stoker.cli.nnue.options import perspective_options
 from stoker.nnue.data.catalog import open_files
 from stoker.nnue.data.files import shown_path
 from stoker.nnue.data.settings import FilterSettings, ReadingSettings
-from stoker.nnue.tools.info import DataStats, collect_stats, file_row, show
+from stoker.nnue.tools.info import file_row, show
 from stoker.nnue.tools.inputs import ReadProgress, find_inputs
+from stoker.nnue.tools.stats import DataStats, collect_stats
 
 
 @click.command("info")
