@@ -141,12 +141,13 @@ static bool starts_operation(Scanner s) { return is_letter(peek(&s)) && !take_mi
 
 static Fault take_label(Line *line) {
     Scanner *s = &line->rest;
-    bool has_columns = false, has_operations = false;
+    bool has_columns = false, has_operations = false, has_commas = false;
     while (!(line->is_read[SCORE] && line->is_read[RESULT])) {
         skip_any_of(s, PADDING);
         int separator = line->separator = is_any_of(peek(s), SEPARATORS) ? *s->at++ : 0;
-        line->decimal_comma &= separator != ',';
+        has_commas |= separator == ',';
         skip_any_of(s, separator == '\t' ? PADDING : PADDING "\t");
+        line->decimal_comma = !has_commas || s->at[-1] == '"'; // as in 35,"0,5"
         if (at_end(s) && !(has_columns && separator && next_column(line) != NOTHING))
             break;
         Fault fault = NULL;

@@ -50,6 +50,9 @@ GOOD = f"{FEN} | 35 | 0.5\n"
         (f"{FEN} 1-0", None, 1),
         (f"{FEN},35,0.5", 35, 0.5),
         (f'"{FEN}";"35";"0,5"', 35, 0.5),
+        (f'{FEN},35,"0,5"', 35, 0.5),
+        (f'{FEN},"35,2",1', 35, 1),
+        (f'"{FEN},35,0.5"', 35, 0.5),
         (f"{FEN}\t35\t0.5", 35, 0.5),
         (f"{FEN},35,N/A", 35, None),
         (f"{FEN},+35", 35, None),
@@ -131,6 +134,7 @@ def test_plain_takes_keys_in_any_order_and_ignores_unknown_ones(tmp_path):
     [
         (f"{FEN} | high | 0.5", "a word where a number should be"),
         (f"{FEN} | 1,234 | 0.5", "a score that is not a number"),
+        (f'{FEN},"1,000",0.5', "a score that is not a number"),
         (f"{FEN};1.234;0,5", "a score whose point could mark either"),
         (f"{FEN} | 35 | 2", "a result that is not from 0 to 1"),
         (f"{FEN} | 35", "one number where a score and a result should be"),
