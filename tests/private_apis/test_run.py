@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import ChainedScheduler, LinearLR, SequentialLR, StepLR
 from torch.utils.checkpoint import checkpoint
 
+from tests.run.distributed.sharded import needs_fsdp
 from tests.run.processes import needs_fork, run_ranks
 
 
@@ -162,6 +163,7 @@ def test_every_pipeline_stage_has_one_base_class_and_a_group_size():
     assert "self.group_size" in inspect.getsource(stage._PipelineStageBase.__init__)
 
 
+@needs_fsdp
 def test_fsdp_keeps_each_gathered_copy_and_its_methods_show_who_made_them():
     from torch.distributed import fsdp
     from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group

@@ -119,7 +119,7 @@ def test_under_torch_compile(device):
     layer, indices = make(3, 8).to(device), random_indices(3, 4, 2).to(device)
     found = torch.compile(layer, backend="aot_eager")(indices)
     assert torch.equal(found, layer(indices))
-    assert "Triton" in found.grad_fn.next_functions[0][0].name()
+    assert "Triton" in type(found.grad_fn.next_functions[0][0]).__name__
 
 
 @pytest.mark.triton

@@ -180,7 +180,7 @@ def test_a_change_has_the_effect_that_it_has_in_plain_pytorch(name, settings):
 
 
 def is_fused(network):
-    return "KnownGradients" in network.loss(BATCH).grad_fn.name()
+    return "KnownGradients" in type(network.loss(BATCH).grad_fn).__name__
 
 
 def test_the_kernel_is_used_again_once_a_hook_is_removed():

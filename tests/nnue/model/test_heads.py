@@ -99,7 +99,7 @@ def test_loss_and_gradients_match_the_float64_reference(isa, name, loss):
     reference = copy.deepcopy(network).double()
     expected = gradients(reference.loss(batch, **loss), reference)
     fused = network.loss(batch, **loss)
-    assert "KnownGradients" in fused.grad_fn.name()
+    assert "KnownGradients" in type(fused.grad_fn).__name__
     assert_close(gradients(fused, network), expected, 2e-5)
     with torch.no_grad():
         torch.testing.assert_close(network(batch).double(), reference(batch), rtol=1e-5, atol=1e-5)

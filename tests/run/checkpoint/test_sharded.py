@@ -10,11 +10,11 @@ from torch.testing import assert_close
 import stoker
 from stoker.dtensors import is_dtensor
 from stoker.errors import CheckpointError, SetupError, StokerError
-from tests.run.distributed.sharded import Transformer, shard, train, whole
+from tests.run.distributed.sharded import Transformer, needs_fsdp, shard, train, whole
 from tests.run.processes import needs_fork, run_ranks
 from tests.run.scripts import opened
 
-pytestmark = needs_fork
+pytestmark = [needs_fork, needs_fsdp]
 
 
 def build(run, layout, kind=torch.optim.AdamW):

@@ -1,11 +1,14 @@
 """A small language model with tied weights, uneven token counts and a short last step."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
 from stoker.dtensors import is_dtensor
+
+needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="sharded models need torch 2.13")
 
 VOCABULARY, LENGTH, SEQUENCES, BATCH, BATCHES_PER_STEP = 13, 6, 23, 2, 5
 

@@ -13,11 +13,18 @@ from stoker.errors import ConfigError, StokerError
 from stoker.weights import empty_weights
 from tests.run import toy
 from tests.run.distributed import sharded
-from tests.run.distributed.sharded import Transformer, shard, train, train_plainly, whole
+from tests.run.distributed.sharded import (
+    Transformer,
+    needs_fsdp,
+    shard,
+    train,
+    train_plainly,
+    whole,
+)
 from tests.run.processes import needs_fork, run_ranks
 from tests.run.scripts import opened, take_steps, two_layers
 
-pytestmark = needs_fork
+pytestmark = [needs_fork, needs_fsdp]
 
 
 def mesh_of(**sizes):

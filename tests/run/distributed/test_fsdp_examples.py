@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader
 
 import stoker
 from tests.run import toy
+from tests.run.distributed.sharded import needs_fsdp
 from tests.run.processes import ROOT, needs_fork, run_ranks
 
-pytestmark = [needs_fork, pytest.mark.slow]
+pytestmark = [needs_fork, needs_fsdp, pytest.mark.slow]
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "slept"]
 

@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 import stoker
 from tests.run import toy
-from tests.run.distributed.sharded import Transformer, shard, train, train_plainly
+from tests.run.distributed.sharded import Transformer, needs_fsdp, shard, train, train_plainly
 from tests.run.processes import Fault, needs_fork, run_ranks
 from tests.run.scripts import opened
 
-pytestmark = needs_fork
+pytestmark = [needs_fork, needs_fsdp]
 
 
 def train_until(folder, steps, kind, width=10, is_sharded=True):

@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
+from tests.run.distributed.sharded import needs_fsdp
 from tests.run.verify.scripts import write_script
 
 pytestmark = pytest.mark.slow
@@ -20,6 +21,7 @@ def verify(script):
     return result.exit_code, " ".join(result.output.split())
 
 
+@needs_fsdp
 def test_a_sharded_run_passes(project):
     code, output = verify(write_script(**SHARDED))
     assert code == 0, output
