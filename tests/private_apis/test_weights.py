@@ -2,7 +2,9 @@
 
 import io
 import os
+import pickle
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -74,9 +76,11 @@ def test_layout_of_torch_save_files(tmp_path):
     assert all(vb.get(name).tolist() == tensor.tolist() for name, tensor in tensors.items())
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_text_of_torch_load_error_for_torchscript(tmp_path):
-    torch.jit.trace(nn.Linear(1, 1), torch.ones(1)).save(tmp_path / "w.pt")
+    """torch knows such a file by its constants.pkl. Version 2.16 can't write one."""
+    torch.save({}, tmp_path / "w.pt")
+    with zipfile.ZipFile(tmp_path / "w.pt", "a") as archive:
+        archive.writestr("w/constants.pkl", pickle.dumps(()))
     with pytest.raises(WeightsError, match="is a TorchScript program"):
         VarBuilder.open(tmp_path)
 
