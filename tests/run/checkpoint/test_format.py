@@ -1,4 +1,4 @@
-"""The frozen checkpoint of format 2 that has every optional key, on two ranks."""
+"""The frozen checkpoint of format 2 that has every optional key but `dtypes`, on two ranks."""
 
 import json
 import shutil

@@ -16,8 +16,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.dtensors import local
 from stoker.errors import CheckpointError, ConfigError, StokerError
-from stoker.optim import AdamW8bit
-from stoker.optim.convert import to_torch
 from stoker.run.checkpoint.containers import Container, fill_tensor
 from stoker.run.checkpoint.format import Checkpoint
 from stoker.run.checkpoint.hyperparameters import (
@@ -26,6 +24,7 @@ from stoker.run.checkpoint.hyperparameters import (
     hyperparameters_of,
 )
 from stoker.run.checkpoint.modules import load_module, module_state
+from stoker.run.checkpoint.optimizers import dtypes_if_mixed, load_optimizer, parameters_of
 from stoker.run.checkpoint.placement import OptimizerPlacement, Placement
 from stoker.run.checkpoint.serialize import Keys, Packer, is_plain, same_state, unpack
 from stoker.run.checkpoint.trainable import Named, ParamGroups
@@ -84,6 +83,8 @@ class TrackedObject:
         }
         if self.container:
             entry["history"] = self.container.history(parameters)
+        if dtypes := dtypes_if_mixed(self.obj):
+            entry["dtypes"] = dtypes
         if self._groups and (names := self._groups.changed_names(parameters)):
             entry["groups"], removed = names, self._groups.removed()
             states = {name: removed[p] for name, p in parameters.items() if p in removed}
@@ -108,7 +109,7 @@ class TrackedObject:
             if self._groups and "groups" in entry:
                 groups = {"param_groups": read(entry["state"]["param_groups"])}
                 self._groups.restore(entry["groups"], parameters(), groups)
-            # Loading an optimizer also casts its state to the device and dtype of its parameters.
+            # An optimizer's state follows its parameters to another device or dtype.
             types = [(p.device, p.dtype, type(p)) for p in parameters_of(self.obj)]
             may_skip = was_loaded and types == self._parameter_types
             place = self._placement(entry, parameters, was_loaded=may_skip, in_place=in_place)
@@ -141,6 +142,12 @@ class TrackedObject:
                 place = OptimizerPlacement(named := parameters(), {}, is_8bit=_is_8bit(entry))
                 removed = read(entry["removed"], place=place)
                 self.obj.state.update({named[n]: removed[n] for n in removed if n in named})
+
+    def _load_optimizer(
+        self, optimizer: Optimizer, strategy: Strategy, state: dict[str, Any]
+    ) -> None:
+        dtypes = self.entry.get("dtypes", ()) if self.has_saved_class else ()
+        load_optimizer(optimizer, strategy, state, dtypes)
 
     def _placement(
         self,
@@ -180,7 +187,9 @@ class TrackedObject:
                 return partial(module_state, obj, strategy), partial(load_module, obj, strategy)
             case Optimizer():
                 self._groups = groups = ParamGroups(obj)
-                return partial(groups.state_dict, strategy), partial(_load_optimizer, obj, strategy)
+                return partial(groups.state_dict, strategy), partial(
+                    self._load_optimizer, obj, strategy
+                )
             case object(state_dict=get_state, load_state_dict=set_state):
                 return get_state, set_state
             case torch.Tensor():
@@ -255,27 +264,9 @@ def find_diverged_weight(parameters: Named) -> str | None:
     return None
 
 
-def parameters_of(optimizer: object) -> list[torch.Tensor]:
-    groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else []
-    return [parameter for group in groups for parameter in group["params"]]
-
-
 def _named_parameters(prefix: str, module: nn.Module) -> dict[str, torch.Tensor]:
     return {f"{prefix}.{plain_name(module, name)}": p for name, p in module.named_parameters()}
 
 
 def _is_8bit(entry: Mapping[str, Any]) -> bool:
     return any("state_bits" in group for group in entry["state"].get("param_groups", ()))
-
-
-def _load_optimizer(optimizer: Optimizer, strategy: Strategy, saved: dict[str, Any]) -> None:
-    """torch would accept the state of another kind of optimizer, and fail a step later."""
-    own, other = optimizer.param_groups[0].keys(), saved["param_groups"][0].keys()
-    converts = isinstance(optimizer, AdamW8bit) and "betas" in other
-    if isinstance(optimizer, torch.optim.AdamW) and "state_bits" in other:
-        saved = to_torch(saved, optimizer.param_groups)
-    elif not converts and own - other - {"initial_lr"} and other - own - {"initial_lr"}:
-        raise ValueError(
-            f"it was an optimizer with {sorted(other - own)}, not {sorted(own - other)}"
-        )
-    strategy.set_state(optimizer, saved)

@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from stoker.run.checkpoint.optimizers import parameters_of
 from stoker.run.checkpoint.serialize import identity_of, is_plain, same_state
-from stoker.run.checkpoint.tracked import TrackedObjects, parameters_of
+from stoker.run.checkpoint.tracked import TrackedObjects
 from stoker.run.checks.learning_rates import LearningRateCheck
 from stoker.run.logs import TextLog
 
