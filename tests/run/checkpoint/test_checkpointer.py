@@ -405,6 +405,7 @@ def test_a_resume_loads_each_object_once(tmp_path, loops):
     assert run.step == loops + 1
 
 
+@pytest.mark.filterwarnings("ignore:.*and now cast to")
 def test_an_optimizer_follows_a_model_that_is_cast_before_its_scheduler_is_tracked(tmp_path):
     for steps, dtype in [(1, torch.float32), (2, torch.float64)]:
         with opened(tmp_path) as run:

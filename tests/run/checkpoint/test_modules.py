@@ -1,11 +1,11 @@
-"""Other libraries' modules, whose state doesn't make the round trip by itself."""
+"""Modules, mostly other libraries', whose state doesn't make the round trip by itself."""
 
 import pytest
 import torch
 from torch import nn
 
-from stoker.errors import CheckpointError
-from tests.run.scripts import opened, resumes_exactly, take_steps
+from stoker.errors import CheckpointError, StokerWarning
+from tests.run.scripts import opened, resumes_exactly, take_steps, two_layers
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 
@@ -98,3 +98,21 @@ def test_peft(tmp_path, tracked):
         return model
 
     resumes_exactly(script, tmp_path, [2, 4])
+
+
+def test_a_buffer_whose_dtype_the_run_changed_is_warned_of(tmp_path):
+    def train(steps, dtype):
+        with opened(tmp_path) as run:
+            model = two_layers()
+            model.register_buffer("total", torch.tensor(0))
+            run.track(model=model)
+            model.total = model.total.to(dtype)
+            take_steps(
+                run, model, steps=steps, after=lambda _: setattr(model, "total", model.total + 0.5)
+            )
+        return model.total
+
+    train(1, torch.int64)
+    assert train(2, torch.float32) == 1
+    with pytest.warns(StokerWarning, match="total: saved as torch.float32, and now cast"):
+        train(3, torch.int64)

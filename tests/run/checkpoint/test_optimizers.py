@@ -80,6 +80,7 @@ def test_nadams_float32_scalar_is_not_cast(tmp_path):
     resumes_exactly(lambda run: train(run, torch.optim.NAdam, torch.float64)[0], tmp_path, [2])
 
 
+@pytest.mark.filterwarnings("ignore:.*and now cast to")
 def test_state_follows_a_model_whose_dtype_has_changed(tmp_path):
     for steps, dtype in [(1, torch.float64), (2, torch.bfloat16)]:
         with opened(tmp_path) as run:

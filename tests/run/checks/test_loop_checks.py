@@ -7,7 +7,7 @@ from torch import nn
 import stoker
 from stoker.errors import StokerError, StokerWarning
 from tests.run import toy
-from tests.run.scripts import Crash, Script, assert_same_bits, train
+from tests.run.scripts import Crash, Script, assert_same_bits, take_steps, train, two_layers
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 X = torch.ones(3)
@@ -129,6 +129,13 @@ def test_a_mode_that_a_resume_would_not_find_is_warned_of(run, training):
     with pytest.warns(StokerWarning, match=r"Model began .* model\.train\(\)") as warned:
         script.loop(lambda _: script.model.train(not script.model.training), steps=4)
     assert len(warned) == 1
+
+
+def test_a_layer_that_is_frozen_in_eval_mode_is_warned_of(run):
+    model = run.wrap(two_layers())
+    run.track(model=model)
+    with pytest.warns(StokerWarning, match=r"Sequential\.1 began this loop in train mode"):
+        take_steps(run, model, after=lambda number: number == 3 and model[1].eval())
 
 
 def test_each_loop_may_have_its_own_mode_and_go_on_in_the_same_data(run):

@@ -234,6 +234,13 @@ class Checkpointer:
         self._restored.add(name)
         for change in tracked.changes:
             self._log.say_once(f"Changed {change}")
+        if is_final and tracked.casts:
+            (keys, saved_dtype, dtype), *others = tracked.casts
+            names = ".".join(map(str, (name, *keys))) + f" and {len(others)} more" * bool(others)
+            self._log.warn(
+                f"{names}: saved as {saved_dtype}, and now cast to {dtype}. If the run itself "
+                "changed the dtype, set that one before run.steps."
+            )
         return True
 
     def _undo_changes(

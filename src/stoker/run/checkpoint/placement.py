@@ -32,6 +32,7 @@ class Placement:
         others: Callable[[], Iterable[torch.Tensor]],
     ) -> None:
         self.has_written = False
+        self.casts: list[tuple[Keys, torch.dtype, torch.dtype]] = []  # saved, and then own
         self._own_state, self._fillable, self._others = own_state, fillable, others
         self._filled: list[tuple[torch.Tensor, Stored]] = []
 
@@ -41,6 +42,8 @@ class Placement:
             return _sharded_as_saved(saved, self._others()) if saved.placements else None
         target = self._fillable(keys)
         is_target = _is_ordinary(target) and identity_of(target) == identity_of(own)
+        if is_target and own.dtype != stored.dtype:
+            self.casts.append((keys, stored.dtype, own.dtype))
         if not is_target or own.dtype != stored.dtype:
             return _sharded_like(own, stored)
         if not has_stored_bits(own, stored):

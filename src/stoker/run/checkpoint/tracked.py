@@ -53,6 +53,7 @@ class TrackedObject:
         # Of the last load:
         self.entry: Mapping[str, Any] = {}
         self.changes: list[str] = []  # hyperparameters that the script now sets otherwise
+        self.casts: list[tuple[Keys, torch.dtype, torch.dtype]] = []  # see `Placement`
         self.loaded_rates: list[Any] = []
         self._parameter_types: list[tuple[torch.device, torch.dtype, type]] = []
         # Fail now rather than at the first save. A module's lazy layers have no tensors yet.
@@ -136,6 +137,7 @@ class TrackedObject:
         self.changes, self._parameter_types = sorted(changes), types
         if not is_same and place.were_overwritten():
             self.load(checkpoint, entry, parameters, in_place=False)
+        self.casts = place.casts if isinstance(place, Placement) else []
         if isinstance(self.obj, Optimizer):
             self.loaded_rates = [copy.deepcopy(group.get("lr")) for group in self.obj.param_groups]
             if entry.get("removed"):

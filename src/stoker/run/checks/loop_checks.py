@@ -23,7 +23,8 @@ class LoopChecks:
         self._uncleared: list[torch.Tensor] = []  # parameters with a gradient after the first step
         self._saw_gradient = False
         self._loaders: WeakSet[ShardedLoader[Any]] = WeakSet()  # that a loop has used
-        self._modes: dict[nn.Module, bool] = {}  # each model's `training` in the loop's first step
+        # For each model, the name of each layer and its `training` in the loop's first step
+        self._modes: dict[nn.Module, list[tuple[str, nn.Module, bool]]] = {}
         self._modes_checked: float = 0  # up to this step
 
     def before_loop(self, loader: object) -> None:
@@ -69,13 +70,19 @@ class LoopChecks:
 
     def _compare_modes(self) -> None:
         for model in self._strategy.models:
-            if self._modes.setdefault(model, model.training) != model.training:
-                self._modes_checked = math.inf  # one warning is enough
-                now, first = ("train", "eval") if model.training else ("eval", "train")
-                self._warn(
-                    f"{type(model).__name__} began this loop in {first} mode and is now in {now} "
-                    "mode, which no checkpoint holds. Call model.train() at the top of each step."
-                )
+            if model not in self._modes:
+                layers = model.named_modules(prefix=type(model).__name__)
+                self._modes[model] = [(name, layer, layer.training) for name, layer in layers]
+            for name, layer, was_training in self._modes[model]:
+                if layer.training != was_training:
+                    self._modes_checked = math.inf  # one warning is enough
+                    first, now = ("train", "eval") if was_training else ("eval", "train")
+                    self._warn(
+                        f"{name} began this loop in {first} mode and is now in {now} mode, which "
+                        "no checkpoint holds. A resume is exact only if each step sets the modes "
+                        "anew, with model.train() and then eval() for any frozen layer."
+                    )
+                    return
 
 
 def _has_gradient(parameter: torch.Tensor) -> bool:
