@@ -88,6 +88,22 @@ def test_state_follows_a_model_whose_dtype_has_changed(tmp_path):
     assert optimizer.state[model[0].weight]["exp_avg"].dtype == torch.bfloat16
 
 
+def test_a_model_may_be_cast_after_it_is_tracked(tmp_path):
+    def script(run, lr=0.01):
+        model = two_layers()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+        run.track(model=model, optimizer=optimizer)
+        model.double()
+        optimizer.param_groups[0]["lr"] = lr
+        take_steps(run, lambda x: model(x.double()), optimizer)
+        assert optimizer.param_groups[0]["lr"] == lr
+        return model
+
+    resumes_exactly(script, tmp_path, [3])
+    with opened(tmp_path / "broken") as run:
+        script(run, lr=0.5)
+
+
 def test_the_frozen_checkpoint_keeps_its_master_weights(tmp_path):
     shutil.copytree(FIXTURE, tmp_path / "checkpoints")
     weight = torch.zeros(1, dtype=torch.bfloat16, requires_grad=True)

@@ -6,7 +6,8 @@ A resume runs the user's script from its first line:
 2. `run.track(name=obj)` loads the object's state at once.
 3. `run.steps(loader)` loads the state of the loop, of its loader, and of the side loaders (the
    others from `run.shard`). If the script has changed a tracked object since (2), say by loading
-   pretrained weights, that object is set back. An optimizer is not, before a script's first loop.
+   pretrained weights, that object is set back. An optimizer is not, before a script's first loop,
+   but its state is loaded again if its parameters were cast or moved.
    What the script may still have been setting up comes back only now: `requires_grad`, parameter
    groups that the run changed, and the learning rates of a changed schedule.
 4. After the first step, the checkpoint is closed.
@@ -251,6 +252,10 @@ class Checkpointer:
         for each in sorted(self._tracked.values(), key=lambda t: isinstance(t.obj, Optimizer)):
             if optimizers or not (isinstance(each.obj, Optimizer) and each.entry):
                 self._restore(each, is_final=True)
+            elif each.has_converted_parameters:
+                groups = each.obj.param_groups  # with any learning rate that was set by hand
+                self._restore(each, is_final=True)
+                each.obj.param_groups = groups
         for warning in restore_schedules(self._tracked, checkpoint, has_new_length=has_new_length):
             self._log.warn(warning)
         self._snapshots.restore_others(checkpoint)

@@ -64,6 +64,12 @@ class TrackedObject:
     def has_saved_class(self) -> bool:
         return bool(self.entry.get("class", kind := type(self.obj).__name__) == kind)
 
+    @property
+    def has_converted_parameters(self) -> bool:
+        """Whether an optimizer's parameters have another dtype or device than at its last load."""
+        types = _types_of_parameters(self.obj)
+        return len(types) == len(self._parameter_types) and types != self._parameter_types
+
     def add_scheduler(self, scheduler: LRScheduler) -> None:
         self.hyperparameters = add_scheduler_settings(self._as_constructed, scheduler)
 
@@ -111,7 +117,7 @@ class TrackedObject:
                 groups = {"param_groups": read(entry["state"]["param_groups"])}
                 self._groups.restore(entry["groups"], parameters(), groups)
             # An optimizer's state follows its parameters to another device or dtype.
-            types = [(p.device, p.dtype, type(p)) for p in parameters_of(self.obj)]
+            types = _types_of_parameters(self.obj)
             may_skip = was_loaded and types == self._parameter_types
             place = self._placement(entry, parameters, was_loaded=may_skip, in_place=in_place)
             state = read(entry["state"], device=_CPU if self._copies else self._device, place=place)
@@ -264,6 +270,10 @@ def find_diverged_weight(parameters: Named) -> str | None:
         if shard.numel() and not all(map(math.isfinite, shard.aminmax())):
             return name
     return None
+
+
+def _types_of_parameters(optimizer: object) -> list[tuple[torch.device, torch.dtype, type]]:
+    return [(each.device, each.dtype, type(each)) for each in parameters_of(optimizer)]
 
 
 def _named_parameters(prefix: str, module: nn.Module) -> dict[str, torch.Tensor]:
