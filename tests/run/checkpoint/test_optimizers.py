@@ -76,6 +76,19 @@ def test_state_comes_back_as_it_was_saved(tmp_path, update, dtype):
     resumes_exactly(script, tmp_path, [2])
 
 
+def test_a_state_dict_that_relies_on_the_cast_still_gets_it(tmp_path):
+    class Widening(torch.optim.NAdam):
+        def state_dict(self):
+            own = super().state_dict()
+            wide = {i: s | {"exp_avg": s["exp_avg"].float()} for i, s in own["state"].items()}
+            return own | {"state": wide}
+
+    for steps in (1, 2):
+        with opened(tmp_path) as run:
+            model, optimizer = train(run, Widening, torch.bfloat16, steps)
+    assert optimizer.state[model[0].weight]["exp_avg"].dtype == torch.bfloat16
+
+
 def test_nadams_float32_scalar_is_not_cast(tmp_path):
     resumes_exactly(lambda run: train(run, torch.optim.NAdam, torch.float64)[0], tmp_path, [2])
 

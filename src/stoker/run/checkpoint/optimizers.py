@@ -5,7 +5,7 @@ master weights. It also turns a string into a generator's repr, and drops a dequ
 """
 
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,16 +22,18 @@ def parameters_of(optimizer: object) -> list[torch.Tensor]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def dtypes_if_mixed(optimizer: object) -> list[str]:
-    """The dtype of each parameter, if any has state of another. Otherwise nothing."""
-    if not isinstance(optimizer, Optimizer):
-        return []
+def dtypes_if_mixed(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> list[str]:
+    """The dtype of each parameter, if any has state of another. Otherwise nothing.
+
+    Nothing, too, if `state_dict` has other dtypes than the optimizer, which may rely on the cast.
+    """
     parameters = parameters_of(optimizer)
-    is_mixed = any(
-        tensor.dtype != each.dtype
-        for each in parameters
-        for tensor in _cast_tensors(optimizer.state.get(each))
-    )
+    is_mixed = False
+    for index, parameter in enumerate(parameters):
+        held = Counter(_cast_dtypes(optimizer.state.get(parameter)))
+        if Counter(_cast_dtypes(_saved_state(state_dict, index))) - held:
+            return []
+        is_mixed |= bool(held.keys() - {parameter.dtype})
     return [str(each.dtype) for each in parameters] if is_mixed else []
 
 
@@ -45,11 +47,11 @@ def load_optimizer(
             warnings.filterwarnings("ignore", ".*currently casts non-step state", FutureWarning)
         strategy.set_state(optimizer, saved)
     for index, parameter in enumerate(parameters_of(optimizer)):
-        if parameter in optimizer.state and index in saved.get("state", ()):
+        if parameter in optimizer.state:
             is_unchanged = index < len(dtypes) and dtypes[index] == str(parameter.dtype)
             cast_to = parameter.dtype if is_unchanged else None
             loaded = optimizer.state[parameter]
-            optimizer.state[parameter] = _as_saved(loaded, saved["state"][index], cast_to)
+            optimizer.state[parameter] = _as_saved(loaded, _saved_state(saved, index), cast_to)
 
 
 def _converted(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -65,15 +67,21 @@ def _converted(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-def _cast_tensors(state: object) -> Iterator[torch.Tensor]:
-    """The tensors that torch casts: all but `step`."""
+def _saved_state(state_dict: Mapping[str, Any], index: int) -> object:
+    """None for a parameter without state, or an optimizer with a layout of its own."""
+    by_index = state_dict.get("state")
+    return by_index.get(index) if isinstance(by_index, Mapping) else None
+
+
+def _cast_dtypes(state: object) -> Iterator[torch.dtype]:
+    """Those of the tensors that torch casts: all but `step`."""
     if isinstance(state, torch.Tensor):
-        yield state
+        yield state.dtype
     elif isinstance(state, Mapping):
-        yield from _cast_tensors([value for key, value in state.items() if key != "step"])
+        yield from _cast_dtypes([value for key, value in state.items() if key != "step"])
     elif isinstance(state, list | tuple | deque):
         for item in state:
-            yield from _cast_tensors(item)
+            yield from _cast_dtypes(item)
 
 
 def _as_saved(loaded: Any, saved: Any, cast_to: torch.dtype | None) -> Any:

@@ -82,15 +82,16 @@ class TrackedObject:
         return {self.name: self.obj} if isinstance(self.obj, torch.Tensor) else {}
 
     def pack(self, packer: Packer, parameters: Named) -> dict[str, Any]:
+        state = self.state()
         entry = {
             "class": type(self.obj).__name__,
-            "state": packer.pack(self.state(), self.name),
+            "state": packer.pack(state, self.name),
             "settings": packer.pack(self.hyperparameters, f"{self.name} settings"),
             "loops_before": self.loops_before,
         }
         if self.container:
             entry["history"] = self.container.history(parameters)
-        if dtypes := dtypes_if_mixed(self.obj):
+        if isinstance(self.obj, Optimizer) and (dtypes := dtypes_if_mixed(self.obj, state)):
             entry["dtypes"] = dtypes
         if self._groups and (names := self._groups.changed_names(parameters)):
             entry["groups"], removed = names, self._groups.removed()
