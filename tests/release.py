@@ -24,11 +24,16 @@ def install_release(folder):
     archive = subprocess.check_output(["git", "archive", RELEASED_COMMIT], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as source:
         source.extractall(folder / "source", filter="data")
-    environment = folder / "venv"
-    venv.create(environment, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
+    python, packages = environment_without_stoker(folder / "venv")
     install = ["pip", "install", "--quiet", "--no-deps", "--target", packages, folder / "source"]
     subprocess.run([sys.executable, "-m", *install], check=True)
+    return python
+
+
+def environment_without_stoker(folder):
+    """Its Python, and its folder of packages. It finds this environment's other packages."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     # A folder in a .pth file is searched last, and its own .pth files are not run.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    return environment / "bin" / "python"
+    return folder / "bin" / "python", packages

@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from torch.testing import assert_close
 
 import stoker
+from tests.release import environment_without_stoker
 from tests.run import toy
 
 ROOT = Path(__file__).parents[2]
@@ -41,14 +41,15 @@ def configure(folder, compiler, *options):
 def python(tmp_path_factory):
     """Run Python with a copy of stoker that CMake installed without a compiler."""
     folder = tmp_path_factory.mktemp("site")
+    python, packages = environment_without_stoker(folder / "venv")
     shutil.copytree(
-        Path(stoker.__file__).parent, folder / "stoker", ignore=shutil.ignore_patterns("lib")
+        Path(stoker.__file__).parent, packages / "stoker", ignore=shutil.ignore_patterns("lib")
     )
     assert configure(folder, "no-such-compiler").returncode == 0
-    subprocess.run(["cmake", "--install", folder / "build", "--prefix", folder], check=True)
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+    subprocess.run(["cmake", "--install", folder / "build", "--prefix", packages], check=True)
+    variables = os.environ | {"PYTHONPATH": str(ROOT)}
     return lambda *arguments: subprocess.run(
-        [sys.executable, *arguments], cwd=folder, env=variables, capture_output=True, text=True
+        [python, *arguments], cwd=folder, env=variables, capture_output=True, text=True
     )
 
 
