@@ -167,7 +167,7 @@ def test_a_file_that_changes_during_an_epoch_is_refused(tmp_path, pack, in_place
     written(file if in_place else tmp_path / "new", pack(with_another_end(100_000, 50_000)))
     if not in_place:
         (tmp_path / "new").replace(file)
-    with pytest.raises(DataError, match=r"has changed|damaged"):
+    with pytest.raises(DataError, match=r"has changed|has since been cut|damaged"):
         list(loader)
 
 
