@@ -2,7 +2,7 @@
 
 An epoch is the sequence of batches that one process would see for a seed. To follow a batch, read:
 
-    sharded_loader   `shard`, and the state that is saved and loaded
+    sharded_loader   `shard`, and the state that is saved and loaded, which `saved_state` checks
     assignment       which rank takes which batch, and the `EpochReader` interface
     map_style        the reader for a map-style dataset; `sampler` gives it the indices
     iterable         the reader for an IterableDataset or a plain iterable; `stream_pass` runs the

@@ -20,23 +20,18 @@ from stoker.data.assignment import (
     ReadOptions,
     StepSplit,
 )
-from stoker.data.introspection import SCALARS, length_of
+from stoker.data.introspection import SCALARS
 from stoker.data.iterable import IterableReader
 from stoker.data.map_style import MapStyleReader
 from stoker.data.overrides import Override, classify_override, resumed_override
 from stoker.data.presharded import PreshardedReader
 from stoker.data.rng import RngLabels
-from stoker.data.seeding import ORDER_VERSION, PARTS, RunSeeding, Seeding, owned_rngs
+from stoker.data.saved_state import STATE_VERSION, check_state, describe_data, saved_override
+from stoker.data.seeding import PARTS, RunSeeding, Seeding, owned_rngs
 from stoker.data.subclass import SubclassReader
-from stoker.errors import CheckpointError, ConfigError, StokerWarning
-from stoker.messages import check_version, shorten
+from stoker.errors import ConfigError, StokerWarning
 
 T = TypeVar("T")
-
-STATE_VERSION = 2
-# "mark" is a LoaderState's `resume_info`, "carried" a reader's `carryover`.
-_FIELDS = {"seed": int, "epoch": int, "cursor": int, "mark": object, "carried": dict, "data": dict}
-_FIELDS_SINCE_2 = {"seeding": dict, "override": str}
 
 
 class ShardedLoader(Generic[T]):
@@ -75,7 +70,7 @@ class ShardedLoader(Generic[T]):
         self.is_filler = self.ends_step = False
         self._stack = LoaderStack()
         self._presharded = presharded
-        self._data = _describe_data(loader, world_size if presharded else None)
+        self._data = describe_data(loader, world_size if presharded else None)
         is_dataloader = isinstance(loader, DataLoader)
         self._override = classify_override(type(loader)) if is_dataloader else Override.NONE
         self._seeding, self._labels = Seeding(), {part: RngLabels() for part in PARTS}
@@ -155,10 +150,10 @@ class ShardedLoader(Generic[T]):
 
         A state of other data raises CheckpointError, here or at the first batch.
         """
-        _check_state(state, self._data, self._name)
+        check_state(state, self._data, self._name)
         if isinstance(self._loader, DataLoader):
             cls, mid_epoch = type(self._loader), state["cursor"] > 0
-            self._override = resumed_override(cls, _saved_override(state, cls), mid_epoch=mid_epoch)
+            self._override = resumed_override(cls, saved_override(state, cls), mid_epoch=mid_epoch)
         seeding = Seeding(**copy.deepcopy(state.get("seeding", {"order": 1})))
         if (state["seed"], seeding) != (self.seed, replace(self._seeding, order=seeding.order)):
             self._dataset_epoch = DatasetEpoch()  # its `set_epoch` has drawn from another seed
@@ -306,22 +301,6 @@ def _reader_for(loader: Iterable[Any], options: ReadOptions, override: Override)
     return SubclassReader(type(loader).__name__, inner, options, override)
 
 
-def _saved_override(state: Mapping[str, Any], cls: type) -> Override:
-    """Version 1 did not record it, but each reader left a state of its own form."""
-    if "override" in state:
-        return Override[state["override"]]
-    mark, carryover = state["mark"], state["carried"]
-    if state["data"]["presharded"]:
-        mark, carryover = mark and next(iter(mark.values()))[1], carryover["0"]
-    quiet = classify_override(cls, without_logging=True)
-    if "loader" not in carryover:
-        return quiet if quiet is Override.ENDLESS else Override.NONE
-    if mark is None:
-        return classify_override(cls)
-    is_inner_readers = not isinstance(mark, dict) or "workers" in mark
-    return Override.ONE_TO_ONE if is_inner_readers else Override.OTHER
-
-
 def _copied(value: Any) -> Any:
     """`copy.deepcopy`, several times faster on JSON data. A state is taken at every step."""
     if type(value) in SCALARS:
@@ -346,67 +325,3 @@ def _whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ConfigError(f"{name} must be at least {minimum}, but it is {number}.")
     return number
-
-
-def _describe_data(loader: object, presharded_world_size: int | None) -> dict[str, Any]:
-    """The facts that must be equal in the loader that saves a state and the one that loads it."""
-    facts: dict[str, Any] = {"kind": "iterable", "presharded": presharded_world_size}
-    if isinstance(loader, DataLoader):
-        facts["kind"] = "stream" if isinstance(loader.dataset, IterableDataset) else "indexed"
-        facts |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-        size = {"samples": length_of(loader.dataset)}
-    else:
-        size = {"batches": len(loader) if isinstance(loader, list | tuple | range) else None}
-    return facts if presharded_world_size else facts | size  # a shard's size differs by rank
-
-
-def _check_state(state: object, data: dict[str, Any], name: str) -> None:
-    if not isinstance(state, Mapping) or type(state.get("version")) is not int:
-        raise CheckpointError(
-            f"Expected the state_dict() of a sharded {name}, but found {shorten(repr(state))}."
-        )
-    check_version(f"The saved state of {name}", state["version"], STATE_VERSION, CheckpointError)
-    for key, kind in (_FIELDS | _FIELDS_SINCE_2 if state["version"] > 1 else _FIELDS).items():
-        has_type = key in state and isinstance(state[key], kind)
-        if not has_type or (key in ("epoch", "cursor") and state[key] < 0):
-            raise _damaged(state, key, name)
-    if state["version"] > 1:
-        seeding = state["seeding"]
-        types = {name: type(value) for name, value in vars(Seeding()).items()}
-        has_types = {name: type(value) for name, value in seeding.items()} == types
-        if not (has_types and 1 <= seeding["order"] <= ORDER_VERSION):
-            raise _damaged(state, "seeding", name)
-        if state["override"] not in Override.__members__:
-            raise _damaged(state, "override", name)
-    _check_same_data(state["data"], data, state["cursor"], name)
-    carryover = state["carried"].get("0") if data["presharded"] else state["carried"]
-    key, kind = ("longest", int) if data["kind"] == "indexed" else ("counters", list)
-    if not isinstance(carryover, dict) or not isinstance(carryover.get(key), kind):
-        raise _damaged(state, "carried", name)
-
-
-def _damaged(state: Mapping[str, Any], key: str, name: str) -> CheckpointError:
-    found = shorten(repr(state[key])) if key in state else "missing"
-    return CheckpointError(
-        f"The saved state of {name} is damaged: its {key} is {found}. Load an earlier one."
-    )
-
-
-def _check_same_data(saved: dict[str, Any], now: dict[str, Any], cursor: int, name: str) -> None:
-    before, after = saved.get("presharded"), now["presharded"]
-    if before and after and before != after and cursor:
-        raise CheckpointError(
-            f"{name} is presharded and was stopped mid-epoch on {before} ranks, so it can't go on "
-            f"with {after}: only it knows which rank had which samples. End the epoch on {before}."
-        )
-    saved, now = {**saved, "presharded": bool(before)}, {**now, "presharded": bool(after)}
-    differences = [
-        f"{fact} was {saved.get(fact)} and is now {value}"
-        for fact, value in now.items()
-        if saved.get(fact) != value
-    ]
-    if differences:
-        raise CheckpointError(
-            f"The saved state is for other data than this {name}: {'; '.join(differences)}. "
-            "Resume with the same data, or start again."
-        )
