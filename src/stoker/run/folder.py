@@ -67,7 +67,7 @@ class RunFolder:
     def confirmed_checkpoints(self) -> dict[int, Path]:
         """Each step's newest checkpoint that a resume would take, oldest first."""
         paths = self.checkpoint_paths().items()
-        return {step: path for (step, _), path in paths if not (path / PROVISIONAL).exists()}
+        return {step: path for (step, _), path in paths if not is_provisional(path)}
 
     def resume_step(self) -> int:
         return max(self.confirmed_checkpoints(), default=0)
@@ -131,6 +131,10 @@ class RunFolder:
                 f"Could not use {self} as a run's folder: {error.strerror}."
             ) from error
         remove_partials(self.path)
+
+
+def is_provisional(checkpoint: Path) -> bool:
+    return (checkpoint / PROVISIONAL).exists()
 
 
 def move_aside(path: Path, label: str) -> Path:

@@ -45,7 +45,7 @@ from stoker.run.checkpoint.staging import Staging, spare_memory
 from stoker.run.checkpoint.tensor_bytes import read_into
 from stoker.run.checkpoint.writer import TensorWriter
 from stoker.run.distributed.group import Group, SyncPoint
-from stoker.run.folder import PROVISIONAL, RunFolder, move_aside
+from stoker.run.folder import PROVISIONAL, RunFolder, is_provisional, move_aside
 from stoker.run.logs import TextLog
 from stoker.writing import atomic_path, remove_partials, write_atomically
 
@@ -272,13 +272,13 @@ class FolderStore:
         paths = list(self._folder.checkpoint_paths().values())
         finish_names(self._folder, paths[-1] if paths else None)
         remove_partials(self._folder.checkpoints)
-        while paths and _is_provisional(paths[-1]):
+        while paths and is_provisional(paths[-1]):
             aside = move_aside(path := paths.pop(), "unfinished").name
             self._log.say(
                 f"{path.name} was saved inside a step that was cut short, so the run repeats that "
                 f"step. It is now {aside}, which resume_from accepts."
             )
-        return [path for path in paths if not _is_provisional(path)]
+        return [path for path in paths if not is_provisional(path)]
 
     def _find_damage(self, path: Path, blind: list[int]) -> str | None:
         """The ranks that see the files share out the work of checking them."""
@@ -328,10 +328,6 @@ class FolderStore:
             by_rank = self._group.all_gather(SyncPoint.SAVE, is_seen)
         self._is_shared = all(by_rank)
         return [rank for rank, sees in enumerate(by_rank) if not sees]
-
-
-def _is_provisional(checkpoint: Path) -> bool:
-    return (checkpoint / PROVISIONAL).exists()
 
 
 def _move_user_files(source: Path, target: Path) -> None:
